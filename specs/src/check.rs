@@ -1,0 +1,127 @@
+//! The checks that look across records.
+
+use std::collections::HashSet;
+
+use crate::*;
+
+impl Catalog {
+    /// Checks a catalog that was valid until the records at `changed` were written or removed.
+    pub fn check(&self, changed: &[Key]) -> Vec<Clash> {
+        if changed.iter().any(|key| key.kind != Kind::Conversation) {
+            return self.check_all_but(&HashSet::new());
+        }
+        let checker = Checker::new(self, HashSet::new());
+        checker.check(changed.iter().filter_map(|key| self.get(key)).map(AsRef::as_ref))
+    }
+
+    /// Checks every record, but says nothing that depends on an `unread` one.
+    pub(crate) fn check_all_but(&self, unread: &HashSet<Key>) -> Vec<Clash> {
+        Checker::new(self, unread.clone()).check(self.iter().map(AsRef::as_ref))
+    }
+}
+
+struct Checker<'a> {
+    catalog: &'a Catalog,
+    policy: Policy,
+    unread: HashSet<Key>,
+}
+
+impl<'a> Checker<'a> {
+    fn new(catalog: &'a Catalog, unread: HashSet<Key>) -> Self {
+        Self { catalog, policy: catalog.policy(), unread }
+    }
+
+    fn knows_runtime(&self) -> bool {
+        !self.unread.iter().any(|key| key.kind == Kind::Runtime)
+    }
+
+    fn check(&self, records: impl Iterator<Item = &'a Record>) -> Vec<Clash> {
+        let of_record = |record: &Record| {
+            let key = record.key();
+            self.faults(record).into_iter().map(move |fault| Clash { key: key.clone(), fault })
+        };
+        records.flat_map(of_record).chain(self.over_the_cap()).collect()
+    }
+
+    fn faults(&self, record: &Record) -> Vec<Fault> {
+        let name = &record.metadata.name;
+        match &record.spec {
+            Spec::Runtime(spec) => {
+                spec.defaults.iter().flat_map(|it| self.mounts(it.layer().mounts, "spec.defaults")).collect()
+            }
+            Spec::Profile(spec) => self.mounts(spec.layer().mounts, "spec"),
+            Spec::Connector(spec) => {
+                let named = spec.profiles.iter().flatten().enumerate();
+                named
+                    .filter_map(|(index, name)| self.profile(name, &format!("spec.profiles.{index}")))
+                    .collect()
+            }
+            Spec::Image(spec) => {
+                let reference = spec.reference.canonical();
+                let first = self.catalog.images().find(|(_, other)| other.reference.canonical() == reference);
+                let other = first.filter(|(other, _)| *other != name);
+                let why = |(other, _)| format!("image/{other} already says how `{reference}` is built");
+                other.map(|other| Fault::at("spec.reference", why(other))).into_iter().collect()
+            }
+            Spec::Conversation(spec) => {
+                let mut faults = self.mounts(spec.layer().mounts, "spec");
+                faults.extend(spec.workspace.as_ref().and_then(|path| self.shared(path, "spec.workspace")));
+                faults.extend(self.layered_targets(name));
+                faults.extend(spec.profile.as_ref().and_then(|name| self.profile(name, "spec.profile")));
+                faults.extend(record.identity().and_then(|identity| self.identity(name, &identity)));
+                faults
+            }
+        }
+    }
+
+    fn mounts(&self, mounts: &[Mount], parent: &str) -> Vec<Fault> {
+        let unshared = |(index, mount): (usize, &Mount)| {
+            self.shared(&mount.source, &format!("{parent}.mounts.{index}.source"))
+        };
+        mounts.iter().enumerate().filter_map(unshared).collect()
+    }
+
+    fn shared(&self, path: &HostPath, field: &str) -> Option<Fault> {
+        let shared = self.policy.shared_folders.iter().any(|folder| path.is_under(folder));
+        let why = || {
+            format!("`{path}` is not under any of the Runtime's `sharedFolders`; add it, or a parent, there")
+        };
+        (!shared && self.knows_runtime()).then(|| Fault::at(field, why()))
+    }
+
+    fn layered_targets(&self, name: &Name) -> Option<Fault> {
+        let Settings { mounts, workspace, .. } = self.catalog.settings(name)?;
+        if let Some((_, why)) = Mount::first_clash(&mounts) {
+            return Some(Fault::at("spec.mounts", format!("with its layers applied, {why}")));
+        }
+        let workspace = workspace?.to_string();
+        let mount = mounts.iter().find(|mount| overlap(workspace.as_ref(), mount.target.as_path()))?;
+        let why = format!(
+            "the workspace appears at `{workspace}`, which clashes with the mount target `{}`",
+            mount.target
+        );
+        Some(Fault::at("spec.workspace", why))
+    }
+
+    fn profile(&self, name: &Name, field: &str) -> Option<Fault> {
+        if self.catalog.profile(name).is_some() || self.unread.contains(&Key::new(Kind::Profile, name)) {
+            return None;
+        }
+        let known: Vec<&str> =
+            self.catalog.of_kind(Kind::Profile).map(|record| &*record.metadata.name).collect();
+        Some(Fault::at(field, unknown("profile", name, &known)))
+    }
+
+    fn identity(&self, name: &Name, identity: &Identity) -> Option<Fault> {
+        let other = self.catalog.with_identity(identity).filter(|other| *other != name)?;
+        let Identity { platform, id } = identity;
+        Some(Fault::at("spec.id", format!("conversation/{other} already has the {platform} id `{id}`")))
+    }
+
+    fn over_the_cap(&self) -> Option<Clash> {
+        let (wanted, cap) = (self.catalog.always_running().len(), self.policy.max_running);
+        let name = self.catalog.always_running().nth(cap).filter(|_| self.knows_runtime())?;
+        let why = format!("{wanted} conversations are `Running`, but the Runtime's `maxRunning` is {cap}");
+        Some(Clash { key: Key::new(Kind::Conversation, name), fault: Fault::at("spec.state", why) })
+    }
+}

@@ -1,0 +1,256 @@
+//! What the daemon reports: statuses, refusals and events.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{scalar::keywords, *};
+
+/// Declares something that the daemon writes. Fields in `optional` are left out when they are absent.
+macro_rules! report {
+    (
+        $(#[$meta:meta])* $type:ident { $($(#[$field_meta:meta])* $field:ident: $field_type:ty,)* }
+        $(optional { $($(#[$optional_meta:meta])* $optional:ident: $optional_type:ty,)* })?
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[serde(rename_all = "camelCase")]
+        pub struct $type {
+            $($(#[$field_meta])* pub $field: $field_type,)*
+            $($(
+                $(#[$optional_meta])*
+                #[serde(default, skip_serializing_if = "Option::is_none")]
+                pub $optional: Option<$optional_type>,
+            )*)?
+        }
+    };
+}
+
+pub(crate) use report;
+
+keywords!(
+    /// Why work is refused.
+    Reason {
+        ImageMissing = "ImageMissing",
+        ImageStale = "ImageStale",
+        LimitUnenforceable = "LimitUnenforceable",
+        UnsafeMount = "UnsafeMount",
+        HomeMissing = "HomeMissing",
+        EngineUnavailable = "EngineUnavailable",
+        NoCapacity = "NoCapacity",
+        StartFailed = "StartFailed",
+        CrashLoop = "CrashLoop",
+        Stopped = "Stopped",
+        NotFound = "NotFound",
+        Restarted = "Restarted",
+        StorageFailed = "StorageFailed",
+        DiskLow = "DiskLow",
+        Forbidden = "Forbidden",
+        NewRunNeeded = "NewRunNeeded",
+    }
+);
+
+report! {
+    /// Why work is refused, and what puts that right.
+    Refusal {
+        reason: Reason,
+        message: String,
+    }
+    optional {
+        remedy: String,
+    }
+}
+
+impl Refusal {
+    pub fn new(reason: Reason, message: impl fmt::Display) -> Self {
+        Self { reason, message: message.to_string(), remedy: None }
+    }
+
+    pub fn remedy(self, remedy: impl Into<String>) -> Self {
+        Self { remedy: Some(remedy.into()), ..self }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}", self.reason, self.message)?;
+        self.remedy.iter().try_for_each(|remedy| write!(f, ". {remedy}"))
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+keywords!(
+    /// What a conversation is doing.
+    Phase {
+        Stopped = "Stopped",
+        Waiting = "Waiting",
+        Starting = "Starting",
+        Busy = "Busy",
+        Idle = "Idle",
+        Stopping = "Stopping",
+        Blocked = "Blocked",
+    }
+);
+
+keywords!(
+    /// Which of a conversation's containers a piece of work belongs in.
+    Role { Standard = "standard", Admin = "admin", Reader = "reader" }
+);
+
+keywords!(
+    /// Whether a condition holds.
+    Truth { True = "True", False = "False", Unknown = "Unknown" }
+);
+
+report! {
+    /// One fact about a record, as in Kubernetes.
+    Condition {
+        r#type: String,
+        status: Truth,
+        reason: String,
+        message: String,
+    }
+    optional {
+        remedy: String,
+    }
+}
+
+impl Condition {
+    pub fn new(r#type: &str, status: Truth, reason: &str, message: impl Into<String>) -> Self {
+        Self { r#type: r#type.into(), status, reason: reason.into(), message: message.into(), remedy: None }
+    }
+
+    pub fn refused(r#type: &str, refusal: &Refusal) -> Self {
+        let condition = Self::new(r#type, Truth::False, refusal.reason.as_str(), &refusal.message);
+        Self { remedy: refusal.remedy.clone(), ..condition }
+    }
+}
+
+report! {
+    /// One of a conversation's containers.
+    ContainerStatus {
+        /// The engine's name for it.
+        name: String,
+        role: Role,
+        /// `Stopped`, `Starting`, `Running`, `Draining`, `Stopping`, `Paused` or `Unknown`.
+        state: String,
+        image_id: String,
+        fingerprint: String,
+        /// Processes that finished runs left behind.
+        leftover_processes: u32,
+    }
+}
+
+keywords!(
+    /// Whose work goes first when it has to queue.
+    Priority { Interactive = "Interactive", Background = "Background" }
+);
+
+report! {
+    /// A lease that a conversation holds or waits for.
+    LeaseSummary {
+        /// The name of the run or the lease.
+        name: String,
+    }
+    optional {
+        /// The container that it pins.
+        container: String,
+        /// Its place in the queue, counted from 1, while it waits.
+        queue_position: usize,
+    }
+}
+
+report! {
+    /// What a conversation is doing, and whether it would take work.
+    ConversationStatus {
+        phase: Phase,
+        observed_generation: u64,
+        containers: Vec<ContainerStatus>,
+        leases: Vec<LeaseSummary>,
+        /// `Ready`, `ImageReady` and `UpToDate`.
+        conditions: Vec<Condition>,
+    }
+    optional {
+        /// When the container stops, unless work arrives.
+        idle_deadline: Timestamp,
+    }
+}
+
+report! {
+    /// The engine in use.
+    EngineInfo {
+        /// `podman` or `docker`.
+        name: EngineChoice,
+        version: String,
+        socket: String,
+        rootless: bool,
+    }
+}
+
+report! {
+    /// How full the host is, and whether its engine and its spec folder are in order.
+    #[derive(Default)]
+    RuntimeStatus {
+        /// Containers that hold a slot.
+        running: usize,
+        max_running: usize,
+        /// Runs that are going.
+        runs: usize,
+        /// Work that waits.
+        queued: usize,
+        conditions: Vec<Condition>,
+    }
+    optional {
+        engine: EngineInfo,
+    }
+}
+
+keywords!(
+    /// Whether an event calls for attention.
+    Severity { Normal = "Normal", Warning = "Warning" }
+);
+
+report! {
+    /// Something that Berth did or noticed, and why.
+    Event {
+        time: Timestamp,
+        r#type: Severity,
+        /// The record concerned, as `conversation/NAME`.
+        object: String,
+        reason: String,
+        message: String,
+    }
+}
+
+impl Event {
+    pub fn new(r#type: Severity, object: &Key, reason: &str, message: impl fmt::Display) -> Self {
+        let (object, reason, message) = (object.to_string(), reason.to_owned(), message.to_string());
+        Self { time: Timestamp::now(), r#type, object, reason, message }
+    }
+}
+
+report! {
+    /// An event, as the API lists it.
+    EventRecord {
+        metadata: Metadata,
+        #[serde(flatten)]
+        event: Event,
+    }
+    optional {
+        /// The platform of the conversation concerned.
+        platform: Name,
+    }
+}
+
+report! {
+    /// Whether an image is built and current.
+    ImageStatus {
+        /// `Ready`.
+        conditions: Vec<Condition>,
+    }
+    optional {
+        image_id: String,
+    }
+}

@@ -1,0 +1,140 @@
+//! Copies trees that someone else may be changing, as tar archives, and never follows a link in them.
+//!
+//! Every step starts from an open folder and names one entry, so no swap can lead it out of the tree.
+
+mod pack;
+mod unpack;
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    path::{Component, Path},
+};
+
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
+
+pub use self::{pack::Packer, unpack::Unpacker};
+
+/// How deep a tree may be. Each level holds a descriptor.
+const MAX_DEPTH: usize = 512;
+
+/// Opens a folder that the caller trusts, following links.
+pub fn open_root(path: &Path) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+fn open_folder(parent: impl AsFd, name: &OsStr) -> io::Result<OwnedFd> {
+    Ok(openat(parent, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+/// The names in `relative`, which may neither be absolute nor climb.
+fn steps(relative: &Path) -> io::Result<Vec<&OsStr>> {
+    let step = |part| match part {
+        Component::Normal(name) => Ok(name),
+        _ => Err(io::Error::new(
+            io::ErrorKind::InvalidInput,
+            format!("{} leads out of its folder", relative.display()),
+        )),
+    };
+    relative.components().filter(|part| *part != Component::CurDir).map(step).collect()
+}
+
+/// Opens the folder at `relative` under `root`.
+pub fn folder_beneath(root: impl AsFd, relative: &Path) -> io::Result<OwnedFd> {
+    steps(relative)?.into_iter().try_fold(root.as_fd().try_clone_to_owned()?, open_folder)
+}
+
+/// Opens the plain file at `relative` under `root`, for reading.
+pub fn file_beneath(root: impl AsFd, relative: &Path) -> io::Result<File> {
+    steps(relative)?;
+    let (parent, name) = relative.parent().zip(relative.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(openat(folder_beneath(root, parent)?, name, flags, Mode::empty())?);
+    if file.metadata()?.is_file() {
+        Ok(file)
+    } else {
+        Err(io::Error::new(io::ErrorKind::InvalidInput, "not a plain file"))
+    }
+}
+
+/// One thing that a [`walk`] has found.
+pub struct Found<'a> {
+    pub parent: &'a OwnedFd,
+    pub name: &'a OsStr,
+    pub path: &'a Path,
+    pub stat: &'a Stat,
+}
+
+impl Found<'_> {
+    pub fn kind(&self) -> FileType {
+        FileType::from_raw_mode(self.stat.st_mode)
+    }
+}
+
+/// Visits `name` in `parent`, calling it `path`, and then in name order all that lies under it. `visit`
+/// says whether to go into a folder. What vanishes on the way is passed over.
+pub fn walk(
+    parent: &OwnedFd,
+    name: &OsStr,
+    path: &Path,
+    visit: &mut dyn FnMut(&Found) -> io::Result<bool>,
+) -> io::Result<()> {
+    let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
+    if path.components().count() > MAX_DEPTH {
+        return Err(named(io::Error::other(format!("more than {MAX_DEPTH} folders deep"))));
+    }
+    let stat = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).map_err(|error| named(error.into()))?;
+    let found = Found { parent, name, path, stat: &stat };
+    if !visit(&found).map_err(named)? || found.kind() != FileType::Directory {
+        return Ok(());
+    }
+    let folder = open_folder(parent, name).map_err(named)?;
+    for name in names(&folder).map_err(named)? {
+        match walk(&folder, &name, &path.join(&name), visit) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            walked => walked?,
+        }
+    }
+    Ok(())
+}
+
+fn names(folder: &OwnedFd) -> io::Result<Vec<std::ffi::OsString>> {
+    use std::os::unix::ffi::OsStrExt;
+    let mut names = Vec::new();
+    for entry in Dir::read_from(folder)? {
+        names.push(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned());
+    }
+    names.retain(|name| name != "." && name != "..");
+    names.sort_unstable();
+    Ok(names)
+}
+
+/// Removes a file or a whole tree, also one whose folders are read-only, as package caches are.
+pub fn remove(path: &Path) -> io::Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    if !std::fs::symlink_metadata(path)?.is_dir() {
+        return std::fs::remove_file(path);
+    }
+    walk(&open_root(parent)?, name, path, &mut |found| {
+        if found.kind() == FileType::Directory && found.stat.st_mode & 0o700 != 0o700 {
+            // The descriptor pins the folder, so the change of mode cannot be led elsewhere.
+            let pinned = openat(
+                found.parent,
+                found.name,
+                OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW,
+                Mode::empty(),
+            )?;
+            rustix::fs::chmod(
+                format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&pinned)),
+                Mode::RWXU,
+            )?;
+        }
+        Ok(true)
+    })?;
+    std::fs::remove_dir_all(path)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,143 @@
+//! Writes the entries of a tar archive under one name in one folder, and nowhere else.
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::{self, BufWriter, Read, Write},
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid},
+    io::Errno,
+};
+use tar::EntryType;
+
+use super::{folder_beneath, open_folder, steps};
+
+pub struct Unpacker {
+    parent: OwnedFd,
+    name: OsString,
+    /// How many leading parts of each entry's path stand for `name`.
+    strip: usize,
+    /// Who is to own what is made, if not the caller.
+    owner: Option<(Uid, Gid)>,
+    /// Folders get their modes and times last, so that read-only ones can be filled.
+    folders: Vec<(PathBuf, Mode, Timestamps)>,
+    last_folder: Option<(PathBuf, OwnedFd)>,
+}
+
+impl Unpacker {
+    pub fn new(parent: OwnedFd, name: impl Into<OsString>, strip: usize) -> Self {
+        Self { parent, name: name.into(), strip, owner: None, folders: Vec::new(), last_folder: None }
+    }
+
+    pub fn owned_by(self, uid: u32, gid: u32) -> Self {
+        Self { owner: Some((Uid::from_raw(uid), Gid::from_raw(gid))), ..self }
+    }
+
+    /// Unpacks a whole archive.
+    pub fn unpack(mut self, archive: impl Read) -> io::Result<()> {
+        for entry in tar::Archive::new(archive).entries()? {
+            self.add(&mut entry?)?;
+        }
+        self.finish()
+    }
+
+    fn place(&self, path: &Path) -> io::Result<PathBuf> {
+        let parts = if path.as_os_str() == "./" { Vec::new() } else { steps(path)? };
+        Ok([self.name.as_os_str()].into_iter().chain(parts.into_iter().skip(self.strip)).collect())
+    }
+
+    /// Opens the folder that holds `path`, making those that the archive does not list.
+    fn holder(&mut self, path: &Path) -> io::Result<OwnedFd> {
+        let wanted = path.parent().unwrap_or(Path::new(""));
+        if let Some((_, folder)) = self.last_folder.as_ref().filter(|(last, _)| last == wanted) {
+            return folder.try_clone();
+        }
+        let mut folder = self.parent.try_clone()?;
+        for step in steps(wanted)? {
+            if fs::mkdirat(&folder, step, Mode::from_raw_mode(0o755)).is_ok() {
+                self.give(&folder, step)?;
+            }
+            folder = open_folder(&folder, step)?;
+        }
+        self.last_folder = Some((wanted.to_owned(), folder.try_clone()?));
+        Ok(folder)
+    }
+
+    fn give(&self, folder: &OwnedFd, name: &std::ffi::OsStr) -> io::Result<()> {
+        let Some((uid, gid)) = self.owner else { return Ok(()) };
+        Ok(fs::chownat(folder, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+
+    pub fn add(&mut self, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {
+        let path = self.place(&entry.path()?)?;
+        self.make(&path, entry)
+            .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+    }
+
+    fn make(&mut self, path: &Path, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {
+        let (folder, name) = (self.holder(path)?, path.file_name().ok_or(io::ErrorKind::InvalidInput)?);
+        let kind = entry.header().entry_type();
+        // A file from a container never becomes setuid or setgid.
+        let mode = Mode::from_raw_mode(entry.header().mode()? & if kind.is_dir() { 0o3777 } else { 0o777 });
+        let time = Timespec { tv_sec: entry.header().mtime()?.try_into().unwrap_or(0), tv_nsec: 0 };
+        let times = Timestamps { last_access: time, last_modification: time };
+        let target = entry.link_name()?.unwrap_or_default().into_owned();
+        let replacing = |make: &dyn Fn() -> rustix::io::Result<Option<OwnedFd>>| match make() {
+            Err(Errno::EXIST) => fs::unlinkat(&folder, name, AtFlags::empty()).and_then(|()| make()),
+            made => made,
+        };
+        match kind {
+            EntryType::Directory => {
+                match fs::mkdirat(&folder, name, Mode::RWXU) {
+                    Err(Errno::EXIST) => drop(open_folder(&folder, name)?),
+                    made => made?,
+                }
+                self.folders.push((path.to_owned(), mode, times));
+                return self.give(&folder, name);
+            }
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let file = File::from(
+                    replacing(&|| fs::openat(&folder, name, flags, Mode::RUSR).map(Some))?
+                        .ok_or(Errno::EXIST)?,
+                );
+                let mut writer =
+                    BufWriter::with_capacity((entry.size() as usize).clamp(8192, 1 << 18), &file);
+                if io::copy(entry, &mut writer)? != entry.size() {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+                writer.flush()?;
+                fs::fchmod(&file, mode)?;
+            }
+            EntryType::Symlink => drop(replacing(&|| fs::symlinkat(&target, &folder, name).map(|()| None))?),
+            EntryType::Fifo => {
+                drop(replacing(&|| fs::mknodat(&folder, name, FileType::Fifo, mode, 0).map(|()| None))?)
+            }
+            EntryType::Link => {
+                let first = self.place(&target)?;
+                let (holder, first_name) =
+                    first.parent().zip(first.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+                let holder = folder_beneath(&self.parent, holder)?;
+                return Ok(drop(replacing(&|| {
+                    fs::linkat(&holder, first_name, &folder, name, AtFlags::empty()).map(|()| None)
+                })?));
+            }
+            _ => return Ok(()),
+        }
+        self.give(&folder, name)?;
+        Ok(fs::utimensat(&folder, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+
+    pub fn finish(self) -> io::Result<()> {
+        for (path, mode, times) in self.folders.iter().rev() {
+            let folder = folder_beneath(&self.parent, path)?;
+            fs::fchmod(&folder, *mode)?;
+            fs::futimens(&folder, times)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,16 @@
+//! What the daemon and a supervisor say to each other.
+//!
+//! One byte stream carries frames. Frames for stream 0 are [`Control`] messages; either side may open
+//! further [`Stream`]s, each with its own flow control. The protocol grows only by addition: a frame,
+//! message or field that one side does not know is skipped, so runs under an older supervisor outlive
+//! an upgrade of the daemon.
+
+mod frame;
+mod link;
+mod messages;
+mod outbox;
+
+pub use frame::{Channel, Chunk, ChunkBuffer, Codec, Frame, MAX_CHUNK, Message};
+pub use link::{Incoming, Link, Request, Stream, connect};
+pub use messages::*;
+pub use outbox::Outbox;

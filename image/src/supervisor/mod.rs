@@ -1,0 +1,208 @@
+//! PID 1 of every container.
+//!
+//! One thread runs the loop below, which talks to the daemon and reaps children, and one task for each
+//! run. Runs share the supervisor's uid, so it first puts itself out of their reach: see [`shield`].
+
+mod kernel;
+mod pipe;
+mod run;
+mod shield;
+mod spawn;
+mod tree;
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use rustix::process::{Pid, Signal, WaitOptions};
+use tokio::{
+    io::AsyncWriteExt,
+    net::UnixStream,
+    signal::unix::{SignalKind, signal},
+    time::{Instant, sleep, sleep_until},
+};
+
+use self::run::{Order, Run};
+use crate::protocol::{self, *};
+
+/// The argument that makes the `berth` binary a supervisor.
+pub const COMMAND: &str = "supervise";
+
+/// How often the supervisor dials while the daemon is away.
+const REDIAL: Duration = Duration::from_millis(50);
+/// Processes are counted this long after one ends, which keeps the count off a turn's path.
+const CENSUS_DELAY: Duration = Duration::from_millis(20);
+/// Leftover processes can multiply unseen, so while there are any they are counted this often.
+const CENSUS_PERIOD: Duration = Duration::from_secs(2);
+/// How long leftover processes get to end when the container stops.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+
+/// Supervises until the daemon says to stop. `folder` holds the ticket and the daemon's socket.
+pub fn main(folder: &Path) -> io::Result<()> {
+    shield::raise()?;
+    let ticket = fs::read(folder.join(TICKET)).map_err(|error| {
+        io::Error::other(format!("no ticket ({error}): only Berth can start this container"))
+    })?;
+    let supervisor = Supervisor::new(folder, serde_json::from_slice(&ticket)?);
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(supervisor.serve())
+}
+
+struct Supervisor {
+    socket: PathBuf,
+    key: String,
+    /// What every greeting says. It is found out before any run could tamper with it.
+    hello: Hello,
+    zone: String,
+    runs: HashMap<String, Run>,
+    link: Option<Link>,
+    census_due: Option<Instant>,
+}
+
+impl Supervisor {
+    fn new(folder: &Path, ticket: Ticket) -> Self {
+        let is_wrong = |mount: &Inode| {
+            !fs::metadata(&mount.target)
+                .is_ok_and(|found| (found.dev(), found.ino()) == (mount.device, mount.inode))
+        };
+        let hello = Hello {
+            wanted: ticket.limits,
+            version: protocol::VERSION,
+            limits: kernel::limits(Path::new("/")),
+            wrong_mounts: ticket.mounts.into_iter().filter(is_wrong).map(|mount| mount.target).collect(),
+            ..Hello::default()
+        };
+        // Some programs need the zone's name; an image without zone files needs the file.
+        let named = ticket.zone.filter(|zone| Path::new("/usr/share/zoneinfo").join(zone).exists());
+        let zone = named.unwrap_or_else(|| format!(":{}", folder.join(LOCALTIME).display()));
+        Self {
+            socket: folder.join(SOCKET),
+            key: ticket.key,
+            hello,
+            zone,
+            runs: HashMap::new(),
+            link: None,
+            census_due: None,
+        }
+    }
+
+    async fn serve(mut self) -> io::Result<()> {
+        let mut children = signal(SignalKind::child())?;
+        let mut incoming: Option<Incoming> = None;
+        let mut dial_at = Instant::now();
+        loop {
+            tokio::select! {
+                _ = children.recv() => self.reap(),
+                () = sleep_until(self.census_due.unwrap_or(dial_at)), if self.census_due.is_some() => self.count(),
+                request = async { incoming.as_mut()?.next().await.ok()? }, if incoming.is_some() => match request {
+                    Some(Request::Control(Control::Shutdown)) => break,
+                    Some(Request::Control(control)) => self.obey(control),
+                    Some(Request::Open(purpose, stream)) => self.attach(purpose, stream),
+                    None => incoming = None,
+                },
+                () = until(dial_at), if incoming.is_none() => {
+                    incoming = self.dial().await;
+                    dial_at = Instant::now() + REDIAL;
+                }
+            }
+        }
+        self.shut_down().await;
+        Ok(())
+    }
+
+    async fn dial(&mut self) -> Option<Incoming> {
+        let mut socket = UnixStream::connect(&self.socket).await.ok()?;
+        socket.write_all(self.key.as_bytes()).await.ok()?;
+        rustix::net::sockopt::set_socket_send_buffer_size(&socket, Outbox::WINDOW as usize).ok();
+        let (reader, writer) = socket.into_split();
+        let (link, incoming) = protocol::connect(reader, writer, true);
+        let runs = self.runs.iter().map(|(name, run)| (name.clone(), run.note.clone())).collect();
+        link.send(Control::Hello(Box::new(Hello { runs, ..self.hello.clone() })));
+        self.link = Some(link);
+        Some(incoming)
+    }
+
+    fn obey(&mut self, control: Control) {
+        match control {
+            Control::Launch(mut launch) => {
+                launch.env.entry("TZ".into()).or_insert_with(|| self.zone.clone());
+                self.runs.entry(launch.run.clone()).or_insert_with(|| Run::start(*launch));
+                self.count_soon(CENSUS_PERIOD);
+            }
+            Control::Signal { run, signal, tree } => self.order(&run, Order::Signal { signal, tree }),
+            Control::End { run, signal } => self.order(&run, Order::End(signal)),
+            Control::Resize { run, columns, rows } => self.order(&run, Order::Resize(columns, rows)),
+            Control::Annotate { run, note } => {
+                self.runs.get_mut(&run).into_iter().for_each(|run| run.note.clone_from(&note))
+            }
+            Control::Release { run } => {
+                self.runs.remove(&run);
+                self.count_soon(CENSUS_DELAY);
+            }
+            Control::Hello(_) | Control::Census(_) | Control::Shutdown => {}
+        }
+    }
+
+    fn order(&self, run: &str, order: Order) {
+        self.runs.get(run).into_iter().for_each(|run| run.order(order));
+    }
+
+    fn attach(&self, purpose: Purpose, stream: Stream) {
+        let (Purpose::Output { run, .. } | Purpose::Input { run }) = &purpose;
+        match (self.runs.get(run), &purpose) {
+            (Some(run), Purpose::Output { offset, .. }) => run.attach_output(stream, *offset),
+            (Some(run), Purpose::Input { .. }) => run.attach_input(stream),
+            (None, _) => stream.send(Message::Finish(Finish::NoSuchRun)),
+        }
+    }
+
+    fn reap(&mut self) {
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            if let Some(run) = self.runs.values_mut().find(|run| run.pid == Some(pid)) {
+                run.exited(status);
+            }
+            self.count_soon(CENSUS_DELAY);
+        }
+    }
+
+    fn count_soon(&mut self, delay: Duration) {
+        let due = Instant::now() + delay;
+        self.census_due = Some(self.census_due.map_or(due, |earlier| earlier.min(due)));
+    }
+
+    fn count(&mut self) {
+        let live: Vec<_> = self.runs.values().filter(|run| run.pid.is_some()).map(|run| run.tree).collect();
+        let census = tree::census(&live);
+        self.census_due = (census.leftovers > 0).then(|| Instant::now() + CENSUS_PERIOD);
+        if census != std::mem::replace(&mut self.hello.census, census) {
+            self.link.iter().for_each(|link| link.send(Control::Census(census)));
+        }
+    }
+
+    /// Asks every other process to end. The kernel kills those that are left when PID 1 exits.
+    async fn shut_down(&mut self) {
+        if rustix::process::getpid() != Pid::INIT {
+            return;
+        }
+        let deadline = Instant::now() + SHUTDOWN_GRACE;
+        // The "group" of PID 1 is every process but itself.
+        rustix::process::kill_process_group(Pid::INIT, Signal::TERM).ok();
+        while Instant::now() < deadline {
+            match rustix::process::wait(WaitOptions::NOHANG) {
+                Ok(Some(_)) => {}
+                Ok(None) => sleep(Duration::from_millis(5)).await,
+                Err(_) => break,
+            }
+        }
+    }
+}
+
+/// Like `sleep_until`, but a time that has passed does not wait for the timer's next tick.
+async fn until(time: Instant) {
+    if time > Instant::now() {
+        sleep_until(time).await;
+    }
+}

@@ -1,0 +1,105 @@
+//! Starts a run's first process.
+
+use std::{
+    fs, io,
+    os::{fd::OwnedFd, unix::process::CommandExt},
+    process::{Command, Stdio},
+};
+
+use rustix::{
+    fs::{Mode, OFlags},
+    pipe::{PipeFlags, pipe_with},
+    process::Pid,
+    pty::{self, OpenptFlags},
+};
+
+use super::{
+    pipe::{self, Reader, Writer},
+    tree::Tree,
+};
+use crate::protocol::{Channel, Launch};
+
+/// The supervisor's ends of a process's standard streams.
+#[derive(Debug, Default)]
+pub struct Ends {
+    pub stdin: Option<Writer>,
+    pub stdout: Option<Reader>,
+    pub stderr: Option<Reader>,
+    pub terminal: Option<OwnedFd>,
+}
+
+pub fn spawn(launch: &Launch, tree: Tree) -> io::Result<(Pid, Ends)> {
+    let (program, arguments) = launch.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    if !launch.directory.is_dir() {
+        return Err(io::Error::other(format!(
+            "the working directory {} is gone",
+            launch.directory.display()
+        )));
+    }
+    if let Some(artifacts) = &launch.artifacts {
+        // A full disk must not stop the command that would free it.
+        fs::create_dir(artifacts).ok();
+    }
+    let mut command = Command::new(program);
+    command.args(arguments).envs(&launch.env).current_dir(&launch.directory);
+    let ends = match launch.terminal {
+        Some(size) => give_terminal(&mut command, size)?,
+        None => give_pipes(&mut command, launch.stdin)?,
+    };
+    set_apart(&mut command, tree, launch.terminal.is_some());
+    // The supervisor's loop reaps every child.
+    Ok((Pid::from_child(&command.spawn()?), ends))
+}
+
+fn give_pipes(command: &mut Command, stdin: bool) -> io::Result<Ends> {
+    let ((stdout, their_stdout), (stderr, their_stderr)) =
+        (pipe_with(PipeFlags::CLOEXEC)?, pipe_with(PipeFlags::CLOEXEC)?);
+    command.stdin(Stdio::null()).stdout(their_stdout).stderr(their_stderr);
+    let mut ends = Ends {
+        stdout: Some(Reader::new(stdout, Channel::Stdout)?),
+        stderr: Some(Reader::new(stderr, Channel::Stderr)?),
+        ..Ends::default()
+    };
+    if stdin {
+        let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
+        command.stdin(theirs);
+        ends.stdin = Some(Writer::new(ours)?);
+    }
+    Ok(ends)
+}
+
+fn give_terminal(command: &mut Command, size: (u16, u16)) -> io::Result<Ends> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = pty::openpt(flags)?;
+    pty::unlockpt(&ours)?;
+    pipe::resize(&ours, size)?;
+    let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
+    command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
+    let (stdin, stdout) =
+        (Some(Writer::new(ours.try_clone()?)?), Some(Reader::new(ours.try_clone()?, Channel::Stdout)?));
+    Ok(Ends { stdin, stdout, stderr: None, terminal: Some(ours) })
+}
+
+/// Gives the process a session and a tree of its own.
+#[expect(unsafe_code, reason = "these calls have to be made between fork and exec")]
+fn set_apart(command: &mut Command, tree: Tree, terminal: bool) {
+    let prepare = move || {
+        rustix::process::setsid()?;
+        if terminal {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
+        tree.enter()
+    };
+    // SAFETY: `prepare` makes system calls and nothing else: it neither allocates nor takes a lock.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Has the kernel kill `pid` and its children before the supervisor when memory runs out.
+pub fn expose_to_oom_killer(pid: Pid) {
+    let file = rustix::fs::open(
+        format!("/proc/{pid}/oom_score_adj"),
+        OFlags::WRONLY | OFlags::CLOEXEC,
+        Mode::empty(),
+    );
+    file.and_then(|file| rustix::io::write(file, b"800")).ok();
+}

@@ -1,0 +1,176 @@
+//! Small programs that the daemon runs inside a container, as ordinary runs.
+//!
+//! They come with the supervisor's binary, so they work in any image, and they can do only what the
+//! container's user can. Relative paths start at the workspace, and `~/` at HOME.
+
+use std::{
+    ffi::OsString,
+    fs::{self, File},
+    io::{self, BufReader, BufWriter, Write},
+    net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream},
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::{fs::PermissionsExt, process::CommandExt},
+    },
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+
+use crate::files::{Packer, Unpacker, open_root};
+
+/// The argument that makes the `berth` binary one of these.
+pub const COMMAND: &str = "tool";
+/// What a tool exits with when a path or a port is not there.
+pub const NOT_FOUND: u8 = 2;
+
+const BUFFER: usize = 1 << 18;
+
+pub fn main(arguments: &[String]) -> io::Result<()> {
+    let (input, mut output) = (
+        File::from(io::stdin().as_fd().try_clone_to_owned()?),
+        File::from(io::stdout().as_fd().try_clone_to_owned()?),
+    );
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["read", path] => {
+            let file = File::open(expand(path))?;
+            if file.metadata()?.is_dir() {
+                return Err(io::ErrorKind::IsADirectory.into());
+            }
+            copy(file, &mut output)
+        }
+        ["write", path] => write(&expand(path), input),
+        ["pack", path] => pack(&expand(path), output),
+        ["unpack", path, name] => unpack(&expand(path), name, input),
+        ["connect", port] => connect(port.parse().map_err(io::Error::other)?, input, output),
+        ["sshd"] => sshd(),
+        _ => Err(io::Error::other("no such tool")),
+    }
+}
+
+fn expand(path: &str) -> PathBuf {
+    let home = || PathBuf::from(std::env::var_os("HOME").unwrap_or_default());
+    match path.strip_prefix("~/") {
+        Some(rest) => home().join(rest),
+        None if path == "~" => home(),
+        None => Path::new(if path.is_empty() { "." } else { path }).to_owned(),
+    }
+}
+
+/// In large steps. `io::copy` would splice, and a splice holds a pipe locked while it waits for a socket.
+fn copy(mut from: impl io::Read, to: &mut impl Write) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER];
+    loop {
+        match from.read(&mut buffer)? {
+            0 => return Ok(()),
+            count => to.write_all(&buffer[..count])?,
+        }
+    }
+}
+
+/// The folder that holds `path`, and its name there.
+fn split(path: &Path) -> io::Result<(PathBuf, OsString)> {
+    let path = std::path::absolute(path)?;
+    let parts = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    Ok((parts.0.to_owned(), parts.1.to_owned()))
+}
+
+/// The file has no name until all of it has arrived, so an upload that is cut short leaves nothing.
+fn write(path: &Path, input: File) -> io::Result<()> {
+    let (parent, _) = split(path)?;
+    fs::create_dir_all(&parent)?;
+    let mut file =
+        File::from(rustix::fs::open(&parent, OFlags::TMPFILE | OFlags::WRONLY, Mode::from_raw_mode(0o644))?);
+    copy(input, &mut file)?;
+    if let Ok(old) = fs::metadata(path) {
+        file.set_permissions(fs::Permissions::from_mode(old.permissions().mode() & 0o777))?;
+    }
+    let whole = parent.join(format!(".berth-{}", fastrand::u64(..)));
+    rustix::fs::linkat(
+        CWD,
+        format!("/proc/self/fd/{}", file.as_raw_fd()),
+        CWD,
+        &whole,
+        AtFlags::SYMLINK_FOLLOW,
+    )?;
+    fs::rename(&whole, path).inspect_err(|_| drop(fs::remove_file(&whole)))
+}
+
+/// Writes `path` as an archive with one entry at its top. A link is copied as a link.
+pub fn pack(path: &Path, to: impl Write) -> io::Result<()> {
+    let path = if path.file_name().is_none() || path.is_dir() && !path.is_symlink() {
+        path.canonicalize()?
+    } else {
+        path.to_owned()
+    };
+    let (parent, name) = split(&path)?;
+    fs::symlink_metadata(&path)?;
+    let mut packer = Packer::new(BufWriter::with_capacity(BUFFER, to));
+    packer.add(&open_root(&parent)?, &name, name.as_ref())?;
+    packer.archive.into_inner()?.flush()
+}
+
+/// Where `cp` puts something called `name`: in `destination` if that is a folder, else at it.
+pub fn landing(destination: &Path, name: &str) -> PathBuf {
+    let is_folder = destination.is_dir() || destination.as_os_str().as_encoded_bytes().ends_with(b"/");
+    if is_folder && !name.is_empty() { destination.join(name) } else { destination.to_owned() }
+}
+
+/// Unpacks what [`pack`] wrote. With an empty `name`, a folder's content goes into `destination` itself.
+pub fn unpack(destination: &Path, name: &str, from: impl io::Read) -> io::Result<()> {
+    let landing = landing(destination, name);
+    let (parent, name) =
+        split(&if name.is_empty() && landing.is_dir() { landing.canonicalize()? } else { landing })?;
+    fs::create_dir_all(&parent)?;
+    Unpacker::new(open_root(&parent)?, name, 1).unpack(BufReader::with_capacity(BUFFER, from))
+}
+
+fn connect(port: u16, input: File, mut output: File) -> io::Result<()> {
+    let addresses =
+        [SocketAddr::from((Ipv6Addr::LOCALHOST, port)), SocketAddr::from((Ipv4Addr::LOCALHOST, port))];
+    let socket = TcpStream::connect(&addresses[..])?;
+    socket.set_nodelay(true)?;
+    let mut sending = socket.try_clone()?;
+    std::thread::spawn(move || copy(input, &mut sending).and_then(|()| sending.shutdown(Shutdown::Write)));
+    copy(socket, &mut output)
+}
+
+/// Serves one SSH connection on the standard streams. Berth's API has already said who may connect, and
+/// nothing else can reach these streams, so the server asks for no key.
+fn sshd() -> io::Result<()> {
+    const SERVER: &str = "/usr/sbin/sshd";
+    if !Path::new(SERVER).exists() {
+        return Err(io::Error::other(format!("the image has no {SERVER}; use `berth run -it` for a shell")));
+    }
+    let key = expand("~/.ssh/berth_host_key");
+    if !key.exists() {
+        fs::create_dir_all(expand("~/.ssh"))?;
+        Command::new("ssh-keygen")
+            .args(["-q", "-t", "ed25519", "-N", "", "-f"])
+            .arg(&key)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .status()?;
+    }
+    // A session starts with an empty environment, and should have the one that every other run has.
+    let is_passed = |(name, value): &(String, String)| name != "TERM" && !value.contains(['\n', '\r']);
+    let quoted = |(name, value): (String, String)| {
+        format!(" \"{name}={}\"", value.replace('\\', "\\\\").replace('"', "\\\""))
+    };
+    let variables: String = std::env::vars().filter(is_passed).map(quoted).collect();
+    let options = [
+        "UsePAM no",
+        "PermitEmptyPasswords yes",
+        "PidFile none",
+        "LogLevel FATAL",
+        "Subsystem sftp internal-sftp",
+        &format!("SetEnv{variables}"),
+    ];
+    let mut server = Command::new(SERVER);
+    Err(server
+        .args(["-i", "-e", "-f", "/dev/null", "-h"])
+        .arg(key)
+        .args(options.iter().flat_map(|option| ["-o", option]))
+        .exec())
+}

@@ -1,0 +1,104 @@
+//! Leases: every claim that work makes on a conversation, waiting or granted.
+
+use std::{sync::Arc, time::Duration};
+
+use berth_specs::*;
+
+use crate::{Blueprint, ContainerName};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LeaseId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hold {
+    /// Pins one container, and takes a run permit.
+    Run,
+    /// Pins one container.
+    Pin,
+    /// Keeps the conversation warm, in whichever container is current.
+    Warm,
+}
+
+/// What a caller asks for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    /// What status calls the lease.
+    pub name: String,
+    pub conversation: Name,
+    pub hold: Hold,
+    /// Whose work it is. Whether that is an admin is decided when it is admitted.
+    pub claim: Option<Claim>,
+    pub priority: Priority,
+    /// By default, the Runtime's `waitTimeout`.
+    pub wait: Option<Duration>,
+}
+
+impl Request {
+    pub fn new(name: impl Into<String>, conversation: &Name, hold: Hold) -> Self {
+        let (name, conversation) = (name.into(), conversation.clone());
+        Self { name, conversation, hold, claim: None, priority: Priority::Interactive, wait: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lease {
+    pub request: Request,
+    pub arrived: Timestamp,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Stage {
+    Queued,
+    /// A container is being started or evicted for it, so nobody may overtake it.
+    Placed,
+    /// Granted, with the container that it pins, if it pins one.
+    Granted(Option<ContainerName>),
+}
+
+impl Lease {
+    /// Background work that has waited this long goes ahead of new interactive work.
+    const HEAD_START: Duration = Duration::from_secs(60);
+
+    pub fn is_granted(&self) -> bool {
+        matches!(self.stage, Stage::Granted(_))
+    }
+
+    pub fn pins(&self) -> Option<&ContainerName> {
+        match &self.stage {
+            Stage::Granted(container) => container.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Sorts the queue.
+    pub fn turn(&self) -> (bool, Timestamp) {
+        let delay =
+            if self.request.priority == Priority::Background { Self::HEAD_START } else { Duration::ZERO };
+        (self.stage != Stage::Placed, self.arrived + delay)
+    }
+}
+
+/// What a lease's holder is told.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Standing {
+    /// On its way, and waiting for nobody else.
+    Pending,
+    /// Behind other work, at this place, counted from 1.
+    Waiting(usize),
+    Granted(Arc<Blueprint>),
+    /// Granted before the daemon restarted.
+    Adopted,
+    Refused(Refusal),
+    /// Someone has used force. The holder is to end its work and let go.
+    Revoked,
+    /// Its container is gone.
+    Lost(String),
+}
+
+impl Standing {
+    /// The place in the queue, while the lease waits behind other work.
+    pub fn place(&self) -> Option<usize> {
+        if let Self::Waiting(place) = self { Some(*place) } else { None }
+    }
+}

@@ -1,0 +1,36 @@
+//! The loop that makes an engine agree with the records. It knows no engine API, no SQL and no HTTP.
+//!
+//! ```text
+//! Controller ──messages──▶ reconciler ──▶ World ──▶ plan() ──▶ actions ──▶ executor ──▶ Engine
+//!  (leases, spec writes,       ▲                                              │
+//!   events, supervisors)       └───────────────────outcomes───────────────────┘
+//!                              └──statuses and events──▶ Store
+//! ```
+//!
+//! One task owns the [`World`]. Each message or outcome changes it, the pure [`plan`] says what to do
+//! next, and the executor marks the world before anything else is looked at. That is why admitting work
+//! and stopping a container can never cross. Engine calls run beside the loop, conversations in parallel
+//! and one call at a time for each.
+
+mod action;
+mod controller;
+mod executor;
+mod lease;
+mod observe;
+mod planner;
+mod preview;
+mod probe;
+mod reconciler;
+mod seams;
+mod status;
+mod world;
+
+pub use action::{Action, Plan, StartReason, StopReason};
+pub use controller::{Controller, Held, Mailbox, StopError};
+pub use lease::*;
+pub use planner::plan;
+pub use probe::{Probe, Seen};
+pub use reconciler::Timing;
+pub use seams::*;
+pub use status::{Active, Report};
+pub use world::*;

@@ -1,0 +1,67 @@
+//! Whether what is known about a conversation's image and host is recent enough to act on.
+
+use std::sync::Arc;
+
+use berth_specs::*;
+
+use super::Planner;
+use crate::*;
+
+pub(super) enum Facts<'a> {
+    /// In order, as of the given time.
+    Known(&'a [Arc<Blueprint>], Timestamp),
+    Refused(&'a Refusal),
+    Unknown,
+}
+
+impl<'a> Planner<'a> {
+    /// What is known for work that arrived at `since`. A refusal from before then may have been mended.
+    pub(super) fn facts(
+        &self,
+        conversation: &'a Conversation,
+        settings: &Settings,
+        since: Timestamp,
+    ) -> Facts<'a> {
+        fn read<T>(probe: Option<&Probe<T>>, since: Timestamp) -> Result<(&T, Timestamp), Facts<'_>> {
+            match probe.and_then(Probe::valid) {
+                Some(Seen { result: Ok(value), answered, .. }) if *answered + FRESH >= since => {
+                    Ok((value, *answered))
+                }
+                Some(Seen { result: Err(refusal), asked, .. }) if *asked >= since => {
+                    Err(Facts::Refused(refusal))
+                }
+                _ => Err(Facts::Unknown),
+            }
+        }
+        let known = read(self.world.images.get(&settings.image), since).and_then(|(image, resolved)| {
+            let (blueprints, designed) = read(Some(&conversation.blueprints), since)?;
+            match blueprints.iter().all(|blueprint| blueprint.fingerprint.image == *image) {
+                true => Ok(Facts::Known(blueprints, resolved.min(designed))),
+                false => Err(Facts::Unknown),
+            }
+        });
+        known.unwrap_or_else(|other| other)
+    }
+
+    pub(super) fn is_fresh(&self, time: Timestamp) -> bool {
+        time + FRESH >= self.now
+    }
+
+    /// Asks again: for the image if that answer is old, else for the blueprints.
+    pub(super) fn renew(&mut self, name: &'a Name, conversation: &Conversation, settings: &'a Settings) {
+        match self.world.images.get(&settings.image).and_then(Probe::valid) {
+            Some(Seen { result: Ok(image), answered, .. }) if self.is_fresh(*answered) => {
+                if !conversation.blueprints.is_asking() && self.designing.insert(name) {
+                    self.act(Action::Design(name.clone(), image.clone()));
+                }
+            }
+            _ => self.resolve(&settings.image),
+        }
+    }
+
+    pub(super) fn resolve(&mut self, image: &'a ImageRef) {
+        if !self.world.images.get(image).is_some_and(Probe::is_asking) && self.resolving.insert(image) {
+            self.act(Action::Resolve(image.clone()));
+        }
+    }
+}

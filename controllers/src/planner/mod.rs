@@ -1,0 +1,145 @@
+//! The planner: a pure function from the world and the time to what should happen next.
+//!
+//! One pass hands out slots and run permits in queue order ([`serve`]), then looks after the containers
+//! that nobody is waiting for ([`tidy`]). Work whose turn has come but whose facts are too old keeps its
+//! share in reserve while they are renewed ([`facts`]), so renewing never changes the order.
+
+mod facts;
+mod serve;
+mod slots;
+#[cfg(test)]
+mod tests;
+mod tidy;
+
+use std::collections::{HashMap, HashSet};
+
+use berth_specs::*;
+
+pub(crate) use self::{serve::stopped, slots::outdated};
+use crate::*;
+
+pub fn plan(world: &World, now: Timestamp) -> Plan {
+    let mut planner = Planner::new(world, now);
+    planner.report_losses();
+    if planner.engine_is_up() {
+        planner.shrink_to_cap();
+        planner.serve_all();
+        planner.tidy_all();
+    }
+    planner.plan
+}
+
+struct Planner<'a> {
+    world: &'a World,
+    now: Timestamp,
+    plan: Plan,
+    /// Slots that nothing holds. Negative after the cap has been lowered.
+    free: isize,
+    /// Slots whose container is stopping.
+    freeing: isize,
+    /// Run permits that are left, if they are limited.
+    permits: Option<usize>,
+    pinned: HashSet<&'a ContainerName>,
+    /// The conversations to keep warm, each with the claim of its latest warm lease.
+    warm: HashMap<&'a Name, Option<&'a Claim>>,
+    /// Those that have a container or a slot in this pass. It cannot be taken from them.
+    served: HashSet<(&'a Name, Role)>,
+    /// Containers that this pass stops, or will once the facts are renewed, which is `false`.
+    victims: HashMap<&'a ContainerName, bool>,
+    /// Conversations that this pass has given their one engine call.
+    operating: HashSet<&'a Name>,
+    designing: HashSet<&'a Name>,
+    resolving: HashSet<&'a ImageRef>,
+}
+
+impl<'a> Planner<'a> {
+    fn new(world: &'a World, now: Timestamp) -> Self {
+        let state = |name| world.conversations.get(name)?.settings.as_ref().map(|settings| settings.state);
+        let always = world.conversations.keys().filter(|name| state(*name) == Some(State::Running));
+        let leased =
+            world.leases.values().filter(|lease| lease.stage == Stage::Granted(None)).map(|it| &it.request);
+        let leased = leased.filter(|it| {
+            it.hold == Hold::Warm && state(&it.conversation).is_some_and(|it| it != State::Stopped)
+        });
+        Self {
+            world,
+            now,
+            plan: Plan::default(),
+            free: world.policy.max_running as isize - world.slots_in_use() as isize,
+            freeing: world.containers().filter(|(.., it)| it.state == ContainerState::Stopping).count()
+                as isize,
+            permits: world.policy.max_concurrent_runs.map(|most| most.saturating_sub(world.runs())),
+            pinned: world.leases.values().filter_map(Lease::pins).collect(),
+            warm: always
+                .map(|name| (name, None))
+                .chain(leased.map(|it| (&it.conversation, it.claim.as_ref())))
+                .collect(),
+            served: HashSet::new(),
+            victims: HashMap::new(),
+            operating: HashSet::new(),
+            designing: HashSet::new(),
+            resolving: HashSet::new(),
+        }
+    }
+
+    fn act(&mut self, action: Action) {
+        self.plan.actions.push(action);
+    }
+
+    /// Whether `time` has come. If not, the loop is woken when it does.
+    fn is_due(&mut self, time: Timestamp) -> bool {
+        if time > self.now {
+            self.plan.wake_at = Some(self.plan.wake_at.map_or(time, |earlier| earlier.min(time)));
+        }
+        time <= self.now
+    }
+
+    fn can_operate(&self, name: &Name, conversation: &Conversation) -> bool {
+        !conversation.operating && !self.operating.contains(name)
+    }
+
+    fn operate(&mut self, name: &'a Name, action: Action) {
+        self.operating.insert(name);
+        self.act(action);
+    }
+
+    /// Tells work whose container has died. This needs no engine, so that nobody waits for ever.
+    fn report_losses(&mut self) {
+        let world = self.world;
+        for (id, lease) in &world.leases {
+            let Some(pinned) = lease.pins().filter(|it| !world.supervisors.contains_key(it)) else {
+                continue;
+            };
+            let container =
+                world.conversations.get(&lease.request.conversation).and_then(|it| it.container(pinned));
+            let why = match container.map(|container| container.state) {
+                Some(ContainerState::Stopped) => "its container stopped",
+                Some(ContainerState::Gone) => "its container was removed",
+                None if world.is_listed() => "its container was removed",
+                Some(ContainerState::Silent(until)) if self.is_due(until) => {
+                    "its container stopped answering"
+                }
+                _ => continue,
+            };
+            self.act(Action::Lose(*id, why));
+        }
+    }
+
+    /// Work that finds the engine down is refused only after it has been tried again.
+    fn engine_is_up(&mut self) -> bool {
+        let engine = &self.world.engine;
+        let mut ask = engine.valid().is_none();
+        if let Some(Seen { asked, result: Err(refusal), .. }) = engine.latest() {
+            for (id, lease) in self.world.queue() {
+                match *asked >= lease.arrived {
+                    true => self.act(Action::Refuse(id, refusal.clone())),
+                    false => ask = true,
+                }
+            }
+        }
+        if ask && !engine.is_asking() {
+            self.act(Action::List);
+        }
+        self.world.is_listed()
+    }
+}

@@ -1,0 +1,117 @@
+//! What the loop needs from an engine and from a store.
+
+use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc};
+
+use berth_specs::*;
+use serde::{Deserialize, Serialize};
+
+use crate::Report;
+
+/// The name that Berth gives a container. It is made from the conversation, the role and the fingerprint.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ContainerName(pub Arc<str>);
+
+impl fmt::Display for ContainerName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// The engine's id for an image's content.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImageId(pub String);
+
+/// Everything that a container cannot change without being recreated.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    /// Of the normalized create request, the image id and the supervisor's protocol version.
+    pub hash: String,
+    pub image: ImageId,
+    /// Parts of the same, kept so that status can say what differs.
+    pub fields: BTreeMap<String, String>,
+}
+
+impl Fingerprint {
+    /// The fields in which `other` differs, in words.
+    pub fn differences(&self, other: &Self) -> String {
+        let image = (self.image != other.image).then_some("image");
+        let fields = self.fields.iter().filter(|(field, value)| other.fields.get(*field) != Some(value));
+        let fields: Vec<&str> = image.into_iter().chain(fields.map(|(field, _)| field.as_str())).collect();
+        if fields.is_empty() { "the container's set-up".into() } else { fields.join(", ") }
+    }
+}
+
+/// The container that one role of a conversation should have.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Blueprint {
+    pub name: ContainerName,
+    pub role: Role,
+    pub fingerprint: Fingerprint,
+    pub settings: Arc<Settings>,
+    /// The working directory, which has the same path inside as on the host.
+    pub workspace: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EngineState {
+    Stopped,
+    /// Running, or on its way up or down.
+    Running,
+    Paused,
+    /// A state that Berth does not know. It holds a slot, and nothing is done about it.
+    Unknown,
+}
+
+/// One of this install's containers, as the engine lists it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listed {
+    pub name: ContainerName,
+    pub conversation: Name,
+    pub role: Role,
+    pub fingerprint: Fingerprint,
+    pub state: EngineState,
+}
+
+/// A container engine. Every call ends in bounded time, and may be repeated after a crash.
+pub trait Engine: Send + Sync + 'static {
+    /// Every container of this install that belongs to a conversation.
+    fn list(&self) -> impl Future<Output = Result<Vec<Listed>, Refusal>> + Send;
+
+    /// The image that new containers of `reference` are to run.
+    fn resolve(&self, reference: &ImageRef) -> impl Future<Output = Result<ImageId, Refusal>> + Send;
+
+    /// Checks what the host has to provide, and describes the container of each of `roles`.
+    fn design(
+        &self,
+        settings: Arc<Settings>,
+        image: ImageId,
+        roles: &'static [Role],
+    ) -> impl Future<Output = Result<Vec<Blueprint>, Refusal>> + Send;
+
+    /// Creates the container unless it exists, and starts it. Succeeds only once its supervisor has
+    /// dialled in, and its mounts and limits are confirmed.
+    fn start(&self, blueprint: &Blueprint) -> impl Future<Output = Result<(), Refusal>> + Send;
+
+    /// Succeeds only once the engine no longer counts the container as running.
+    fn stop(&self, container: &ContainerName) -> impl Future<Output = Result<(), Refusal>> + Send;
+
+    fn unpause(&self, container: &ContainerName) -> impl Future<Output = Result<(), Refusal>> + Send;
+
+    /// Removes a stopped container, or what is left of one that is gone. Storage is kept.
+    fn remove(&self, container: &ContainerName) -> impl Future<Output = Result<(), Refusal>> + Send;
+
+    /// Why a container died, such as "out of memory".
+    fn post_mortem(&self, container: &ContainerName) -> impl Future<Output = String> + Send;
+}
+
+/// Where desired state comes from and status goes. No call waits for a disk.
+pub trait Store: Send + Sync + 'static {
+    fn catalog(&self) -> Catalog;
+
+    /// When the conversation's last lease ended, as last published.
+    fn last_active(&self, conversation: &Name) -> Option<Timestamp>;
+
+    fn publish(&self, report: Report);
+
+    fn record(&self, event: Event);
+}

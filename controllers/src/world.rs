@@ -1,0 +1,171 @@
+//! Everything that the planner looks at: desired state, observed state and leases.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use berth_specs::*;
+
+use crate::*;
+
+/// How many stopped containers are kept for a quick wake. The least recently used go first.
+pub const KEEP_STOPPED: usize = 64;
+/// How old an observation may be when work is admitted on it. A change must apply within a second.
+pub const FRESH: Duration = Duration::from_millis(800);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct World {
+    pub policy: Policy,
+    /// The last listing. Nothing is planned before the first.
+    pub engine: Probe<()>,
+    pub images: BTreeMap<ImageRef, Probe<ImageId>>,
+    /// Only those with a container, a lease or `state: Running`, so the others cost nothing.
+    pub conversations: BTreeMap<Name, Conversation>,
+    pub leases: BTreeMap<LeaseId, Lease>,
+    /// The containers whose supervisor is connected.
+    pub supervisors: BTreeMap<ContainerName, Leftovers>,
+}
+
+/// What finished runs have left behind in a container.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Leftovers {
+    pub processes: u32,
+    pub tasks: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Conversation {
+    /// `None` once the record is deleted.
+    pub settings: Option<Arc<Settings>>,
+    /// One for each role.
+    pub blueprints: Probe<Vec<Arc<Blueprint>>>,
+    pub containers: Vec<Container>,
+    /// Whether an engine call on one of its containers is under way.
+    pub operating: bool,
+    /// Whether a call has ended since the open listing was asked for, which then says nothing about it.
+    pub newer_than_listing: bool,
+    pub trouble: Option<Trouble>,
+    /// A container that was stopped only to be replaced, and when it was last used.
+    pub successor: Option<(Role, Timestamp)>,
+}
+
+/// Failures in a row, and when to try again.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Trouble {
+    pub refusal: Refusal,
+    pub count: u32,
+    pub at: Timestamp,
+    pub retry_at: Timestamp,
+    /// Whether new work is refused until then, as after a failed start, or waits, as after a death.
+    pub refuses: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Container {
+    pub name: ContainerName,
+    pub role: Role,
+    pub fingerprint: Fingerprint,
+    pub state: ContainerState,
+    /// When its last lease ended.
+    pub last_used: Timestamp,
+    /// Whether someone has asked for it to be stopped.
+    pub dismissed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ContainerState {
+    Stopped,
+    Starting,
+    /// Running, with its supervisor connected.
+    Up,
+    /// Running with no supervisor connected. It counts as busy until the given time, and then as dead.
+    Silent(Timestamp),
+    Paused,
+    Stopping,
+    /// A call failed half way, or the engine reports a state that Berth does not know.
+    Unknown,
+    /// No longer listed. What Berth kept for it is still to be cleared away.
+    Gone,
+}
+
+impl ContainerState {
+    pub fn holds_slot(self) -> bool {
+        !matches!(self, Self::Stopped | Self::Gone)
+    }
+}
+
+impl Conversation {
+    pub fn container(&self, name: &ContainerName) -> Option<&Container> {
+        self.containers.iter().find(|container| container.name == *name)
+    }
+
+    pub fn container_mut(&mut self, name: &ContainerName) -> Option<&mut Container> {
+        self.containers.iter_mut().find(|container| container.name == *name)
+    }
+
+    /// The blueprints as last seen, if they were in order.
+    pub fn latest_blueprints(&self) -> Option<&[Arc<Blueprint>]> {
+        self.blueprints.latest()?.result.as_deref().ok()
+    }
+
+    /// Whether `container` is known to match no blueprint.
+    pub fn is_outdated(&self, container: &Container) -> bool {
+        self.latest_blueprints()
+            .is_some_and(|all| all.iter().all(|blueprint| blueprint.name != container.name))
+    }
+
+    pub fn idle_deadline(&self, container: &Container) -> Option<Timestamp> {
+        Some(container.last_used + self.settings.as_ref()?.idle_timeout?.0)
+    }
+
+    /// Whether leftover processes hold nine tenths of the process limit, less the few that a run needs.
+    pub fn is_crowded(&self, leftovers: Leftovers) -> bool {
+        let limit = self.settings.as_ref().and_then(|settings| settings.limits.pids);
+        limit.is_some_and(|limit| u64::from(leftovers.tasks) * 10 >= u64::from(limit.0) * 9 - 40)
+    }
+}
+
+/// The roles that a conversation's containers can have.
+pub fn roles(settings: &Settings) -> &'static [Role] {
+    if settings.host_home { &[Role::Reader, Role::Admin] } else { &[Role::Standard] }
+}
+
+impl World {
+    /// The role whose container serves `claim` at this moment.
+    pub fn role(&self, settings: &Settings, claim: Option<&Claim>) -> Role {
+        match settings.host_home {
+            false => Role::Standard,
+            true if claim.is_some_and(|claim| self.policy.admin(claim).is_some()) => Role::Admin,
+            true => Role::Reader,
+        }
+    }
+
+    /// Whether the last listing succeeded, so that no container is unknown.
+    pub fn is_listed(&self) -> bool {
+        self.engine.latest().is_some_and(|seen| seen.result.is_ok())
+    }
+
+    pub fn containers(&self) -> impl Iterator<Item = (&Name, &Conversation, &Container)> {
+        self.conversations
+            .iter()
+            .flat_map(|(name, it)| it.containers.iter().map(move |container| (name, it, container)))
+    }
+
+    pub fn leftovers(&self, container: &Container) -> Leftovers {
+        self.supervisors.get(&container.name).copied().unwrap_or_default()
+    }
+
+    pub fn slots_in_use(&self) -> usize {
+        self.containers().filter(|(.., container)| container.state.holds_slot()).count()
+    }
+
+    pub fn runs(&self) -> usize {
+        self.leases.values().filter(|lease| lease.is_granted() && lease.request.hold == Hold::Run).count()
+    }
+
+    /// The leases that are not yet granted, in the order in which they are served.
+    pub fn queue(&self) -> Vec<(LeaseId, &Lease)> {
+        let mut queue: Vec<_> =
+            self.leases.iter().filter(|(_, it)| !it.is_granted()).map(|(id, it)| (*id, it)).collect();
+        queue.sort_by_key(|(_, lease)| lease.turn());
+        queue
+    }
+}

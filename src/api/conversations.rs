@@ -1,0 +1,144 @@
+//! What can be done to a conversation: wake it, stop it, and start runs in it.
+
+use std::sync::Arc;
+
+use axum::{Json, http::StatusCode};
+use berth_controllers::{Hold, Request, StopError};
+use berth_image::protocol::Channel;
+use berth_specs::*;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{
+    Api, Result, State,
+    caller::Caller,
+    extract::{Named, Payload, Query},
+};
+use crate::{
+    runs::{Mode, Piece},
+    store::{Object, Resource},
+    wire::{Executed, OnBehalf, Status, Stop},
+};
+
+/// How much output `exec` answers with.
+const MAX_EXEC_OUTPUT: usize = 8 << 20;
+
+const CONVERSATIONS: Resource = Resource::Records(Kind::Conversation);
+
+pub async fn wake(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Payload(OnBehalf { sender }): Payload<OnBehalf>,
+) -> Result<Json<Arc<Object>>> {
+    caller.workplace(&api, &name, sender.as_ref())?;
+    let request = Request {
+        claim: Claim::of(sender.as_ref(), &caller.principal),
+        ..Request::new("wake", &name, Hold::Pin)
+    };
+    api.controller.request(request).admitted().await?;
+    api.controller.publish().await;
+    caller.find(&api, CONVERSATIONS, &name).map(Json)
+}
+
+pub async fn stop(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Payload(Stop { force }): Payload<Stop>,
+) -> Result<Json<serde_json::Value>> {
+    if force {
+        caller.must_be_operator("stop by force")?;
+    }
+    // A deleted conversation may still be draining.
+    let is_draining = caller.is_operator() && api.store.is_active(&name);
+    caller
+        .workplace(&api, &name, None)
+        .map(drop)
+        .or_else(|status| if is_draining { Ok(()) } else { Err(status) })?;
+    match api.controller.stop(&name, force).await {
+        Ok(()) => Ok(Json(serde_json::json!({"stopped": name}))),
+        Err(StopError::Failed(refusal)) => Err(refusal.into()),
+        Err(StopError::Busy(leases)) => Err(Status::conflict(format!(
+            "{name} has work ({}). Wait for it, or end it with: berth stop {name} --force",
+            leases.join(", ")
+        ))),
+    }
+}
+
+/// The one way in which the API starts a run in a container.
+pub async fn start(
+    api: &Api,
+    caller: &Caller,
+    name: &Name,
+    request: RunRequest,
+    mode: Mode,
+) -> Result<Arc<Run>> {
+    let settings = caller.workplace(api, name, request.sender.as_ref())?;
+    if request.command.first().is_none_or(|program| program.is_empty()) {
+        return Err(Status::invalid("", Fault::at("command", "names no program")));
+    }
+    Ok(api.runs.start(&settings, request, caller.principal.clone(), mode).await?)
+}
+
+pub async fn exec(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Payload(request): Payload<RunRequest>,
+) -> Result<Json<Executed>> {
+    if request.stdin == Some(true) {
+        return Err(Status::invalid("", Fault::at("stdin", "needs a WebSocket; see the `run` route")));
+    }
+    let run = start(&api, &caller, &name, request, Mode::Collected).await?;
+    collect(&api, run).await.map(Json)
+}
+
+pub async fn collect(api: &Api, run: Arc<Run>) -> Result<Executed> {
+    let mut output = api.runs.output(run, None)?;
+    let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), output.offset() > 0);
+    let run = loop {
+        match output.next().await? {
+            Piece::Data(chunk) => {
+                let kept = chunk.data().len().min(MAX_EXEC_OUTPUT - stdout.len() - stderr.len());
+                truncated |= kept < chunk.data().len();
+                if chunk.channel() == Channel::Stderr { &mut stderr } else { &mut stdout }
+                    .extend_from_slice(&chunk.data()[..kept]);
+            }
+            Piece::End(run) => break run,
+        }
+    };
+    Status::of_failed(&run).map_or(Ok(()), Err)?;
+    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let exit_code = run.status.exit_code.unwrap_or(RunStatus::FAILED);
+    Ok(Executed {
+        exit_code,
+        stdout,
+        stderr,
+        truncated,
+        run: run.metadata.name.clone(),
+        phase: run.status.phase,
+    })
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct DetachQuery {
+    /// Answers only once the run has started, has been refused, or has a place in the queue.
+    settle: Flag,
+}
+
+pub async fn detach(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Query(query): Query<DetachQuery>,
+    Payload(request): Payload<RunRequest>,
+) -> Result<(StatusCode, Json<Arc<Object>>)> {
+    let run = start(&api, &caller, &name, request, Mode::Detached).await?;
+    let is_settled = |run: &Run| {
+        !query.settle.0 || run.status.phase != RunPhase::Queued || run.status.queue_position.is_some()
+    };
+    let run = api.runs.wait(run, is_settled).await;
+    Ok((StatusCode::CREATED, Json(caller.find(&api, Resource::Runs, &run.metadata.name)?)))
+}

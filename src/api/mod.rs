@@ -1,0 +1,49 @@
+//! The HTTP API, in the shape of Kubernetes'. [`routes`] lists all of it.
+
+mod caller;
+mod conversations;
+mod discovery;
+mod error;
+mod extract;
+mod files;
+mod leases;
+mod listen;
+mod openapi;
+mod read;
+mod records;
+mod routes;
+mod runs;
+mod stream;
+mod table;
+mod tokens;
+
+use std::sync::{Arc, OnceLock};
+
+use berth_controllers::Controller;
+use tokio::sync::{Semaphore, watch};
+
+pub use self::listen::{Listen, bind};
+use crate::{layout::Layout, leases::Leases, links::Installed, runs::Runs, store::Store, wire::Address};
+
+/// What the handlers work with.
+pub struct Api {
+    pub layout: Layout,
+    pub store: Arc<Store>,
+    pub controller: Controller,
+    pub runs: Arc<Runs>,
+    pub leases: Arc<Leases>,
+    pub supervisor: Installed,
+    /// Whether every run from before the restart has been adopted or given up.
+    pub recovered: watch::Receiver<bool>,
+    pub listening: Listening,
+}
+
+#[derive(Default)]
+pub struct Listening {
+    address: OnceLock<Address>,
+    /// What is left of each caller's share of open watches.
+    watches: parking_lot::Mutex<std::collections::HashMap<berth_specs::Principal, Arc<Semaphore>>>,
+}
+
+type State = axum::extract::State<Arc<Api>>;
+type Result<T> = std::result::Result<T, crate::wire::Status>;

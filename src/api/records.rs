@@ -1,0 +1,355 @@
+//! Writing records: create, replace, patch, delete, apply and ensure.
+
+use std::{collections::HashSet, sync::Arc};
+
+use axum::{
+    Extension, Json,
+    extract::Request,
+    http::{HeaderMap, StatusCode, header},
+};
+use berth_specs::*;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json, value::RawValue};
+
+use super::{
+    Api, Result, State,
+    caller::Caller,
+    extract::{Named, Payload, Query, not_json, read_body},
+};
+use crate::{
+    store::{Body, Edit, Object, Outcome, Resource, Write, WriteError},
+    util::{blocking, digest, name_from},
+    wire::{Applied, Apply, Status},
+};
+
+/// The largest apply.
+const MAX_APPLY: usize = 64 << 20;
+/// Past this many conversations, connectors can add none.
+const MAX_CONVERSATIONS: usize = 100_000;
+
+type Written = Json<Arc<Object>>;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct WriteQuery {
+    /// `All` checks the write and changes nothing.
+    dry_run: String,
+    /// Takes the record over from another manager. For the operator only.
+    force: Flag,
+    /// Tells kubectl to leave validation to the daemon. Unknown fields are errors whatever this says.
+    field_validation: String,
+}
+
+impl WriteQuery {
+    fn write(&self, caller: &Caller) -> Result<Write> {
+        if self.force.0 {
+            caller.must_be_operator("take a record over")?;
+        }
+        Ok(Write { manager: caller.manager(), force: self.force.0, dry_run: !self.dry_run.is_empty() })
+    }
+}
+
+/// Reads a body as a record of `kind`, and of `name` if the path gives one.
+fn read(body: Value, kind: Kind, name: Option<&Name>) -> Result<Record> {
+    let object =
+        format!("{}/{}", kind.as_str().to_lowercase(), body["metadata"]["name"].as_str().unwrap_or_default());
+    let record = Record::from_value(body, None).map_err(|fault| Status::invalid(&object, fault))?;
+    if record.kind() != kind || name.is_some_and(|name| *name != record.metadata.name) {
+        return Err(Status::bad_request(format!(
+            "the body is {}, which the path does not name",
+            record.key()
+        )));
+    }
+    Ok(record)
+}
+
+/// The record that the caller is about to change. The Runtime is there also when it is not declared.
+fn existing(caller: &Caller, catalog: &Catalog, key: &Key) -> Result<Arc<Record>> {
+    let in_scope = |record: &Arc<Record>| {
+        caller.covers(catalog, record.conversation().map_or("", |spec| &spec.platform))
+    };
+    let implied = || {
+        (*key == Key::new(Kind::Runtime, &Name::runtime())).then(|| Arc::new(Record::undeclared_runtime()))
+    };
+    catalog
+        .get(key)
+        .cloned()
+        .or_else(implied)
+        .filter(in_scope)
+        .ok_or_else(|| WriteError::NotFound(key.clone()).into())
+}
+
+/// Writes the one record that `decide` makes, and answers with it as it then stands.
+async fn put(
+    api: &Api,
+    caller: Caller,
+    write: Write,
+    decide: impl FnOnce(&Caller, &Catalog) -> Result<Record> + Send + 'static,
+) -> Result<Written> {
+    let (dry_run, (named, key)) = (write.dry_run, std::sync::mpsc::channel());
+    let outcome = api.store.write(write, move |catalog| {
+        let mut record = decide(&caller, catalog)?;
+        caller.vet(catalog, &mut record)?;
+        if !caller.is_operator()
+            && catalog.get(&record.key()).is_none()
+            && catalog.count(Kind::Conversation) >= MAX_CONVERSATIONS
+        {
+            return Err(Status::forbidden(format!("there are already {MAX_CONVERSATIONS} conversations")));
+        }
+        named.send(record.key()).ok();
+        Ok::<_, Status>(vec![record.into()])
+    });
+    let Outcome { after, .. } = outcome.await?;
+    let record = key
+        .try_recv()
+        .ok()
+        .and_then(|key| after.get(&key).cloned())
+        .ok_or_else(|| Status::conflict("nothing was written"))?;
+    let shown =
+        api.store.view.get(Resource::Records(record.kind()), &record.metadata.name).filter(|_| !dry_run);
+    Ok(Json(shown.unwrap_or_else(|| unshown(record))))
+}
+
+fn unshown(record: Arc<Record>) -> Arc<Object> {
+    let version = record
+        .metadata
+        .resource_version
+        .as_deref()
+        .and_then(|version| version.parse().ok())
+        .unwrap_or_default();
+    Arc::new(Object { version, body: Body::Record(record, None) })
+}
+
+pub async fn create(
+    api: State,
+    Extension(kind): Extension<Kind>,
+    caller: Caller,
+    Query(query): Query<WriteQuery>,
+    Payload(body): Payload<Value>,
+) -> Result<(StatusCode, Written)> {
+    let (write, record) = (query.write(&caller)?, read(body, kind, None)?);
+    let created = put(&api, caller, write, move |_, catalog| match catalog.get(&record.key()) {
+        Some(_) => Err(WriteError::Exists(record.key()).into()),
+        None => Ok(record),
+    });
+    Ok((StatusCode::CREATED, created.await?))
+}
+
+pub async fn replace(
+    api: State,
+    Extension(kind): Extension<Kind>,
+    caller: Caller,
+    Named(name): Named,
+    Query(query): Query<WriteQuery>,
+    Payload(body): Payload<Value>,
+) -> Result<Written> {
+    let (write, record) = (query.write(&caller)?, read(body, kind, Some(&name))?);
+    put(&api, caller, write, move |caller, catalog| {
+        let uid = existing(caller, catalog, &record.key())?.metadata.uid.clone();
+        match record.metadata.uid.is_some()
+            && record.metadata.resource_version.is_some()
+            && record.metadata.uid != uid
+        {
+            true => Err(WriteError::Stale(record.key()).into()),
+            false => Ok(record),
+        }
+    })
+    .await
+}
+
+pub async fn patch(
+    api: State,
+    Extension(kind): Extension<Kind>,
+    caller: Caller,
+    Named(name): Named,
+    Query(query): Query<WriteQuery>,
+    headers: HeaderMap,
+    Payload(patch): Payload<Value>,
+) -> Result<Written> {
+    if headers
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|it| it.as_bytes().starts_with(b"application/apply-patch"))
+    {
+        return Err(Status::new(
+            415,
+            "UnsupportedMediaType",
+            "server-side apply is not supported; send a merge patch",
+        ));
+    }
+    let write = query.write(&caller)?;
+    put(&api, caller, write, move |caller, catalog| {
+        let mut record = json!(existing(caller, catalog, &Key::new(kind, &name))?);
+        match patch {
+            // `copy` could double the record with each step.
+            Value::Array(steps) if steps.iter().any(|step| step["op"] == "copy") => {
+                return Err(Status::bad_request("`copy` is not supported"));
+            }
+            steps @ Value::Array(_) => {
+                let steps: json_patch::Patch = serde_json::from_value(steps).map_err(not_json)?;
+                json_patch::patch(&mut record, &steps).map_err(|error| Status::new(422, "Invalid", error))?;
+            }
+            changes => json_patch::merge(&mut record, &changes),
+        }
+        read(record, kind, Some(&name))
+    })
+    .await
+}
+
+/// Kubernetes' `DeleteOptions`, as far as they apply.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DeleteOptions {
+    dry_run: Option<Vec<String>>,
+    preconditions: Option<Preconditions>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+struct Preconditions {
+    uid: Option<Text>,
+    resource_version: Option<Text>,
+}
+
+pub async fn delete(
+    api: State,
+    Extension(kind): Extension<Kind>,
+    caller: Caller,
+    Named(name): Named,
+    Query(query): Query<WriteQuery>,
+    Payload(options): Payload<DeleteOptions>,
+) -> Result<Written> {
+    let mut write = query.write(&caller)?;
+    write.dry_run |= options.dry_run.is_some_and(|stages| !stages.is_empty());
+    let key = Key::new(kind, &name);
+    let deleted = key.clone();
+    let outcome = api.store.write(write, move |catalog| {
+        let Metadata { uid, resource_version, .. } = &existing(&caller, catalog, &deleted)?.metadata;
+        let Preconditions { uid: wanted, resource_version: seen } = options.preconditions.unwrap_or_default();
+        let number = |version: &Option<Text>| {
+            version.as_deref().map(|version| version.parse::<u64>().unwrap_or_default())
+        };
+        if (wanted.is_some() && wanted != *uid)
+            || (seen.is_some() && number(&seen) < number(resource_version))
+        {
+            return Err(WriteError::Stale(deleted).into());
+        }
+        Ok::<_, Status>(vec![Edit::Delete(deleted)])
+    });
+    let record = outcome.await?.before.get(&key).cloned().ok_or(WriteError::NotFound(key))?;
+    api.controller.settled(&name).await;
+    Ok(Json(unshown(record)))
+}
+
+pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<Applied>> {
+    let body = read_body(request, MAX_APPLY).await?;
+    let Apply { items, delete, prune, force, dry_run } = blocking(move || read_apply(&body)).await?;
+    let (write, manager) = (Write { manager: caller.manager(), force, dry_run }, caller.manager());
+    let outcome = api.store.write(write, move |catalog| {
+        let mut doomed = delete
+            .iter()
+            .map(|key| key.parse().map_err(Status::bad_request))
+            .collect::<Result<Vec<Key>>>()?;
+        if prune {
+            let kept: HashSet<Key> = items.iter().map(Record::key).chain(doomed.iter().cloned()).collect();
+            doomed.extend(
+                catalog
+                    .iter()
+                    .filter(|it| manager.manages(it))
+                    .map(|it| it.key())
+                    .filter(|key| !kept.contains(key)),
+            );
+        }
+        Ok::<_, Status>(
+            items.into_iter().map(Edit::from).chain(doomed.into_iter().map(Edit::Delete)).collect(),
+        )
+    });
+    let Outcome { before, after, changed } = outcome.await?;
+    let verb = |key: &Key| Verb::between(before.get(key).is_some(), after.get(key).is_some());
+    let mut applied =
+        Applied { changed: changed.iter().map(|key| (key.to_string(), verb(key))).collect(), diff: None };
+    if dry_run {
+        let effects = Some(api.controller.preview(after.clone()).await);
+        applied.diff = Some(Diff { effects, ..blocking(move || Diff::between(&before, &after)).await });
+    } else {
+        for key in changed.iter().filter(|key| key.kind == Kind::Conversation && verb(key) == Verb::Deleted) {
+            api.controller.settled(&key.name).await;
+        }
+    }
+    Ok(Json(applied))
+}
+
+/// One record at a time, so that a large apply is never held as one tree.
+fn read_apply(body: &[u8]) -> Result<Apply<Record>> {
+    let Apply::<&RawValue> { items, delete, prune, force, dry_run } =
+        serde_json::from_slice(body).map_err(not_json)?;
+    let read = |(index, item): (usize, &RawValue)| {
+        let record = Record::from_value(serde_json::from_str(item.get()).map_err(not_json)?, None);
+        record.map(Record::into_declared).map_err(|fault| Status::invalid(&format!("items/{index}"), fault))
+    };
+    Ok(Apply {
+        items: items.into_iter().enumerate().map(read).collect::<Result<_>>()?,
+        delete,
+        prune,
+        force,
+        dry_run,
+    })
+}
+
+/// A conversation that should exist.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Ensure {
+    platform: Name,
+    id: PlatformId,
+    /// What people call it, such as a channel's name. A new record's name starts with this.
+    title: Option<Text>,
+    /// These apply only if it has to be created.
+    labels: Option<Labels>,
+    profile: Option<Name>,
+    idle_timeout: Option<Timeout>,
+    env: Option<Variables>,
+}
+
+pub async fn ensure(
+    api: State,
+    caller: Caller,
+    Payload(wanted): Payload<Ensure>,
+) -> Result<(StatusCode, Written)> {
+    let Ensure { platform, id, title, labels, profile, idle_timeout, env } = wanted;
+    let identity = Identity { platform: platform.clone(), id: id.to_string() };
+    let find = || {
+        let name = api.store.catalog().with_identity(&identity)?.clone();
+        caller
+            .find(&api, Resource::Records(Kind::Conversation), &name)
+            .ok()
+            .map(|found| (StatusCode::OK, Json(found)))
+    };
+    if let Some(found) = find() {
+        return Ok(found);
+    }
+    // A conversation that was deleted gets its name back, and with it its HOME.
+    let readable = Name::slug(&format!("{platform} {}", title.as_deref().unwrap_or(&id)), 32);
+    let derived = || name_from(&readable, &digest(&[&platform, &id])[..20]);
+    let name = api
+        .store
+        .home_owner(&identity)
+        .filter(|name| api.store.catalog().conversation(name).is_none())
+        .unwrap_or_else(derived);
+    let spec =
+        json!({"platform": platform, "id": id, "profile": profile, "idleTimeout": idle_timeout, "env": env});
+    let record = json!({"apiVersion": API_VERSION, "kind": Kind::Conversation, "metadata": {"name": name, "labels": labels}, "spec": spec});
+    match create(
+        api.clone(),
+        Extension(Kind::Conversation),
+        caller.clone(),
+        Query(WriteQuery::default()),
+        Payload(record),
+    )
+    .await
+    {
+        Ok(created) => Ok(created),
+        // Someone else may have been quicker.
+        Err(status) => find().ok_or(status),
+    }
+}

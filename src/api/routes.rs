@@ -1,0 +1,216 @@
+//! Every route, once: the router, the access check and the OpenAPI document are all made from this list.
+
+use std::sync::Arc;
+
+use axum::{
+    Extension, Json, Router,
+    body::Body,
+    extract::Request,
+    handler::Handler,
+    http::Method,
+    middleware::{self, Next},
+    response::Response,
+    routing::{MethodFilter, MethodRouter, on},
+};
+use berth_specs::{Kind, RunRequest};
+use futures_util::StreamExt;
+use hyper::body::Body as _;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde_json::Value;
+
+use super::{caller::Caller, *};
+use crate::{store::Resource, wire::*};
+
+pub type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
+
+/// What a request or an answer holds.
+#[derive(Clone, Copy)]
+pub enum Content {
+    Nothing,
+    Json(SchemaOf),
+    One(Resource),
+    List(Resource),
+    Patch,
+    Bytes,
+    WebSocket,
+}
+
+fn json<T: JsonSchema>() -> Content {
+    Content::Json(SchemaGenerator::subschema_for::<T>)
+}
+
+pub struct Route {
+    pub method: Method,
+    pub path: String,
+    pub summary: String,
+    pub operator_only: bool,
+    pub query: Option<SchemaOf>,
+    pub takes: Content,
+    pub gives: Content,
+    handler: MethodRouter<Arc<Api>>,
+}
+
+/// A route that connectors may call too, within their scope. A relative path lies under [`ROOT`].
+fn route<T: 'static>(method: Method, path: &str, summary: &str, handler: impl Handler<T, Arc<Api>>) -> Route {
+    Route {
+        handler: on(MethodFilter::try_from(method.clone()).unwrap_or(MethodFilter::GET), handler),
+        path: if path.starts_with('/') { path.into() } else { format!("{ROOT}/{path}") },
+        summary: summary.into(),
+        operator_only: false,
+        query: None,
+        takes: Content::Nothing,
+        gives: json::<Value>(),
+        method,
+    }
+}
+
+impl Route {
+    fn operator_only(self, operator_only: bool) -> Self {
+        Self { operator_only, ..self }
+    }
+
+    fn query<T: JsonSchema>(self) -> Self {
+        Self { query: Some(T::json_schema), ..self }
+    }
+
+    fn takes(self, takes: Content) -> Self {
+        Self { takes, ..self }
+    }
+
+    fn gives(self, gives: Content) -> Self {
+        Self { gives, ..self }
+    }
+
+    fn with(self, value: impl Clone + Send + Sync + 'static) -> Self {
+        Self { handler: self.handler.layer(Extension(value)), ..self }
+    }
+}
+
+use Content::{Bytes, List, One, WebSocket};
+const GET: Method = Method::GET;
+const POST: Method = Method::POST;
+
+fn of_resource(resource: Resource) -> Vec<Route> {
+    let (all, one, singular) =
+        (resource.plural(), format!("{}/{{name}}", resource.plural()), resource.singular());
+    let mut routes = vec![
+        route(GET, &all, &format!("List or watch {all}"), read::list)
+            .query::<read::ListQuery>()
+            .gives(List(resource))
+            .with(resource),
+        route(GET, &one, &format!("Read one {singular}"), read::get).gives(One(resource)).with(resource),
+    ];
+    let Resource::Records(kind) = resource else { return routes };
+    let writes = [
+        route(POST, &all, &format!("Create one {singular}"), records::create).takes(One(resource)),
+        route(Method::PUT, &one, &format!("Replace one {singular}"), records::replace).takes(One(resource)),
+        route(Method::PATCH, &one, &format!("Patch one {singular}"), records::patch).takes(Content::Patch),
+        route(Method::DELETE, &one, &format!("Delete one {singular}"), records::delete)
+            .takes(json::<records::DeleteOptions>()),
+    ];
+    routes.extend(writes.map(|route| route.query::<records::WriteQuery>().gives(One(resource)).with(kind)));
+    routes.into_iter().map(|route| route.operator_only(kind != Kind::Conversation)).collect()
+}
+
+#[rustfmt::skip]
+pub fn all() -> Vec<Route> {
+    let (conversation, run, lease) = (One(Resource::Records(Kind::Conversation)), One(Resource::Runs), One(Resource::Leases));
+    let open = [
+        route(GET, "/version", "Berth's version", discovery::version),
+        route(GET, "/api", "Discovery: the core group", discovery::core),
+        route(GET, "/apis", "Discovery: all groups", discovery::groups),
+        route(GET, "/apis/berth", "Discovery: Berth's group", discovery::group),
+        route(GET, ROOT, "Discovery: Berth's resources", discovery::resources),
+        route(GET, "/openapi/v3", "Where the OpenAPI document is", discovery::documents),
+        route(GET, "/openapi/v3/apis/berth/v1", "The OpenAPI document", async || Json(openapi::document(&all()))),
+
+        route(POST, "ensure", "Find or create the conversation for a platform and id", records::ensure)
+            .takes(json::<records::Ensure>()).gives(conversation),
+        route(POST, "conversations/{name}/wake", "Start its container", conversations::wake)
+            .takes(json::<OnBehalf>()).gives(conversation),
+        route(POST, "conversations/{name}/stop", "Stop its containers", conversations::stop).takes(json::<Stop>()),
+        route(POST, "conversations/{name}/exec", "Run a command and answer with its output", conversations::exec)
+            .takes(json::<RunRequest>()).gives(json::<Executed>()),
+        route(POST, "conversations/{name}/runs", "Start a detached run", conversations::detach)
+            .query::<conversations::DetachQuery>().takes(json::<RunRequest>()).gives(run),
+        route(GET, "conversations/{name}/run", "Start a run and stream it", stream::run).gives(WebSocket),
+        route(GET, "conversations/{name}/forward", "Connect to a port inside", stream::forward)
+            .query::<stream::ForwardQuery>().gives(WebSocket),
+        route(GET, "conversations/{name}/ssh", "Connect to an SSH server inside", stream::ssh)
+            .query::<OnBehalf>().gives(WebSocket),
+        route(GET, "conversations/{name}/files", "Download a file or a folder", files::download)
+            .query::<files::FileQuery>().gives(Bytes),
+        route(Method::PUT, "conversations/{name}/files", "Upload a file or a folder", files::upload)
+            .query::<files::FileQuery>().takes(Bytes),
+
+        route(GET, "runs/{name}/attach", "Stream a run from an offset", stream::attach)
+            .query::<stream::AttachQuery>().gives(WebSocket),
+        route(GET, "runs/{name}/logs", "Read a detached run's output", runs::logs).query::<runs::LogQuery>().gives(Bytes),
+        route(GET, "runs/{name}/wait", "Wait for a run to end", runs::wait).query::<runs::WaitQuery>().gives(run),
+        route(POST, "runs/{name}/signal", "Send a signal", runs::signal).takes(json::<SignalRequest>()).gives(run),
+        route(POST, "runs/{name}/kill", "Cancel or end a run", runs::kill).takes(json::<SignalRequest>()).gives(run),
+        route(POST, "runs/{name}/park", "Let go of a run's lease", runs::park).gives(run),
+        route(POST, "runs/{name}/resume", "Admit a parked run anew", runs::resume).takes(json::<OnBehalf>()).gives(run),
+        route(GET, "runs/{name}/artifacts", "List a run's artifacts", runs::artifacts).gives(json::<Items<Artifact>>()),
+        route(GET, "runs/{name}/artifact", "Fetch one artifact", runs::artifact).query::<runs::ArtifactQuery>().gives(Bytes),
+
+        route(POST, "leases", "Take a lease", leases::take)
+            .query::<leases::TakeQuery>().takes(json::<leases::NewLease>()).gives(lease),
+        route(POST, "leases/{name}/renew", "Renew a lease", leases::renew).gives(lease),
+        route(Method::DELETE, "leases/{name}", "Release or cancel a lease", leases::release).gives(lease),
+    ];
+    let operators = [
+        route(POST, "apply", "Write many records, all or none", records::apply)
+            .takes(json::<Apply<Value>>()).gives(json::<Applied>()),
+        route(POST, "tokens", "Create a token", tokens::create).takes(json::<TokenRequest>()).gives(json::<Token>()),
+        route(POST, "tokens/revoke", "Revoke all of someone's tokens", tokens::revoke)
+            .takes(json::<TokenRequest>()).gives(json::<Revoked>()),
+        route(GET, "address", "Where the daemon serves TLS", tokens::address).gives(json::<Address>()),
+    ];
+    let operators = operators.map(|route| route.operator_only(true));
+    Resource::all().flat_map(of_resource).chain(open).chain(operators).collect()
+}
+
+/// Serves requests that carry a [`Caller`], and refuses all others.
+pub fn router(api: Arc<Api>) -> Router {
+    let add = |router: Router<Arc<Api>>, Route { path, handler, operator_only, .. }: Route| {
+        let guard = move |caller, request, next| guard(caller, operator_only, request, next);
+        router.route(&path, handler.route_layer(middleware::from_fn(guard)))
+    };
+    (all().into_iter().fold(Router::new(), add))
+        .fallback(async |_: Caller| {
+            Status::new(404, "NotFound", "no such route; see /openapi/v3/apis/berth/v1")
+        })
+        .method_not_allowed_fallback(async |_: Caller| {
+            Status::new(405, "MethodNotAllowed", "the route has no such method")
+        })
+        .with_state(api)
+}
+
+/// Keeps connectors off the operator's routes, and ends whatever is open when its token is revoked.
+async fn guard(caller: Caller, operator_only: bool, request: Request, next: Next) -> Result<Response> {
+    if operator_only {
+        caller.must_be_operator("use this route")?;
+    }
+    let revoked = |caller: &Caller| {
+        let revoked = caller.revoked();
+        async {
+            revoked.await;
+            Status::new(401, "Unauthorized", "the token was revoked")
+        }
+    };
+    let response = tokio::select! {
+        response = next.run(request) => response,
+        status = revoked(&caller) => return Err(status),
+    };
+    if caller.token.is_none() || response.body().size_hint().exact().is_some() {
+        return Ok(response);
+    }
+    let cut = futures_util::stream::once(revoked(&caller)).map(|status| Some(Err(axum::Error::new(status))));
+    Ok(response.map(|body| {
+        let whole = body.into_data_stream().map(Some).chain(futures_util::stream::iter([None]));
+        Body::from_stream(
+            futures_util::stream::select(whole, cut).scan((), |(), item| std::future::ready(item)),
+        )
+    }))
+}

@@ -1,0 +1,230 @@
+//! What can be done to a run: wait for it, signal it, park it, and read what it left.
+
+use std::{io, sync::Arc};
+
+use axum::{
+    Json,
+    body::Body as HttpBody,
+    http::header,
+    response::{IntoResponse, Response},
+};
+use berth_image::{files, protocol::Channel};
+use berth_specs::*;
+use futures_util::stream;
+use rustix::fs::FileType;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio_util::io::ReaderStream;
+
+use super::{
+    Api, Result, State,
+    caller::Caller,
+    extract::{Named, Payload, Query},
+};
+use crate::{
+    runs::{Piece, RunError, signal_number},
+    store::{Object, Resource},
+    util::blocking,
+    wire::{Artifact, Items, OnBehalf, SignalRequest, Status},
+};
+
+/// How many artifacts a listing holds.
+const MAX_ARTIFACTS: usize = 10_000;
+
+type Shown = Result<Json<Arc<Object>>>;
+
+/// The caller's own run. Just after a restart, its supervisor may still have to report it.
+pub async fn own(api: &Api, caller: &Caller, name: &Name) -> Result<Arc<Run>> {
+    let (mut recovered, mut changed) = (api.recovered.clone(), api.store.view.subscribe(Resource::Runs));
+    while !*recovered.borrow()
+        && api.runs.live(name).is_err()
+        && api.runs.get(name).is_none_or(|run| !run.status.phase.is_final())
+    {
+        tokio::select! {
+            _ = recovered.changed() => {}
+            _ = changed.changed() => {}
+        }
+    }
+    caller.find_own(api, Resource::Runs, name)?;
+    api.runs.get(name).ok_or_else(|| Status::not_found(Resource::Runs, name))
+}
+
+pub fn signal_of(request: &SignalRequest) -> Result<i32> {
+    signal_number(request.signal.as_deref().unwrap_or("TERM"))
+        .map_err(|why| Status::invalid("", Fault::at("signal", why)))
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct WaitQuery {
+    /// Answers after this long even if the run has not ended.
+    timeout_seconds: Option<u32>,
+}
+
+pub async fn wait(api: State, caller: Caller, Named(name): Named, Query(query): Query<WaitQuery>) -> Shown {
+    let ended = api.runs.wait(own(&api, &caller, &name).await?, |_| false);
+    let patience = query
+        .timeout_seconds
+        .map_or(std::time::Duration::MAX, |seconds| std::time::Duration::from_secs(seconds.into()));
+    tokio::time::timeout(patience, ended).await.ok();
+    caller.find(&api, Resource::Runs, &name).map(Json)
+}
+
+pub async fn kill(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Payload(request): Payload<SignalRequest>,
+) -> Shown {
+    let signal = signal_of(&request)?;
+    own(&api, &caller, &name).await?;
+    if let Ok(live) = api.runs.live(&name) {
+        live.kill(Some(signal));
+        live.ended().await;
+    }
+    caller.find(&api, Resource::Runs, &name).map(Json)
+}
+
+pub async fn signal(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Payload(request): Payload<SignalRequest>,
+) -> Shown {
+    let signal = signal_of(&request)?;
+    if own(&api, &caller, &name).await?.status.phase == RunPhase::Queued {
+        return Err(Status::conflict(format!("run/{name} is still queued; kill it to cancel it")));
+    }
+    api.runs.live(&name)?.signal(signal, request.tree);
+    caller.find(&api, Resource::Runs, &name).map(Json)
+}
+
+pub async fn park(api: State, caller: Caller, Named(name): Named) -> Shown {
+    own(&api, &caller, &name).await?;
+    api.runs.live(&name)?.park().await?;
+    caller.find(&api, Resource::Runs, &name).map(Json)
+}
+
+pub async fn resume(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Payload(OnBehalf { sender }): Payload<OnBehalf>,
+) -> Shown {
+    let run = own(&api, &caller, &name).await?;
+    caller.workplace(&api, &run.spec.conversation, sender.as_ref())?;
+    match async { api.runs.live(&name)?.resume(sender).await }.await {
+        Ok(()) => caller.find(&api, Resource::Runs, &name).map(Json),
+        Err(ended @ RunError::Ended(_)) => {
+            Err(Refusal::new(Reason::NewRunNeeded, ended).remedy("Start a new run").into())
+        }
+        Err(other) => Err(other.into()),
+    }
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct LogQuery {
+    /// Where to start, counting stdout and stderr together. By default, at the oldest byte that is kept.
+    offset: Option<u64>,
+    /// Goes on until the run ends.
+    follow: Flag,
+    /// Only this one. By default both, as they came.
+    channel: Option<LogChannel>,
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum LogChannel {
+    Stdout = Channel::Stdout as isize,
+    Stderr = Channel::Stderr as isize,
+}
+
+pub fn must_have_log(run: &Run) -> Result<()> {
+    let why =
+        || Status::conflict(format!("run/{} keeps no log; only a detached run does", run.metadata.name));
+    if run.spec.detached { Ok(()) } else { Err(why()) }
+}
+
+pub fn bytes_response(body: HttpBody) -> Response {
+    ([(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")], body)
+        .into_response()
+}
+
+pub async fn logs(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Query(query): Query<LogQuery>,
+) -> Result<Response> {
+    let run = own(&api, &caller, &name).await?;
+    must_have_log(&run)?;
+    let mut output = api.runs.output(run, query.offset)?;
+    if !query.follow.0 {
+        output.stop_following();
+    }
+    let start = [("berth-offset", output.offset().to_string())];
+    let pieces = stream::try_unfold(output, move |mut output| async move {
+        loop {
+            match output.next().await? {
+                Piece::Data(chunk)
+                    if query.channel.is_some_and(|only| only as u8 != chunk.channel() as u8) => {}
+                Piece::Data(chunk) => {
+                    return Ok::<_, RunError>(Some((chunk.into_tagged().slice(1..), output)));
+                }
+                Piece::End(_) => return Ok(None),
+            }
+        }
+    });
+    Ok((start, bytes_response(HttpBody::from_stream(pieces))).into_response())
+}
+
+pub async fn artifacts(api: State, caller: Caller, Named(name): Named) -> Result<Json<Items<Artifact>>> {
+    let folder = api.layout.artifacts(&own(&api, &caller, &name).await?.spec.conversation);
+    let listed = blocking(move || {
+        let mut items = Vec::new();
+        files::walk(&files::open_root(&folder)?, (*name).as_ref(), "".as_ref(), &mut |found| {
+            if found.kind() == FileType::RegularFile && items.len() < MAX_ARTIFACTS {
+                items.push(Artifact {
+                    path: found.path.to_string_lossy().into_owned(),
+                    size: found.stat.st_size as u64,
+                });
+            }
+            Ok(items.len() < MAX_ARTIFACTS)
+        })?;
+        Ok::<_, io::Error>(items)
+    });
+    match listed.await {
+        Ok(items) => Ok(Json(Items { items })),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Json(Items { items: Vec::new() })),
+        Err(error) => Err(Status::conflict(format!("cannot list the artifacts: {error}"))),
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct ArtifactQuery {
+    /// As the listing gives it.
+    path: String,
+}
+
+pub async fn artifact(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Query(ArtifactQuery { path }): Query<ArtifactQuery>,
+) -> Result<Response> {
+    let folder = api.layout.artifacts(&own(&api, &caller, &name).await?.spec.conversation);
+    let open = || {
+        files::file_beneath(
+            files::folder_beneath(files::open_root(&folder)?, (*name).as_ref())?,
+            path.as_ref(),
+        )
+    };
+    let file = open().map_err(|error| {
+        Status::new(404, "NotFound", format!("run/{name} has no artifact {path}: {error}"))
+    })?;
+    Ok(bytes_response(HttpBody::from_stream(ReaderStream::with_capacity(
+        tokio::fs::File::from_std(file),
+        1 << 18,
+    ))))
+}

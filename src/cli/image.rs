@@ -1,0 +1,161 @@
+//! `berth image build` and `berth image status`. Both talk to the engine themselves, with no daemon.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use berth_specs::*;
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::{output, validate};
+use crate::{
+    engine::{self, Client, Direct},
+    images::{Hasher, Inputs, Recipe},
+    layout::Layout,
+    store::Offline,
+};
+
+#[derive(Subcommand)]
+pub enum Image {
+    /// Build the images that are missing or stale. Conversations move over by themselves
+    Build {
+        #[command(flatten)]
+        which: Which,
+        /// Build even what is current, and reuse no layer, as for security updates
+        #[arg(long)]
+        no_cache: bool,
+    },
+    /// Say whether each image is current, and if not, which inputs changed. Exits 1 if one is not
+    Status {
+        #[command(flatten)]
+        which: Which,
+        /// Print JSON
+        #[arg(short, long, value_parser = ["text", "json"], default_value = "text")]
+        output: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Which {
+    /// An Image record's name or reference; `runtime` is the built-in one [default: all that are in use]
+    name: Option<String>,
+    /// Take the records from these specs, and not from the daemon's database, so as to build ahead
+    #[arg(short, long = "filename", value_name = "PATH")]
+    files: Vec<PathBuf>,
+}
+
+impl Which {
+    /// The engine, and the inputs of each image that is meant.
+    async fn resolve(&self) -> Result<(Direct, Vec<Result<Inputs, (Recipe, Refusal)>>)> {
+        let layout = Layout::from_env()?;
+        let Offline { mut catalog, facts } = Offline::read(&layout)?;
+        if !self.files.is_empty() {
+            let loaded = validate::read(&self.files);
+            validate::refuse(&loaded.problems)?;
+            loaded.records.into_iter().for_each(|sourced| catalog.insert(Arc::new(sourced.record)));
+        }
+        let mut recipes = Recipe::all(&catalog);
+        let used = catalog.image_references();
+        match &self.name {
+            Some(name) => {
+                let is_named = |it: &&Recipe| {
+                    it.name == *name
+                        || name.parse().is_ok_and(|named: ImageRef| named.canonical() == it.reference)
+                };
+                let known: Vec<&str> = recipes.iter().map(|recipe| recipe.name.as_str()).collect();
+                recipes = vec![
+                    recipes
+                        .iter()
+                        .find(is_named)
+                        .ok_or_else(|| anyhow!(unknown("image", name, &known)))?
+                        .clone(),
+                ];
+            }
+            None if recipes.len() > 1 => recipes.retain(|recipe| used.contains(&recipe.reference)),
+            None => {}
+        }
+        let hasher = Hasher::default();
+        let inputs = recipes.into_iter().map(|recipe| {
+            hasher.inputs(&recipe, &catalog, &layout.home).map_err(|refusal| (recipe, refusal))
+        });
+        Ok((
+            Direct::connect(&layout, catalog.policy().engine, &facts, Duration::from_secs(60)).await?,
+            inputs.collect(),
+        ))
+    }
+}
+
+impl Image {
+    pub async fn run(self) -> Result<u8> {
+        match self {
+            Self::Build { which, no_cache } => {
+                let (engine, all) = which.resolve().await?;
+                let mut done = Vec::new();
+                for inputs in all {
+                    build(&engine.client, &inputs.map_err(|(_, refusal)| refusal)?, no_cache, &mut done)
+                        .await?;
+                }
+                Ok(0)
+            }
+            Self::Status { which, output } => {
+                let (engine, all) = which.resolve().await?;
+                let mut states = Vec::new();
+                for inputs in all {
+                    states.push(match inputs {
+                        Ok(inputs) => (inputs.recipe.clone(), engine::built(&engine.client, &inputs).await),
+                        Err((recipe, refusal)) => (recipe, Err(refusal)),
+                    });
+                }
+                let row = |(recipe, state): &(Recipe, Result<berth_controllers::ImageId, Refusal>)| {
+                    let (state, detail) = match state {
+                        Ok(id) => ("Ready".into(), id.0.clone()),
+                        Err(Refusal { reason, message, remedy }) => (
+                            reason.to_string(),
+                            format!("{}. {}", printable(message), remedy.as_deref().unwrap_or_default()),
+                        ),
+                    };
+                    [recipe.name.clone(), recipe.reference.to_string(), state, detail]
+                };
+                let rows = states.iter().map(row);
+                if output == "json" {
+                    let item = |[name, reference, state, detail]: [String; 4]| json!({"name": name, "reference": reference, "state": state, "detail": detail});
+                    output::json(&json!({"items": rows.map(item).collect::<Vec<_>>()}))?;
+                } else {
+                    output::line(output::columns(
+                        [["NAME", "REFERENCE", "STATE", "DETAIL"].map(String::from)]
+                            .into_iter()
+                            .chain(rows)
+                            .map(Vec::from),
+                    ))?;
+                }
+                Ok(u8::from(states.iter().any(|(_, state)| state.is_err())))
+            }
+        }
+    }
+}
+
+/// Builds an image after those that it builds on. `done` are the references that have been dealt with.
+async fn build(client: &Client, inputs: &Inputs, no_cache: bool, done: &mut Vec<ImageRef>) -> Result<()> {
+    let reference = &inputs.recipe.reference;
+    if done.contains(reference) {
+        return Ok(());
+    }
+    for base in &inputs.own_bases {
+        Box::pin(build(client, base, no_cache, done)).await?;
+    }
+    let (image, verb) = match engine::built(client, inputs).await {
+        Ok(image) if !no_cache => (image, "is current"),
+        _ => {
+            eprintln!("Building {reference}");
+            let built = engine::build(client, inputs, no_cache, &mut |text| eprint!("{text}")).await;
+            (
+                built.with_context(|| format!("the build of {reference} failed, and nothing was changed"))?,
+                "is built",
+            )
+        }
+    };
+    // Berth goes by the digest. The plain reference is for people, and for a Containerfile's FROM.
+    engine::tag(client, &image, reference).await?;
+    done.push(reference.clone());
+    output::line(format_args!("{reference} {verb}: {}", image.0))
+}

@@ -1,0 +1,55 @@
+//! Printing, and asking.
+
+use std::io::{self, BufRead, IsTerminal, Write};
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
+use comfy_table::{Table, presets};
+use serde::Serialize;
+
+/// Prints `text` as it is. Unlike `print!`, a closed pipe is an error and no panic.
+pub fn print(text: impl std::fmt::Display) -> Result<()> {
+    let mut stdout = io::BufWriter::new(io::stdout().lock());
+    write!(stdout, "{text}")?;
+    Ok(stdout.flush()?)
+}
+
+pub fn line(text: impl std::fmt::Display) -> Result<()> {
+    print(format_args!("{text}\n"))
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Wide,
+    Json,
+    Yaml,
+    Name,
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    line(serde_json::to_string_pretty(value)?)
+}
+
+/// Rows in columns, as kubectl lays them out.
+pub fn columns(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
+    table.trim_fmt()
+}
+
+/// Goes on only if the operator says so, here or with `--yes`.
+pub fn confirm(question: &str, yes: bool) -> Result<()> {
+    if yes {
+        return Ok(());
+    } else if !io::stdin().is_terminal() {
+        bail!("{question} Nothing was changed; to go ahead, pass --yes");
+    }
+    eprint!("{question} Go ahead? [y/N] ");
+    let answer = io::stdin().lock().lines().next().transpose()?.unwrap_or_default();
+    if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+        Ok(())
+    } else {
+        bail!("nothing was changed")
+    }
+}

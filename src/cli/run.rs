@@ -1,0 +1,194 @@
+//! `berth run`, `berth attach`, `berth logs` and `berth kill`
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::{Result, anyhow, bail};
+use berth_specs::*;
+use clap::Args;
+
+use super::{
+    client::{Client, flag, path},
+    lifecycle::As,
+    output,
+    session::{Session, Streams},
+    terminal,
+};
+use crate::wire::SignalRequest;
+
+#[derive(Args)]
+#[command(
+    after_help = "Exits with the command's status, or 124 if it timed out, 125 if Berth refused or failed, 126 if \
+                        the command could not be started, and 127 if it was not found."
+)]
+pub struct RunArgs {
+    /// The conversation
+    name: Name,
+    /// Pass standard input on
+    #[arg(short, long)]
+    interactive: bool,
+    /// Give the command a terminal
+    #[arg(short, long)]
+    tty: bool,
+    /// Print the run's name and leave it running, with its output in a log
+    #[arg(short, long)]
+    detach: bool,
+    /// Set a variable. With no value, it is taken from this environment, which keeps a secret out of `ps`
+    #[arg(short, long, value_name = "K[=V]")]
+    env: Vec<String>,
+    /// End the command after this long
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<Span>,
+    /// Give up after queuing this long [default: the Runtime's waitTimeout]
+    #[arg(long, value_name = "DURATION")]
+    wait_timeout: Option<Span>,
+    /// Queue behind people's turns
+    #[arg(long)]
+    background: bool,
+    /// Label the run
+    #[arg(short, long, value_name = "K=V")]
+    label: Vec<String>,
+    /// Run once: a later run with this key gets this one's output and status
+    #[arg(long, value_name = "KEY")]
+    idempotency_key: Option<PlatformId>,
+    #[command(flatten)]
+    r#as: As,
+    /// The thread that this turn belongs to
+    #[arg(long)]
+    thread: Option<PlatformId>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<Text>,
+}
+
+fn pairs<K: std::str::FromStr<Err = String> + Ord>(
+    given: &[String],
+    fallback: fn(&str) -> Result<String, String>,
+) -> Result<Option<BTreeMap<K, Text>>> {
+    let pair = |text: &String| match text.split_once('=') {
+        Some((name, value)) => Ok((name.parse()?, value.parse()?)),
+        None => Ok((text.parse()?, fallback(text)?.parse()?)),
+    };
+    let pairs =
+        given.iter().map(pair).collect::<Result<BTreeMap<_, _>, String>>().map_err(|why| anyhow!(why))?;
+    Ok(Some(pairs).filter(|pairs| !pairs.is_empty()))
+}
+
+impl RunArgs {
+    pub async fn run(self) -> Result<u8> {
+        let client = Client::new()?;
+        let request = RunRequest {
+            env: pairs(&self.env, |name| std::env::var(name).map_err(|error| format!("-e {name}: {error}")))?,
+            labels: pairs(&self.label, |name| {
+                Err(format!("--label {name} has no value; write {name}=VALUE"))
+            })?,
+            stdin: Some(self.interactive),
+            terminal: self.tty.then(terminal::size),
+            timeout: self.timeout,
+            wait_timeout: self.wait_timeout,
+            priority: self.background.then_some(Priority::Background),
+            sender: self.r#as.sender,
+            thread: self.thread,
+            idempotency_key: self.idempotency_key,
+            command: self.command,
+        };
+        let place = format!("conversations/{}", self.name);
+        if self.detach {
+            let run: Run = client.post(&format!("{place}/runs?settle=true"), &request).await?;
+            if run.status.phase == RunPhase::Refused {
+                return Ok(conclude(&run));
+            }
+            return output::line(&run.metadata.name).map(|()| 0);
+        }
+        let streams = Streams::standard(self.interactive, self.tty)?.owning();
+        let run = Session::new(client, streams).start(&format!("{place}/run"), Some(&request)).await?;
+        Ok(conclude(&run))
+    }
+}
+
+/// Says why a run ended, if Berth has something to say, and gives the status to exit with.
+pub fn conclude(run: &Run) -> u8 {
+    if let Some(explanation) = run.status.explanation() {
+        eprintln!("berth: {}: {}", run.spec.conversation, printable(&explanation));
+    }
+    run.status.exit_code.unwrap_or(RunStatus::FAILED)
+}
+
+fn run_name(text: &str) -> Result<Name, String> {
+    text.trim_start_matches("run/").parse()
+}
+
+#[derive(Args)]
+#[command(after_help = "Ctrl-C leaves the run going, unless it has a terminal. `berth kill` ends it.")]
+pub struct Attach {
+    #[arg(value_parser = run_name)]
+    /// The run's name
+    run: Name,
+    /// Leave the run's input alone. By default, if it takes any, it gets this input and its end
+    #[arg(long)]
+    no_stdin: bool,
+    /// Start at this byte of output [default: the oldest that is kept]
+    #[arg(long)]
+    offset: Option<u64>,
+}
+
+impl Attach {
+    pub async fn run(self) -> Result<u8> {
+        let client = Client::new()?;
+        let run: Arc<Run> = client.get(&format!("runs/{}/wait?timeoutSeconds=0", self.run)).await?;
+        let streams = Streams::standard(run.spec.stdin && !self.no_stdin, run.spec.terminal)?;
+        let path = path(
+            format_args!("runs/{}/attach", self.run),
+            &[("offset", self.offset.map(|it| it.to_string())), ("stdin", flag(streams.has_input()))],
+        );
+        Ok(conclude(&*Session::new(client, streams).start(&path, None).await?))
+    }
+}
+
+#[derive(Args)]
+pub struct Logs {
+    /// The run's name
+    #[arg(value_parser = run_name)]
+    run: Name,
+    /// Go on until the run ends
+    #[arg(short, long)]
+    follow: bool,
+}
+
+impl Logs {
+    pub async fn run(self) -> Result<()> {
+        let path = path(
+            format_args!("runs/{}/attach", self.run),
+            &[("log", flag(true)), ("snapshot", flag(!self.follow))],
+        );
+        Session::new(Client::new()?, Streams::standard(false, false)?).start(&path, None).await.map(drop)
+    }
+}
+
+#[derive(Args)]
+pub struct Kill {
+    /// The run's name
+    #[arg(value_parser = run_name)]
+    run: Name,
+    /// Only send this signal, such as HUP, to the run's first process
+    #[arg(short, long)]
+    signal: Option<String>,
+    /// Send --signal to all of its processes
+    #[arg(long, requires = "signal")]
+    tree: bool,
+}
+
+impl Kill {
+    pub async fn run(self) -> Result<()> {
+        let verb = if self.signal.is_some() { "signal" } else { "kill" };
+        let run: Run = Client::new()?
+            .post(
+                &format!("runs/{}/{verb}", self.run),
+                &SignalRequest { signal: self.signal, tree: self.tree },
+            )
+            .await?;
+        match run.status.phase {
+            RunPhase::Lost => bail!("run/{} is lost: {}", self.run, run.status.message.unwrap_or_default()),
+            phase => output::line(format_args!("run/{} is {phase}", self.run)),
+        }
+    }
+}

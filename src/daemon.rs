@@ -1,0 +1,135 @@
+//! Puts the daemon together, and runs it until it is told to stop.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use berth_controllers::{ContainerName, Controller, Leftovers, Timing};
+use berth_image::protocol::Census;
+use berth_specs::Timestamp;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, watch},
+    time::sleep,
+};
+
+use crate::{
+    api::{self, Api, Listen},
+    engine::{Chooser, Local},
+    folder,
+    layout::{Layout, private_folder},
+    leases::Leases,
+    links::{Installed, Links, News},
+    runs::Runs,
+    store::Store,
+    util::blocking,
+};
+
+/// How often expired logs and artifacts are removed.
+const SWEEP: Duration = Duration::from_secs(3600);
+
+pub struct Options {
+    pub listen: Option<Listen>,
+    pub resync: Duration,
+    /// How long supervisors, clients and lease holders get to come back after a restart.
+    pub grace: Duration,
+    pub engine_timeout: Duration,
+}
+
+/// Returns only on a signal or a failure to start. Containers and their runs are left as they are.
+pub async fn serve(layout: Layout, options: Options) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    raise_file_limit();
+    private_folder(&layout.state).with_context(|| format!("cannot create {}", layout.state.display()))?;
+    let (controller, mailbox) = Controller::new();
+    let store = Store::open(&layout, controller.clone())?;
+    let supervisor = Installed::copy_to(&layout.supervisor()).context("cannot install the supervisor")?;
+    let (news, supervisors) = mpsc::unbounded_channel();
+    let links = Arc::new(Links::open(&layout, &store.secret, news).context("cannot listen for supervisors")?);
+    let chooser = Chooser::new(layout.podman_socket(), options.engine_timeout);
+    let engine = Arc::new(Local::new(&layout, store.clone(), links.clone(), supervisor.clone(), chooser));
+    let runs = Runs::new(&layout, store.clone(), controller.clone(), links, options.grace);
+    runs.refuse_queued();
+    let leases = Leases::restore(store.clone(), controller.clone(), options.grace);
+    let (has_recovered, recovered) = watch::channel(false);
+    let api = Api {
+        layout: layout.clone(),
+        store: store.clone(),
+        controller: controller.clone(),
+        runs: runs.clone(),
+        leases,
+        supervisor,
+        recovered,
+        listening: Default::default(),
+    };
+
+    tokio::spawn(pass_on(supervisors, runs.clone(), controller.clone()));
+    // The folder's records come first, so that no turn is admitted on what it said before.
+    let follower = match &layout.specs {
+        Some(specs) => Some(folder::Follower::start(specs, store.clone()).await?),
+        None => None,
+    };
+    let servers = api::bind(api, options.listen).await?;
+    let timing = Timing { resync: options.resync, grace: options.grace, start: Timestamp::now() };
+    let recover = async {
+        tokio::time::timeout(options.grace, controller.recovered()).await.ok();
+        runs.lose_unclaimed();
+        has_recovered.send_replace(true);
+        sweep(&runs).await;
+    };
+    let follow = async {
+        match follower {
+            Some(follower) => follower.follow(options.resync).await,
+            None => std::future::pending().await,
+        }
+    };
+    tracing::info!(socket = %layout.socket().display(), install = store.install, "serving");
+    tokio::select! {
+        () = mailbox.reconcile(engine.clone(), store.clone(), timing) => {}
+        () = servers => {}
+        () = engine.follow_events(&controller) => {}
+        () = store.keep_flushing() => {}
+        () = recover => {}
+        () = follow => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; containers and their runs go on");
+    std::fs::remove_file(layout.socket()).ok();
+    Ok(store.flush().await?)
+}
+
+/// Tells the loop what supervisors say. Their runs are adopted first, so it never takes them for idle.
+async fn pass_on(
+    mut supervisors: mpsc::UnboundedReceiver<(ContainerName, News)>,
+    runs: Arc<Runs>,
+    controller: Controller,
+) {
+    let leftovers = |census: Census| Leftovers { processes: census.leftovers, tasks: census.leftover_tasks };
+    while let Some((container, news)) = supervisors.recv().await {
+        let census = match news {
+            News::Hello(hello) => {
+                runs.adopt(&container, hello.runs);
+                Some(hello.census)
+            }
+            News::Census(census) => Some(census),
+            News::Gone => None,
+        };
+        controller.supervisor(&container, census.map(leftovers));
+    }
+}
+
+async fn sweep(runs: &Arc<Runs>) {
+    loop {
+        let runs = runs.clone();
+        blocking(move || runs.expired_files().iter().for_each(|path| drop(berth_image::files::remove(path))))
+            .await;
+        sleep(SWEEP).await;
+    }
+}
+
+/// Each client, watcher and container takes a descriptor, and the usual soft limit is only 1024.
+fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
+}

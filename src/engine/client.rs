@@ -1,0 +1,192 @@
+//! A connection to one engine.
+//!
+//! Calls go through bollard. Answers that hold a state are read as plain JSON instead: bollard's enums
+//! are closed, so one container in a state that it does not know would fail a whole listing.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use berth_specs::*;
+use bollard::{API_DEFAULT_VERSION, BollardRequest, Docker, errors::Error};
+use http_body_util::BodyExt;
+use hyper::{Request, Response, body::Incoming};
+use hyper_util::{
+    client::legacy,
+    rt::{TokioExecutor, TokioTimer},
+};
+use hyperlocal::UnixConnector;
+use serde::{Deserialize, de::DeserializeOwned};
+
+type Transport = Arc<dyn Fn(BollardRequest) -> legacy::ResponseFuture + Send + Sync>;
+
+pub struct Client {
+    pub api: Docker,
+    pub info: EngineInfo,
+    pub host: Host,
+    send: Transport,
+    broken: AtomicBool,
+}
+
+/// What the engine says of itself and its host.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Host {
+    #[serde(rename = "DockerRootDir")]
+    pub storage: PathBuf,
+    #[serde(rename = "Driver")]
+    pub storage_driver: String,
+    pub cgroup_version: String,
+    pub cgroup_driver: String,
+    #[serde(rename = "NCPU")]
+    pub cpus: u32,
+    server_version: String,
+    security_options: Option<Vec<String>>,
+    rootless: bool,
+    /// Only Podman has this, whatever its socket or its command is called.
+    buildah_version: Option<String>,
+}
+
+impl Host {
+    pub fn has_security_option(&self, name: &str) -> bool {
+        self.security_options
+            .iter()
+            .flatten()
+            .any(|option| option.split(',').next() == Some(&format!("name={name}")))
+    }
+}
+
+/// A call that failed.
+#[derive(Debug)]
+pub struct Failure {
+    /// The engine's HTTP status, if it answered.
+    pub status: Option<u16>,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn is_missing(&self) -> bool {
+        self.status == Some(404)
+    }
+
+    /// Turns "no such thing" into `None`.
+    pub fn allow_missing<T>(result: Result<T, Self>) -> Result<Option<T>, Self> {
+        result.map(Some).or_else(|failure| if failure.is_missing() { Ok(None) } else { Err(failure) })
+    }
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        Self::new(Reason::EngineUnavailable, failure.message)
+            .remedy("See that the engine is running. Run: berth doctor")
+    }
+}
+
+impl Client {
+    pub async fn connect(socket: &Path, timeout: Duration) -> Result<Self, Failure> {
+        // bollard's own transport dials anew for each call.
+        let pool = legacy::Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_max_idle_per_host(4)
+            .build(UnixConnector);
+        let send: Transport = Arc::new(move |request| pool.request(request));
+        let transport = send.clone();
+        let transport = move |request| {
+            let response = transport(request);
+            async { Ok(response.await?) }
+        };
+        let address = format!("unix://{}", hex::encode(socket.as_os_str().as_encoded_bytes()));
+        let api = Docker::connect_with_custom_transport(
+            transport,
+            Some(address),
+            timeout.as_secs(),
+            API_DEFAULT_VERSION,
+        );
+        let info = EngineInfo {
+            name: EngineChoice::Auto,
+            version: String::new(),
+            socket: socket.display().to_string(),
+            rootless: false,
+        };
+        let api = api.map_err(|error| Failure { status: None, message: error.to_string() })?;
+        let mut client = Self { api, info, host: Host::default(), send, broken: AtomicBool::new(false) };
+
+        let negotiated = client.call("connect", client.api.clone().negotiate_version());
+        let (api, host) = tokio::try_join!(negotiated, client.get::<Host>("connect", "/info"))?;
+        client.info.name =
+            if host.buildah_version.is_some() { EngineChoice::Podman } else { EngineChoice::Docker };
+        client.info.rootless = host.rootless || host.has_security_option("rootless");
+        client.info.version.clone_from(&host.server_version);
+        Ok(Self { api, host, ..client })
+    }
+
+    pub fn is_podman(&self) -> bool {
+        self.info.name == EngineChoice::Podman
+    }
+
+    /// Whether a call has gone unanswered. What now listens on the socket may be another engine.
+    pub fn is_broken(&self) -> bool {
+        self.broken.load(Relaxed)
+    }
+
+    /// Makes a call, within the timeout. `step` says what it is for.
+    pub async fn call<T>(
+        &self,
+        step: &str,
+        call: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Failure> {
+        let result =
+            tokio::time::timeout(self.api.timeout(), call).await.unwrap_or(Err(Error::RequestTimeoutError));
+        result.map_err(|error| self.failure(step, error))
+    }
+
+    pub fn failure(&self, step: &str, error: Error) -> Failure {
+        if let Error::DockerResponseServerError { status_code, message } = error {
+            return Failure {
+                status: Some(status_code),
+                message: format!("the engine could not {step}: {}", message.trim()),
+            };
+        }
+        self.broken.store(true, Relaxed);
+        let cause = anyhow::Error::new(error).root_cause().to_string();
+        Failure {
+            status: None,
+            message: format!("the engine at {} is unreachable: {cause}", self.info.socket),
+        }
+    }
+
+    /// Asks in the engine's own API version, and returns the answer as it starts to arrive.
+    pub async fn open(&self, path: &str) -> Result<Response<Incoming>, Error> {
+        let request = Request::get(hyperlocal::Uri::new(&self.info.socket, path))
+            .body(bollard::body_full(Default::default()))?;
+        let response = (self.send)(request).await?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let status_code = response.status().as_u16();
+        let body: serde_json::Value =
+            serde_json::from_slice(&response.collect().await?.to_bytes()).unwrap_or_default();
+        Err(Error::DockerResponseServerError {
+            status_code,
+            message: body["message"].as_str().unwrap_or("no reason given").into(),
+        })
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, step: &str, path: &str) -> Result<T, Failure> {
+        self.call(step, async {
+            Ok(serde_json::from_slice(&self.open(path).await?.collect().await?.to_bytes())?)
+        })
+        .await
+    }
+}
+
+/// The query that keeps a listing to what has the given values, such as `("label", ["a=b"])`.
+pub fn filter(name: &str, values: &[&str]) -> String {
+    serde_urlencoded::to_string([("filters", serde_json::json!({ name: values }).to_string())])
+        .unwrap_or_default()
+}

@@ -1,0 +1,307 @@
+//! Listing, starting, stopping and removing this install's containers.
+
+use std::{collections::HashMap, fs, sync::Arc, time::Duration};
+
+use berth_controllers::*;
+use berth_image::protocol::{Control, LOCALTIME};
+use berth_specs::*;
+use bollard::query_parameters::{CreateContainerOptions, StopContainerOptions};
+use serde::Deserialize;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    Client, Failure, Local, accounts::remove_by_force, client::filter, label, request::CreateRequest,
+};
+use crate::{
+    layout::{readable_folder, replace_file},
+    links::{Presence, unenforceable},
+    store::storage_failed,
+};
+
+/// How long a started container's supervisor gets to dial in.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a container gets to stop when asked, and then when killed.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Summary {
+    id: String,
+    #[serde(default)]
+    state: String,
+    labels: Option<HashMap<String, String>>,
+}
+
+impl Summary {
+    fn label(&self, name: &str) -> Option<&str> {
+        self.labels.as_ref()?.get(name).map(String::as_str)
+    }
+
+    fn listed(&self) -> Option<Listed> {
+        Some(Listed {
+            name: ContainerName(self.label(label::CONTAINER)?.into()),
+            conversation: self.label(label::CONVERSATION)?.parse().ok()?,
+            role: self.label(label::ROLE)?.parse().ok()?,
+            fingerprint: serde_json::from_str(self.label(label::FINGERPRINT)?).ok()?,
+            state: match self.state.as_str() {
+                "created" | "configured" | "initialized" | "exited" | "stopped" | "dead" | "removing" => {
+                    EngineState::Stopped
+                }
+                "running" | "restarting" | "stopping" => EngineState::Running,
+                "paused" => EngineState::Paused,
+                _ => EngineState::Unknown,
+            },
+        })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Inspected {
+    state: InspectedState,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct InspectedState {
+    running: bool,
+    status: String,
+    #[serde(rename = "OOMKilled")]
+    oom_killed: bool,
+    exit_code: i64,
+}
+
+impl InspectedState {
+    fn is_stopped(&self) -> bool {
+        !self.running && !matches!(self.status.as_str(), "stopping" | "paused")
+    }
+}
+
+/// `None` if the container is gone.
+async fn inspect(client: &Client, id: &str) -> Result<Option<InspectedState>, Failure> {
+    let inspected = client.get::<Inspected>("inspect a container", &format!("/containers/{id}/json")).await;
+    Ok(Failure::allow_missing(inspected)?.map(|inspected| inspected.state))
+}
+
+/// Whether the engine came to count the container as stopped in time. Podman's own `wait` polls slowly.
+async fn has_stopped(client: &Client, id: &str, patience: Duration) -> Result<bool, Failure> {
+    let began = Instant::now();
+    while !inspect(client, id).await?.is_none_or(|state| state.is_stopped()) {
+        if began.elapsed() > patience {
+            return Ok(false);
+        }
+        sleep(Duration::from_millis(2) + began.elapsed() / 10).await;
+    }
+    Ok(true)
+}
+
+impl Local {
+    pub(super) fn id(&self, container: &ContainerName) -> Option<String> {
+        self.ids.lock().get(container).cloned()
+    }
+
+    /// The containers that have `label`. An image can pass labels on, but never this install's id.
+    async fn summaries(&self, client: &Client, label: &str, value: &str) -> Result<Vec<Summary>, Failure> {
+        let path = format!("/containers/json?all=true&{}", filter("label", &[&format!("{label}={value}")]));
+        let mut all: Vec<Summary> = client.get("list containers", &path).await?;
+        all.retain(|it| {
+            it.label(label) == Some(value) && it.label(label::INSTALL) == Some(&self.store.install)
+        });
+        Ok(all)
+    }
+
+    pub(super) async fn list_containers(&self, client: &Client) -> Result<Vec<Listed>, Refusal> {
+        let summaries = self.summaries(client, label::INSTALL, &self.store.install).await?;
+        let mut ids = self.ids.lock();
+        let remember = |summary: Summary| {
+            summary.listed().inspect(|listed| drop(ids.insert(listed.name.clone(), summary.id)))
+        };
+        Ok(summaries.into_iter().filter_map(remember).collect())
+    }
+
+    /// Removes the helper containers that a crash left behind.
+    pub(super) async fn remove_helpers(&self, client: &Client) {
+        let Ok(_no_helper_in_use) = self.preparing.try_lock() else { return };
+        let summaries = self.summaries(client, label::INSTALL, &self.store.install).await.unwrap_or_default();
+        for helper in
+            summaries.iter().filter(|it| it.label(label::CONVERSATION).is_none() && it.state != "running")
+        {
+            remove_by_force(client, &helper.id).await.ok();
+        }
+    }
+
+    pub(super) async fn start_container(
+        &self,
+        client: &Arc<Client>,
+        wanted: &Blueprint,
+    ) -> Result<(), Refusal> {
+        let request =
+            self.request(client, wanted.settings.clone(), &wanted.fingerprint.image, wanted.role).await?;
+        if request.blueprint.name != wanted.name {
+            let message = "a mounted folder changed while the container was being started";
+            return Err(Refusal::new(Reason::UnsafeMount, message).remedy("Try again"));
+        }
+        if let Some(id) = self.id(&wanted.name).filter(|_| self.is_home_recorded(wanted)) {
+            match self.launch(client, &id, &request).await {
+                // It was removed or damaged from outside. Only /tmp is lost by making another.
+                Err(refusal) if refusal.reason == Reason::StartFailed => {
+                    self.remove_container(client, &wanted.name).await?
+                }
+                launched => return launched,
+            }
+        }
+        let id = self.create(client, &request).await?;
+        self.launch(client, &id, &request).await
+    }
+
+    async fn create(&self, client: &Client, request: &CreateRequest) -> Result<String, Refusal> {
+        let CreateRequest { blueprint, body, .. } = request;
+        let folder = self.layout.link(&blueprint.name);
+        self.prepare(client, &blueprint.fingerprint.image).await?;
+        readable_folder(&folder).map_err(storage_failed)?;
+        for (file, text) in
+            self.etc_files(&blueprint.fingerprint.image, &blueprint.settings.name).map_err(storage_failed)?
+        {
+            replace_file(&folder.join(file), text.as_bytes(), 0o644).map_err(storage_failed)?;
+        }
+        self.provide_home(client, blueprint).await?;
+
+        let options = CreateContainerOptions { name: Some(blueprint.name.to_string()), ..Default::default() };
+        let body =
+            serde_json::from_value(body.clone()).map_err(|error| Refusal::new(Reason::StartFailed, error))?;
+        let id = match client
+            .call("create the container", client.api.create_container(Some(options), body))
+            .await
+        {
+            Ok(created) => created.id,
+            // An earlier create may have outlasted its timeout. Podman reports the name conflict as a 500.
+            Err(failure) => match self.summaries(client, label::CONTAINER, &blueprint.name.0).await?.pop() {
+                Some(adopted) => adopted.id,
+                None => return Err(explain(failure, blueprint)),
+            },
+        };
+        self.ids.lock().insert(blueprint.name.clone(), id.clone());
+        if let Err(refusal) = self.finish_home(client, blueprint, &id).await {
+            self.remove_container(client, &blueprint.name).await?;
+            return Err(refusal);
+        }
+        Ok(id)
+    }
+
+    /// Starts a container. Its supervisor often dials in before the engine answers, and that is enough.
+    async fn launch(&self, client: &Arc<Client>, id: &str, request: &CreateRequest) -> Result<(), Refusal> {
+        let name = &request.blueprint.name;
+        let zone = fs::read_link("/etc/localtime")
+            .ok()
+            .and_then(|path| Some(path.to_str()?.split_once("zoneinfo/")?.1.to_owned()));
+        let ticket = berth_image::protocol::Ticket { zone, ..request.ticket.clone() };
+        let mut presence = self.links.expect(name, ticket).map_err(storage_failed)?;
+        if let Ok(zone) = fs::read("/etc/localtime") {
+            replace_file(&self.layout.link(name).join(LOCALTIME), &zone, 0o644).map_err(storage_failed)?;
+        }
+
+        let (starter, started_id) = (client.clone(), id.to_owned());
+        let started = tokio::spawn(async move {
+            starter.call("start the container", starter.api.start_container(&started_id, None)).await
+        });
+        let failure = async {
+            if let Ok(Err(failure)) = started.await {
+                return explain(failure, &request.blueprint);
+            }
+            sleep(Duration::from_millis(200)).await;
+            let why = match has_stopped(client, id, DIAL_TIMEOUT).await {
+                Ok(true) => self.cause_of_death(client, name).await,
+                Ok(false) => "its supervisor never dialled in".into(),
+                Err(failure) => return failure.into(),
+            };
+            let remedy = "Check the limits, that the image is for this machine, and that BERTH_DIR is not mounted noexec";
+            Refusal::new(Reason::StartFailed, format!("the container did not come up: {why}")).remedy(remedy)
+        };
+        let arrived =
+            async { presence.wait_for(|it| !matches!(it, Presence::Absent)).await.map(|it| it.clone()) };
+        let refusal = tokio::select! {
+            Ok(presence) = arrived => match presence {
+                Presence::Rejected(refusal) => refusal,
+                _ => return Ok(()),
+            },
+            refusal = failure => refusal,
+        };
+        // A start that is still under way must come to nothing, since its slot is given up.
+        self.links.turn_away(name);
+        if matches!(refusal.reason, Reason::LimitUnenforceable | Reason::UnsafeMount) {
+            self.stop_container(client, name).await?;
+        }
+        Err(refusal)
+    }
+
+    pub(super) async fn stop_container(
+        &self,
+        client: &Client,
+        container: &ContainerName,
+    ) -> Result<(), Refusal> {
+        let mut asked = false;
+        if let Some(link) = self.links.link(container) {
+            link.send(Control::Shutdown);
+            let mut presence = self.links.presence(container);
+            asked = timeout(STOP_TIMEOUT, presence.wait_for(|it| !matches!(it, Presence::Connected(_))))
+                .await
+                .is_ok();
+        }
+        let Some(id) = self.id(container) else { return Ok(()) };
+        if asked && has_stopped(client, &id, STOP_TIMEOUT).await? {
+            return Ok(());
+        }
+        let kill = client.api.stop_container(&id, Some(StopContainerOptions { t: Some(0), signal: None }));
+        timeout(STOP_TIMEOUT, kill).await.ok();
+        if has_stopped(client, &id, STOP_TIMEOUT).await? {
+            return Ok(());
+        }
+        tracing::warn!(%container, "removing a container that will not stop");
+        self.remove_container(client, container).await
+    }
+
+    pub(super) async fn remove_container(
+        &self,
+        client: &Client,
+        container: &ContainerName,
+    ) -> Result<(), Refusal> {
+        if let Some(id) = self.id(container) {
+            remove_by_force(client, &id).await?;
+        }
+        self.ids.lock().remove(container);
+        self.links.close(container).map_err(storage_failed)
+    }
+
+    pub(super) async fn cause_of_death(&self, client: &Client, container: &ContainerName) -> String {
+        let Some(id) = self.id(container) else { return "it was removed".into() };
+        match inspect(client, &id).await {
+            Ok(Some(InspectedState { oom_killed: true, .. })) => "out of memory (limits.memory)".into(),
+            Ok(Some(InspectedState { exit_code: 137, .. })) => "it was killed from outside".into(),
+            Ok(Some(InspectedState { exit_code, .. })) => {
+                format!("its supervisor exited with status {exit_code}")
+            }
+            Ok(None) => "it was removed".into(),
+            Err(failure) => failure.message,
+        }
+    }
+}
+
+/// Says what an engine's refusal to create or start a container means.
+fn explain(failure: Failure, blueprint: &Blueprint) -> Refusal {
+    let Limits { memory, cpus, pids } = blueprint.settings.limits;
+    let text = failure.message.to_lowercase();
+    let limits = [
+        ("memory", "memory", memory.is_some()),
+        ("cpus", "cpu", cpus.is_some()),
+        ("pids", "pids", pids.is_some()),
+    ];
+    let is_cgroup = text.contains("cgroup")
+        || text.contains("controller")
+        || text.contains(".max")
+        || text.contains("cfs");
+    match limits.iter().find(|(_, word, asked)| *asked && is_cgroup && text.contains(word)) {
+        _ if failure.status.is_none() => failure.into(),
+        Some((limit, ..)) => unenforceable(limit, &failure.message),
+        None => Refusal::new(Reason::StartFailed, failure.message).remedy("Run: berth doctor"),
+    }
+}

@@ -1,0 +1,39 @@
+//! The engine, for a command that works without the daemon.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use berth_specs::{EngineChoice, Refusal};
+
+use super::{Chooser, Client, HOME_ENGINE, Known, LAST_ENGINE};
+use crate::{layout::Layout, store::storage_failed};
+
+pub struct Direct {
+    pub client: Client,
+    /// Podman's service, if it had to be started, lasts as long as these.
+    _service: Option<(Chooser, tempfile::TempDir)>,
+}
+
+impl Direct {
+    /// A running daemon's engine, whatever this process's environment says. Else the one that it would take.
+    pub async fn connect(
+        layout: &Layout,
+        choice: EngineChoice,
+        facts: &BTreeMap<String, String>,
+        timeout: Duration,
+    ) -> Result<Self, Refusal> {
+        let known = |fact| serde_json::from_str::<Known>(facts.get(fact)?).ok();
+        if let Some(last) =
+            known(LAST_ENGINE).filter(|last| [EngineChoice::Auto, last.name].contains(&choice))
+            && tokio::net::UnixStream::connect(layout.socket()).await.is_ok()
+            && let Ok(client) = Client::connect(&last.socket, timeout).await
+        {
+            return Ok(Self { client, _service: None });
+        }
+        let folder = tempfile::tempdir().map_err(storage_failed)?;
+        let mut chooser = Chooser::new(folder.path().join("podman.sock"), timeout);
+        Ok(Self {
+            client: chooser.connect(choice, known(HOME_ENGINE)).await?,
+            _service: Some((chooser, folder)),
+        })
+    }
+}

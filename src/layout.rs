@@ -1,0 +1,125 @@
+//! Where Berth keeps things on the host.
+
+use std::{
+    fs::{self, DirBuilder, Permissions},
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use berth_controllers::ContainerName;
+use berth_specs::{Identity, Name};
+
+/// The most bytes in the path of a Unix socket.
+const SOCKET_PATH: usize = 107;
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    /// The daemon account's home folder.
+    pub home: PathBuf,
+    pub state: PathBuf,
+    pub database: PathBuf,
+    pub workspaces: PathBuf,
+    /// The folder that the daemon follows.
+    pub specs: Option<PathBuf>,
+}
+
+impl Layout {
+    pub fn from_env() -> Result<Self> {
+        let home = std::env::home_dir().context("this account has no home folder; set HOME")?;
+        let setting = |name: &str, default: PathBuf| {
+            let given =
+                std::env::var_os(name).filter(|value| !value.is_empty()).map_or(default, PathBuf::from);
+            // A systemd unit or an env file passes `~` on as it is.
+            let path = given.strip_prefix("~").map_or_else(|_| given.clone(), |rest| home.join(rest));
+            ensure!(path.to_str().is_some(), "{name} is not UTF-8: {}", path.display());
+            Ok(std::path::absolute(path)?)
+        };
+        let state = setting("BERTH_DIR", home.join(".berth"))?;
+        let layout = Self {
+            database: setting("BERTH_DB", state.join("berth.db"))?,
+            workspaces: setting("BERTH_WORKSPACE_DIR", home.join("Berth"))?,
+            specs: None,
+            state,
+            home,
+        };
+        let length = layout.podman_socket().as_os_str().len();
+        ensure!(
+            length <= SOCKET_PATH,
+            "BERTH_DIR ({}) is {} bytes too long to hold a Unix socket; choose a shorter path",
+            layout.state.display(),
+            length.saturating_sub(SOCKET_PATH)
+        );
+        Ok(layout)
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.state.join("berth.sock")
+    }
+
+    pub fn podman_socket(&self) -> PathBuf {
+        self.state.join("podman.sock")
+    }
+
+    /// The copy of this binary that containers run as PID 1.
+    pub fn supervisor(&self) -> PathBuf {
+        self.state.join("supervisor")
+    }
+
+    pub fn links(&self) -> PathBuf {
+        self.state.join("containers")
+    }
+
+    /// The one folder through which a container and the daemon meet.
+    pub fn link(&self, container: &ContainerName) -> PathBuf {
+        self.links().join(&*container.0)
+    }
+
+    /// What has been read out of each image.
+    pub fn image_files(&self) -> PathBuf {
+        self.state.join("images")
+    }
+
+    pub fn all_artifacts(&self) -> PathBuf {
+        self.state.join("artifacts")
+    }
+
+    pub fn artifacts(&self, conversation: &Name) -> PathBuf {
+        self.all_artifacts().join(&**conversation)
+    }
+
+    pub fn run_logs(&self) -> PathBuf {
+        self.state.join("logs")
+    }
+
+    /// The workspace of a conversation that names none.
+    pub fn own_workspace(&self, conversation: &Name, identity: &Identity) -> PathBuf {
+        self.workspaces.join(&*identity.platform).join(&**conversation)
+    }
+}
+
+/// Makes a folder and its missing parents, for the daemon account alone.
+pub fn private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Makes a folder that a container's user can read, whatever the umask. Its parent keeps others out.
+pub fn readable_folder(path: &Path) -> io::Result<()> {
+    private_folder(path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o755))
+}
+
+/// Puts a whole file in place in one step.
+pub fn replace_file(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
+    file.write_all(content)?;
+    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// Takes a missing file for a success, as when it was to be removed anyway.
+pub fn unless_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,219 @@
+//! The daemon's end of each supervisor's connection.
+//!
+//! Each container has a folder of its own, mounted read-only, in which the daemon listens. Runs can reach
+//! that socket too, so nothing is parsed before a caller has shown the container's key, and the socket
+//! is closed for as long as the supervisor is connected.
+
+mod door;
+mod install;
+mod verify;
+
+use std::{collections::HashMap, fs, io, time::Duration};
+
+use berth_controllers::ContainerName;
+use berth_image::protocol::{self, *};
+use berth_specs::Refusal;
+use parking_lot::Mutex;
+use tokio::{
+    net::UnixStream,
+    sync::{mpsc, watch},
+    task::AbortHandle,
+};
+
+use self::door::Door;
+pub use self::{install::Installed, verify::unenforceable};
+use crate::{
+    layout::{Layout, readable_folder, replace_file, unless_missing},
+    util::digest,
+};
+
+/// How long a caller who has shown the key gets to say hello.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What supervisors tell the rest of the daemon, in order.
+#[derive(Debug)]
+pub enum News {
+    Hello(Box<Hello>),
+    Census(Census),
+    Gone,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Presence {
+    #[default]
+    Absent,
+    Connected(Link),
+    /// It dialled in, but its container is not what was asked for.
+    Rejected(Refusal),
+}
+
+struct Post {
+    presence: watch::Sender<Presence>,
+    listener: Option<AbortHandle>,
+}
+
+pub struct Links {
+    layout: Layout,
+    secret: String,
+    news: mpsc::UnboundedSender<(ContainerName, News)>,
+    posts: Mutex<HashMap<ContainerName, Post>>,
+}
+
+impl Links {
+    /// Listens for every container that has a folder. That needs no engine, so live runs go on without one.
+    pub fn open(
+        layout: &Layout,
+        secret: &str,
+        news: mpsc::UnboundedSender<(ContainerName, News)>,
+    ) -> io::Result<Self> {
+        let links = Self { layout: layout.clone(), secret: secret.to_owned(), news, posts: Mutex::default() };
+        crate::layout::private_folder(&layout.links())?;
+        for entry in fs::read_dir(layout.links())? {
+            let container = ContainerName(entry?.file_name().to_string_lossy().into());
+            if let Err(error) = links.listen(&container) {
+                tracing::warn!(%container, "cannot listen for the supervisor: {error}");
+            }
+        }
+        Ok(links)
+    }
+
+    fn key(&self, container: &ContainerName) -> String {
+        digest(&[&self.secret, &container.0])
+    }
+
+    fn with_post<T>(&self, container: &ContainerName, then: impl FnOnce(&mut Post) -> T) -> T {
+        let new = || Post { presence: watch::Sender::default(), listener: None };
+        then(self.posts.lock().entry(container.clone()).or_insert_with(new))
+    }
+
+    pub fn presence(&self, container: &ContainerName) -> watch::Receiver<Presence> {
+        self.with_post(container, |post| post.presence.subscribe())
+    }
+
+    pub fn link(&self, container: &ContainerName) -> Option<Link> {
+        match &*self.posts.lock().get(container)?.presence.borrow() {
+            Presence::Connected(link) => Some(link.clone()),
+            _ => None,
+        }
+    }
+
+    /// The containers that have a folder.
+    pub fn known(&self) -> Vec<ContainerName> {
+        self.posts.lock().keys().cloned().collect()
+    }
+
+    /// Gets ready for a container that is about to start.
+    pub fn expect(&self, container: &ContainerName, ticket: Ticket) -> io::Result<watch::Receiver<Presence>> {
+        let folder = self.layout.link(container);
+        readable_folder(&folder)?;
+        self.listen(container)?;
+        let ticket = serde_json::to_vec(&Ticket { key: self.key(container), ..ticket })?;
+        replace_file(&folder.join(TICKET), &ticket, 0o644)?;
+        Ok(self.with_post(container, |post| {
+            post.presence.send_replace(Presence::Absent);
+            post.presence.subscribe()
+        }))
+    }
+
+    /// Takes back the ticket of a container whose start has failed, so that it exits if it starts after all.
+    pub fn turn_away(&self, container: &ContainerName) {
+        if self.link(container).is_none() {
+            fs::remove_file(self.layout.link(container).join(TICKET)).ok();
+        }
+    }
+
+    fn listen(&self, container: &ContainerName) -> io::Result<()> {
+        self.with_post(container, |post| {
+            post.listener.take().iter().for_each(AbortHandle::abort);
+            let session = Session {
+                container: container.clone(),
+                door: Door::open(self.layout.link(container), self.key(container))?,
+                presence: post.presence.clone(),
+                news: self.news.clone(),
+            };
+            post.listener = Some(tokio::spawn(session.serve()).abort_handle());
+            Ok(())
+        })
+    }
+
+    /// Clears away what was kept for a container that no longer exists.
+    pub fn close(&self, container: &ContainerName) -> io::Result<()> {
+        if let Some(post) = self.posts.lock().remove(container) {
+            post.listener.iter().for_each(AbortHandle::abort);
+            post.presence.send_replace(Presence::Absent);
+            self.news.send((container.clone(), News::Gone)).ok();
+        }
+        unless_missing(fs::remove_dir_all(self.layout.link(container)))
+    }
+}
+
+struct Session {
+    container: ContainerName,
+    door: Door,
+    presence: watch::Sender<Presence>,
+    news: mpsc::UnboundedSender<(ContainerName, News)>,
+}
+
+impl Session {
+    async fn serve(mut self) {
+        loop {
+            let served = match self.door.admit().await {
+                Ok(socket) => self.converse(socket).await,
+                Err(error) => {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    Err(error)
+                }
+            };
+            if let Err(error) = served.or_else(hung_up) {
+                tracing::warn!(container = %self.container, "lost the supervisor: {error}");
+            }
+            if self.presence.send_if_modified(|it| {
+                matches!(it, Presence::Connected(_)) && {
+                    *it = Presence::Absent;
+                    true
+                }
+            }) {
+                self.tell(News::Gone);
+            }
+        }
+    }
+
+    fn tell(&self, news: News) {
+        self.news.send((self.container.clone(), news)).ok();
+    }
+
+    async fn converse(&self, socket: UnixStream) -> io::Result<()> {
+        let (reader, writer) = socket.into_split();
+        let (link, mut incoming) = protocol::connect(reader, writer, false);
+        let Some(Request::Control(Control::Hello(hello))) =
+            tokio::time::timeout(HELLO_TIMEOUT, incoming.next()).await??
+        else {
+            return Err(io::Error::other("it did not say hello"));
+        };
+        self.door.withdraw_ticket()?;
+        let accepted = match verify::container(&hello) {
+            Ok(()) => {
+                self.tell(News::Hello(hello));
+                self.presence.send_replace(Presence::Connected(link));
+                true
+            }
+            Err(refusal) => {
+                link.send(Control::Shutdown);
+                self.presence.send_replace(Presence::Rejected(refusal));
+                false
+            }
+        };
+        while let Some(request) = incoming.next().await? {
+            match request {
+                Request::Control(Control::Census(census)) if accepted => self.tell(News::Census(census)),
+                Request::Control(_) | Request::Open(..) => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A supervisor that exits with something unread resets the connection, which is no fault.
+fn hung_up(error: io::Error) -> io::Result<()> {
+    if error.kind() == io::ErrorKind::ConnectionReset { Ok(()) } else { Err(error) }
+}

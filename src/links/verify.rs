@@ -1,0 +1,53 @@
+//! Compares a container, as its supervisor found it before any run, with what was asked for.
+
+use berth_image::protocol::Hello;
+use berth_specs::{Reason, Refusal};
+
+pub fn container(Hello { wanted, limits, wrong_mounts, .. }: &Hello) -> Result<(), Refusal> {
+    if let Some(target) = wrong_mounts.first() {
+        let message = format!("what is mounted at {} is not the folder that was checked", target.display());
+        return Err(Refusal::new(Reason::UnsafeMount, message)
+            .remedy("See that nothing replaces the folder, and try again"));
+    }
+    let holds = |wanted: Option<u64>, found: Option<u64>| {
+        wanted.is_none_or(|most| found.is_some_and(|found| found <= most))
+    };
+    let processes =
+        holds(wanted.pids, limits.pids) || (wanted.nproc.is_some() && holds(wanted.nproc, limits.nproc));
+    let checks = [
+        ("memory", holds(wanted.memory, limits.memory)),
+        ("cpus", holds(wanted.milli_cpus, limits.milli_cpus)),
+        ("pids", processes),
+    ];
+    match checks.iter().find(|(_, holds)| !holds) {
+        Some((limit, _)) => {
+            Err(unenforceable(limit, "the engine accepted it, but the kernel does not apply it"))
+        }
+        None => Ok(()),
+    }
+}
+
+pub fn unenforceable(limit: &str, why: &str) -> Refusal {
+    Refusal::new(Reason::LimitUnenforceable, format!("this host cannot enforce limits.{limit}: {why}")).remedy(format!(
+        "Set limits.{limit} to unlimited, or give the engine that cgroup controller (rootless Podman needs cgroup v2 with delegation). Run: berth doctor"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_image::protocol::KernelLimits;
+
+    use super::*;
+
+    #[test]
+    fn nproc_stands_in_for_the_pids_controller_only_where_it_was_asked_for() {
+        let limits = KernelLimits { nproc: Some(64), ..Default::default() };
+        let hello = |nproc| Hello {
+            wanted: KernelLimits { pids: Some(64), nproc, ..Default::default() },
+            limits,
+            ..Default::default()
+        };
+        assert_eq!(container(&hello(Some(64))), Ok(()));
+        assert_eq!(container(&hello(None)).unwrap_err().reason, Reason::LimitUnenforceable);
+    }
+}

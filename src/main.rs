@@ -1,0 +1,39 @@
+//! The `berth` command: the daemon, its clients, and what runs inside containers.
+//!
+//! A request goes from [`api`] through the [`store`] and the loop in `berth_controllers` to the
+//! [`engine`]. Status comes back through the store. [`daemon`] wires them together.
+
+mod api;
+mod cli;
+mod daemon;
+mod engine;
+mod folder;
+mod images;
+mod layout;
+mod leases;
+mod links;
+mod runs;
+mod store;
+mod util;
+mod wire;
+
+use std::{io, process::ExitCode};
+
+use berth_image::{supervisor, tools};
+
+fn main() -> ExitCode {
+    // These two run in containers, where the command line's parser would only cost memory.
+    let arguments = || std::env::args().skip(2).collect::<Vec<_>>();
+    let inside = match std::env::args_os().nth(1) {
+        Some(first) if first == supervisor::COMMAND => supervisor::main(arguments().concat().as_ref()),
+        Some(first) if first == tools::COMMAND => tools::main(&arguments()),
+        _ => return cli::main(),
+    };
+    inside.map_or_else(
+        |error| {
+            eprintln!("berth: {error}");
+            ExitCode::from(if error.kind() == io::ErrorKind::NotFound { tools::NOT_FOUND } else { 1 })
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

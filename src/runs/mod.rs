@@ -1,0 +1,207 @@
+//! Runs, from the request to the exit status.
+//!
+//! Each live run has a [`driver`] task that holds its lease and keeps its record. Its bytes do not pass
+//! through that task: an [`Output`] reads them from the supervisor, for a client or for the run's log.
+
+mod driver;
+mod input;
+mod live;
+mod log;
+mod output;
+mod recover;
+mod sweep;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use berth_controllers::{Controller, Hold};
+use berth_specs::*;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use self::driver::Driver;
+pub use self::{
+    input::Input,
+    live::{Live, signal_number},
+    output::{Expired, Output, Piece},
+};
+use crate::{
+    layout::Layout,
+    links::Links,
+    store::{Body, Resource, Store},
+    util::{digest, name_from, unique_name},
+};
+
+/// Where a run's output goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
+    /// To one client. The run ends when that client goes.
+    Attached,
+    /// The same, but the client cannot come back after a restart, so the run then goes on without it.
+    Collected,
+    /// To one client, for a copy, a forwarded port or SSH. It takes no run permit.
+    Service,
+    /// To a log, which any number of clients may follow.
+    Detached,
+}
+
+impl Mode {
+    fn hold(self) -> Hold {
+        if self == Self::Service { Hold::Pin } else { Hold::Run }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RunError {
+    #[error("run/{0} has that idempotency key, and another command")]
+    KeyReused(Name),
+    #[error("run/{0} already has a client, and keeps no log. Only a detached run can have several")]
+    Claimed(Name),
+    #[error("run/{0} has ended")]
+    Ended(Name),
+    #[error(transparent)]
+    Expired(#[from] Expired),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+pub struct Runs {
+    layout: Layout,
+    store: Arc<Store>,
+    controller: Controller,
+    links: Arc<Links>,
+    /// How long after a restart a run's client gets to come back.
+    grace: Duration,
+    live: Mutex<HashMap<Name, Arc<Live>>>,
+    /// Held while a keyed run is looked for and stored, so that a retry cannot slip between the two.
+    keying: tokio::sync::Mutex<()>,
+}
+
+impl Runs {
+    pub fn new(
+        layout: &Layout,
+        store: Arc<Store>,
+        controller: Controller,
+        links: Arc<Links>,
+        grace: Duration,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            layout: layout.clone(),
+            store,
+            controller,
+            links,
+            grace,
+            live: Mutex::default(),
+            keying: Default::default(),
+        })
+    }
+
+    /// Queues a run, and returns it before it has waited for anything but, if it is detached, the disk.
+    pub async fn start(
+        self: &Arc<Self>,
+        settings: &Settings,
+        request: RunRequest,
+        owner: Principal,
+        mode: Mode,
+    ) -> Result<Arc<Run>, RunError> {
+        let conversation = &settings.name;
+        let (name, mode) = match &request.idempotency_key {
+            // A retry has to find the output again, so a keyed run keeps a log.
+            Some(key) => (
+                name_from(
+                    conversation,
+                    &digest(&[&owner.to_string(), conversation, &settings.identity.id, key])[..20],
+                ),
+                Mode::Detached,
+            ),
+            None => (unique_name(conversation), mode),
+        };
+        let run = Arc::new(Run {
+            metadata: Metadata {
+                labels: request.labels.clone(),
+                creation_timestamp: Some(Timestamp::now()),
+                ..Metadata::named(name.clone())
+            },
+            spec: RunSpec {
+                conversation: conversation.clone(),
+                platform: settings.identity.platform.clone(),
+                owner,
+                command: shorten(&request.command),
+                detached: mode == Mode::Detached,
+                stdin: request.stdin.unwrap_or_default(),
+                terminal: request.terminal.is_some(),
+                priority: request.priority.unwrap_or(Priority::Interactive),
+                timeout: request.timeout,
+                sender: request.sender.clone(),
+                thread: request.thread.clone(),
+            },
+            status: RunStatus::new(RunPhase::Queued),
+        });
+        if mode != Mode::Detached {
+            self.store.show_history(Body::Run(run.clone()));
+            Driver::new(self, run.clone(), mode).start(request);
+            return Ok(run);
+        }
+        // A task of its own, so that a caller who hangs up cannot leave a stored run that never starts.
+        let runs = self.clone();
+        let stored = tokio::spawn(async move {
+            let _keying = runs.keying.lock().await;
+            if let Some(earlier) = runs.get(&name) {
+                return if earlier.spec.command == run.spec.command {
+                    Ok(earlier)
+                } else {
+                    Err(RunError::KeyReused(name))
+                };
+            }
+            runs.store.put_durably(Body::Run(run.clone())).await?;
+            Driver::new(&runs, run.clone(), mode).start(request);
+            Ok(run)
+        });
+        stored.await.map_err(crate::store::storage_failed)?
+    }
+
+    pub fn get(&self, name: &Name) -> Option<Arc<Run>> {
+        match &self.store.view.get(Resource::Runs, name)?.body {
+            Body::Run(run) => Some(run.clone()),
+            _ => None,
+        }
+    }
+
+    pub fn live(&self, name: &Name) -> Result<Arc<Live>, RunError> {
+        self.live.lock().get(name).cloned().ok_or_else(|| RunError::Ended(name.clone()))
+    }
+
+    /// Waits until `done` holds for the run, or it has ended.
+    pub async fn wait(&self, run: Arc<Run>, done: impl Fn(&Run) -> bool) -> Arc<Run> {
+        match self.live(&run.metadata.name) {
+            Ok(live) => live.until(done).await,
+            Err(_) => self.get(&run.metadata.name).unwrap_or(run),
+        }
+    }
+
+    /// A run's output from `offset` on. With none given, from the oldest byte that its log still has.
+    pub fn output(&self, run: Arc<Run>, offset: Option<u64>) -> Result<Output, RunError> {
+        let name = &run.metadata.name;
+        match (self.live(name), run.spec.detached) {
+            (live, true) => Output::from_log(log::folder(&self.layout, name), run.clone(), live.ok(), offset),
+            (Ok(live), false) if live.claim() => Ok(Output::from_supervisor(live, offset.unwrap_or(0))),
+            (Ok(_), false) => Err(RunError::Claimed(name.clone())),
+            (Err(_), false) => Output::after_the_end(run.clone(), offset.unwrap_or(0)),
+        }
+    }
+}
+
+/// A command as its record keeps it. A long argument, such as a whole prompt, is cut and ends in its hash.
+fn shorten(command: &[Text]) -> Vec<Text> {
+    const KEPT: usize = 2048;
+    let mut room = KEPT;
+    let whole = command
+        .iter()
+        .take_while(|word| room.checked_sub(word.len() + 1).inspect(|left| room = *left).is_some())
+        .count();
+    let (kept, rest) = command.split_at(whole);
+    let cut = rest.first().and_then(|first| {
+        let hash = digest(&rest.iter().map(|word| &**word).collect::<Vec<_>>());
+        format!("{}… ({})", &first[..first.floor_char_boundary(room.min(256))], &hash[..12]).parse().ok()
+    });
+    kept.iter().cloned().chain(cut).collect()
+}

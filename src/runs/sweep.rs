@@ -1,0 +1,38 @@
+//! Removes the logs and artifacts of runs that are long over.
+
+use std::{fs, path::PathBuf, time::Duration};
+
+use berth_specs::*;
+
+use super::Runs;
+use crate::store::{Body, Resource};
+
+impl Runs {
+    /// How long a finished run is kept, with its log and its artifacts.
+    pub const KEPT: Duration = Duration::from_secs(7 * 24 * 3600);
+
+    /// Forgets old runs, and returns the folders that no kept run needs.
+    pub fn expired_files(&self) -> Vec<PathBuf> {
+        let is_old = |time: Timestamp| Timestamp::now().since(time) > Self::KEPT;
+        for object in self.store.view.all(Resource::Runs) {
+            if matches!(&object.body, Body::Run(run) if run.status.finished_at.is_some_and(is_old)) {
+                self.store.forget(Resource::Runs, &object.body.metadata().name);
+            }
+        }
+        let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
+        let is_forgotten = |entry: &fs::DirEntry| {
+            entry.file_name().to_string_lossy().parse().ok().and_then(|name| self.get(&name)).is_none()
+        };
+        let is_stale = |entry: &fs::DirEntry| {
+            entry.metadata().and_then(|it| it.modified()).is_ok_and(|time| is_old(Timestamp(time)))
+        };
+        let artifacts = entries(self.layout.all_artifacts())
+            .flat_map(|conversation| entries(conversation.path()))
+            .filter(is_stale);
+        entries(self.layout.run_logs())
+            .chain(artifacts)
+            .filter(is_forgotten)
+            .map(|entry| entry.path())
+            .collect()
+    }
+}

@@ -1,0 +1,165 @@
+//! The SQLite file: opening it safely, and committing to it durably.
+
+use std::{
+    fs::{self, File, TryLockError},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
+use rusqlite::{Connection, Transaction};
+use rusqlite_migration::{M, Migrations};
+
+use crate::{
+    layout::{private_folder, unless_missing},
+    util::blocking,
+};
+
+/// Entry N takes a database from version N to N + 1. A released entry never changes.
+const MIGRATIONS: &[&str] = &[include_str!("schema.sql")];
+
+#[derive(Clone)]
+pub struct Database(Arc<Mutex<Connection>>);
+
+/// Keeps other daemons off something until it is dropped, or the process ends.
+pub struct Lock {
+    _file: File,
+}
+
+impl Lock {
+    pub fn take(path: &Path, guarded: &Path) -> Result<Self> {
+        let file = private_file(path).with_context(|| format!("cannot open {}", path.display()))?;
+        match file.try_lock() {
+            Ok(()) => Ok(Self { _file: file }),
+            Err(TryLockError::WouldBlock) => bail!("another daemon is already using {}", guarded.display()),
+            Err(TryLockError::Error(error)) => {
+                Err(error).with_context(|| format!("cannot lock {}", path.display()))
+            }
+        }
+    }
+}
+
+fn private_file(path: &Path) -> std::io::Result<File> {
+    path.parent().map(private_folder).transpose()?;
+    File::options().create(true).append(true).mode(0o600).open(path)
+}
+
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut path = path.as_os_str().to_owned();
+    path.push(suffix);
+    path.into()
+}
+
+impl Database {
+    pub fn open(path: &Path) -> Result<(Self, Lock)> {
+        let context = || format!("cannot open the database {}", path.display());
+        private_file(path).with_context(context)?;
+        let lock = Lock::take(&with_suffix(&path.canonicalize()?, ".lock"), path)?;
+        let connection = open(path, MIGRATIONS).with_context(context)?;
+        Ok((Self(Arc::new(Mutex::new(connection))), lock))
+    }
+
+    /// Reads on the calling thread, as when the daemon starts.
+    pub fn read<T>(&self, read: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        read(&self.0.lock())
+    }
+
+    /// Returns once the change is on disk.
+    pub async fn commit(
+        &self,
+        change: impl FnOnce(&Transaction) -> rusqlite::Result<()> + Send + 'static,
+    ) -> rusqlite::Result<()> {
+        let database = self.clone();
+        blocking(move || {
+            let mut connection = database.0.lock();
+            let transaction = connection.transaction()?;
+            change(&transaction)?;
+            transaction.commit()
+        })
+        .await
+    }
+}
+
+/// The database's format version, unless that is above `known`.
+fn version(connection: &Connection, known: usize) -> Result<usize> {
+    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if version as usize > known {
+        bail!("a newer version of Berth wrote it (format {version}; this one knows {known}). Upgrade Berth");
+    }
+    Ok(version as usize)
+}
+
+/// `None` if there is no database yet.
+pub fn open_to_read(path: &Path) -> Result<Option<Connection>> {
+    if !path.try_exists()? {
+        return Ok(None);
+    }
+    let connection = Connection::open_with_flags(path, rusqlite::OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    Ok((version(&connection, MIGRATIONS.len())? > 0).then_some(connection))
+}
+
+fn open(path: &Path, migrations: &[&'static str]) -> Result<Connection> {
+    let mut connection = Connection::open(path)?;
+    let version = version(&connection, migrations.len())?;
+    connection.pragma_update(None, "journal_mode", "WAL")?;
+    connection.pragma_update(None, "synchronous", "FULL")?;
+    let steps = Migrations::new(migrations.iter().map(|sql| M::up(sql)).collect());
+    for from in version..migrations.len() {
+        if from > 0 {
+            snapshot(&connection, &with_suffix(path, &format!(".v{from}")))?;
+        }
+        steps.to_version(&mut connection, from + 1)?;
+    }
+    Ok(connection)
+}
+
+/// Copies the database as it stands. A copy that is cut short never takes the name.
+fn snapshot(connection: &Connection, to: &Path) -> Result<()> {
+    let partial = with_suffix(to, ".partial");
+    unless_missing(fs::remove_file(&partial))?;
+    let file = private_file(&partial)?;
+    connection.execute("VACUUM INTO ?1", [partial.to_string_lossy()]).context("cannot take a snapshot")?;
+    file.sync_all()?;
+    Ok(fs::rename(partial, to)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIRST: &str = "CREATE TABLE notes (text TEXT); INSERT INTO notes VALUES ('kept');";
+
+    fn note(path: &Path, column: &str) -> String {
+        Connection::open(path)
+            .unwrap()
+            .query_row(&format!("SELECT {column} FROM notes"), [], |row| row.get(0))
+            .unwrap()
+    }
+
+    #[test]
+    fn each_migration_leaves_a_snapshot_of_the_version_before_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("berth.db");
+        open(&path, &[FIRST]).unwrap();
+        open(
+            &path,
+            &[FIRST, "ALTER TABLE notes RENAME text TO body", "ALTER TABLE notes RENAME body TO words"],
+        )
+        .unwrap();
+        assert_eq!(note(&with_suffix(&path, ".v1"), "text"), "kept");
+        assert_eq!(note(&with_suffix(&path, ".v2"), "body"), "kept");
+        assert_eq!(note(&path, "words"), "kept");
+    }
+
+    #[test]
+    fn a_failed_migration_changes_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("berth.db");
+        open(&path, &[FIRST]).unwrap();
+        assert!(open(&path, &[FIRST, "DELETE FROM notes; NOT SQL"]).is_err());
+        open(&path, &[FIRST]).unwrap();
+        assert_eq!(note(&path, "text"), "kept");
+    }
+}

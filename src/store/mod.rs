@@ -1,0 +1,170 @@
+//! Berth's state: SQLite for what must last, and memory for everything that is read.
+//!
+//! A write that is acknowledged is committed first. Status and history follow within a second, so a
+//! warm turn waits for no disk.
+
+mod database;
+mod history;
+mod homes;
+mod object;
+mod offline;
+mod records;
+mod statuses;
+mod tokens;
+mod view;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::{Context, Result};
+use berth_controllers::{Controller, Report};
+use berth_specs::*;
+use parking_lot::Mutex;
+use rusqlite::Connection;
+
+use self::{database::Database, history::History, statuses::Statuses, tokens::Tokens};
+pub use self::{
+    database::Lock,
+    homes::Home,
+    object::{Body, Object, Resource, Status},
+    offline::Offline,
+    records::{Edit, Manager, Outcome, Write, WriteError},
+    view::{Change, TooOld, View},
+};
+use crate::{layout::Layout, util};
+
+pub struct Store {
+    /// A random id that every container and volume of this install carries.
+    pub install: String,
+    /// What the keys of supervisors are derived from.
+    pub secret: String,
+    pub view: View,
+    database: Database,
+    controller: Controller,
+    catalog: Mutex<Catalog>,
+    /// Held from the first look at a write until it has been committed and shown.
+    writing: tokio::sync::Mutex<()>,
+    facts: Mutex<BTreeMap<String, String>>,
+    homes: Mutex<BTreeMap<Name, Vec<Home>>>,
+    statuses: Mutex<Statuses>,
+    history: History,
+    tokens: Tokens,
+    _locks: [Lock; 2],
+}
+
+/// Every row of a query, each column as text.
+fn rows<const N: usize>(connection: &Connection, query: &str) -> Result<Vec<[String; N]>> {
+    let mut statement = connection.prepare(query)?;
+    let rows = statement
+        .query_map([], |row| (0..N).map(|column| row.get(column)).collect::<Result<Vec<String>, _>>())?;
+    rows.map(|row| row?.try_into().ok().context("a row has too few columns")).collect()
+}
+
+fn facts(connection: &Connection) -> Result<BTreeMap<String, String>> {
+    Ok(rows(connection, "SELECT name, value FROM facts")?.into_iter().map(Into::into).collect())
+}
+
+/// The stored JSON of every object of one resource.
+fn bodies(connection: &Connection, resource: Resource) -> Result<impl Iterator<Item = String>> {
+    let query = format!("SELECT body FROM objects WHERE resource = '{}'", resource.plural());
+    Ok(rows(connection, &query)?.into_iter().map(|[body]| body))
+}
+
+/// Stores an object's JSON, or with `None` deletes it.
+fn save(
+    connection: &Connection,
+    resource: Resource,
+    name: &Name,
+    body: Option<String>,
+) -> rusqlite::Result<()> {
+    let (resource, name) = (resource.plural(), name.to_string());
+    match body {
+        Some(body) => connection
+            .prepare_cached("REPLACE INTO objects VALUES (?1, ?2, ?3)")?
+            .execute([resource, name, body]),
+        None => connection
+            .prepare_cached("DELETE FROM objects WHERE resource = ?1 AND name = ?2")?
+            .execute([resource, name]),
+    }
+    .map(drop)
+}
+
+/// The refusal for work that needed a write which failed.
+pub fn storage_failed(error: impl std::fmt::Display) -> Refusal {
+    Refusal::new(Reason::StorageFailed, format!("cannot write Berth's state: {error}"))
+        .remedy("Check the free space and the permissions of BERTH_DIR")
+}
+
+impl Store {
+    pub fn open(layout: &Layout, controller: Controller) -> Result<Arc<Self>> {
+        let state_lock = Lock::take(&layout.state.join("daemon.lock"), &layout.state)?;
+        let (database, database_lock) = Database::open(&layout.database)?;
+        let store = database.read(|connection| {
+            let add = "INSERT OR IGNORE INTO facts VALUES ('install', ?1), ('secret', ?2)";
+            connection.execute(add, [&util::secret()[..12], &util::secret()])?;
+            let facts = facts(connection)?;
+            let catalog = records::load(connection)?;
+            let store = Self {
+                install: facts["install"].clone(),
+                secret: facts["secret"].clone(),
+                view: View::new(
+                    catalog.iter().map(|record| records::written_at(record)).max().unwrap_or_default(),
+                ),
+                database: database.clone(),
+                controller,
+                catalog: Mutex::new(catalog),
+                writing: tokio::sync::Mutex::new(()),
+                facts: Mutex::new(facts),
+                homes: Mutex::new(homes::load(connection)?),
+                statuses: Mutex::default(),
+                history: History::default(),
+                tokens: Tokens::load(connection)?,
+                _locks: [state_lock, database_lock],
+            };
+            store.load_history(connection)?;
+            Ok(store)
+        });
+        let store =
+            store.with_context(|| format!("cannot read the database {}", layout.database.display()))?;
+        store.show_all();
+        Ok(Arc::new(store))
+    }
+
+    pub fn catalog(&self) -> Catalog {
+        self.catalog.lock().clone()
+    }
+
+    pub fn fact(&self, name: &str) -> Option<String> {
+        self.facts.lock().get(name).cloned()
+    }
+
+    pub async fn set_fact(&self, name: &'static str, value: String) -> Result<(), Refusal> {
+        if self.fact(name).as_ref() != Some(&value) {
+            let row = [name.to_owned(), value.clone()];
+            let saved = self
+                .database
+                .commit(move |db| db.execute("REPLACE INTO facts VALUES (?1, ?2)", row).map(drop));
+            saved.await.map_err(storage_failed)?;
+            self.facts.lock().insert(name.to_owned(), value);
+        }
+        Ok(())
+    }
+}
+
+impl berth_controllers::Store for Store {
+    fn catalog(&self) -> Catalog {
+        self.catalog()
+    }
+
+    fn last_active(&self, conversation: &Name) -> Option<Timestamp> {
+        self.history.last_active(conversation)
+    }
+
+    fn publish(&self, report: Report) {
+        self.history.note_activity(&report);
+        self.show_report(report);
+    }
+
+    fn record(&self, event: Event) {
+        self.record(event);
+    }
+}

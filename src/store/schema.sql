@@ -1,0 +1,33 @@
+-- The install's id and secret, and the engine that holds its volumes.
+CREATE TABLE facts (
+    name TEXT PRIMARY KEY,
+    value TEXT NOT NULL
+) STRICT, WITHOUT ROWID;
+
+-- Everything that the API lists, as JSON, by the name that it has in API paths.
+CREATE TABLE objects (
+    resource TEXT NOT NULL,
+    name TEXT NOT NULL,
+    body TEXT NOT NULL,
+    PRIMARY KEY (resource, name)
+) STRICT, WITHOUT ROWID;
+
+-- The HOME volumes that exist. A row outlives its conversation, until a purge.
+CREATE TABLE homes (
+    conversation TEXT NOT NULL,
+    volume TEXT PRIMARY KEY,
+    platform TEXT NOT NULL,
+    id TEXT NOT NULL
+) STRICT, WITHOUT ROWID;
+
+-- When each conversation's last lease ended, for as long as it has a container.
+CREATE TABLE activity (
+    conversation TEXT PRIMARY KEY,
+    time TEXT NOT NULL
+) STRICT, WITHOUT ROWID;
+
+-- The SHA-256 of each token.
+CREATE TABLE tokens (
+    hash TEXT PRIMARY KEY,
+    principal TEXT NOT NULL
+) STRICT, WITHOUT ROWID;

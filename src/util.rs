@@ -1,0 +1,49 @@
+//! Small things that several parts need.
+
+use berth_specs::Name;
+use sha2::{Digest, Sha256};
+
+/// Runs work that waits for a disk, off the thread that serves turns.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(result) => result,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        Err(_) => std::future::pending().await,
+    }
+}
+
+/// The SHA-256 of `parts`, in hex. Where one part ends and the next begins is part of what is hashed.
+pub fn digest(parts: &[&str]) -> String {
+    let mut hash = Sha256::new();
+    for part in parts {
+        hash.update((part.len() as u64).to_be_bytes());
+        hash.update(part);
+    }
+    hex::encode(hash.finalize())
+}
+
+/// 64 hex digits that nobody can guess.
+pub fn secret() -> String {
+    format!("{}{}", uuid::Uuid::new_v4().simple(), uuid::Uuid::new_v4().simple())
+}
+
+/// A name that reads like `text` and ends in `suffix`, which is lowercase letters and digits.
+pub fn name_from(text: &str, suffix: &str) -> Name {
+    let name = Name::slug(&format!("{}-{suffix}", Name::slug(text, 62 - suffix.len())), 63);
+    name.parse().expect("a slug that is not empty is a name")
+}
+
+/// A name that reads like `text` and that nothing else has.
+pub fn unique_name(text: &str) -> Name {
+    name_from(text, &(0..10).map(|_| fastrand::digit(36)).collect::<String>())
+}
+
+/// JSON of one of Berth's own types, none of which can fail to serialize.
+pub fn to_json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).expect("Berth's own types serialize")
+}
+
+/// The same, to be placed in other JSON as it is.
+pub fn raw_json(value: &impl serde::Serialize) -> Box<serde_json::value::RawValue> {
+    serde_json::value::to_raw_value(value).expect("Berth's own types serialize")
+}

@@ -1,0 +1,222 @@
+//! The bodies and messages of the API that are not records. The daemon and the CLI share them.
+
+use std::sync::Arc;
+
+use berth_specs::*;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// Where the API's paths start.
+pub const ROOT: &str = "/apis/berth/v1";
+
+/// The largest WebSocket message, in bytes.
+pub const MAX_MESSAGE: usize = 4 << 20;
+
+/// An error, as Kubernetes spells one.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema, thiserror::Error)]
+#[serde(rename_all = "camelCase")]
+#[error("{message}")]
+pub struct Status {
+    pub api_version: String,
+    pub kind: String,
+    pub status: String,
+    /// One of Kubernetes' reasons, or the reason of a refusal.
+    pub reason: String,
+    pub message: String,
+    pub code: u16,
+    #[serde(default)]
+    pub details: Details,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Details {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub causes: Vec<Cause>,
+}
+
+/// One faulty field.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Cause {
+    /// The record, as `conversation/NAME`.
+    pub object: String,
+    pub field: String,
+    pub message: String,
+}
+
+/// Many records to write at once, all or none.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Apply<R> {
+    pub items: Vec<R>,
+    /// Records to delete, as `conversation/NAME`.
+    #[serde(default)]
+    pub delete: Vec<String>,
+    /// Also deletes every record that this manager applied before and that is not among the items.
+    #[serde(default)]
+    pub prune: bool,
+    /// Takes records over from other managers.
+    #[serde(default)]
+    pub force: bool,
+    /// Changes nothing, and answers with the diff.
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+/// What an apply did, or would do.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Applied {
+    /// Each record that changed, as `conversation/NAME`, and how.
+    pub changed: Vec<(String, Verb)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diff: Option<Diff>,
+}
+
+/// A finished command.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Executed {
+    pub exit_code: u8,
+    /// Bytes that are not UTF-8 are replaced. Stream a run to get them exactly.
+    pub stdout: String,
+    pub stderr: String,
+    /// Whether output past the first 8 MiB was left out.
+    pub truncated: bool,
+    pub run: Name,
+    pub phase: RunPhase,
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct OnBehalf {
+    /// The person that this is for, as `PLATFORM:USER`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sender: Option<Sender>,
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Stop {
+    /// Ends live and queued work first. For the operator only.
+    pub force: bool,
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SignalRequest {
+    /// Such as `INT`. By default `TERM`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<String>,
+    /// Whether all of the run's processes get it, or only the first. A kill always reaches all.
+    pub tree: bool,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TokenRequest {
+    /// `operator` or `connector:NAME`.
+    pub principal: Principal,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Token {
+    /// Shown this once. Berth keeps only its hash.
+    pub token: String,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Revoked {
+    pub revoked: usize,
+}
+
+/// How to reach the daemon over TLS.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Address {
+    pub url: String,
+    /// The certificate to trust, in PEM.
+    pub certificate: String,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Items<T> {
+    pub items: Vec<T>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Artifact {
+    pub path: String,
+    pub size: u64,
+}
+
+/// A text message from a run's WebSocket. Output comes in binary messages.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum FromRun {
+    /// First: the run's name, and the offset of the output that follows.
+    Started {
+        run: Name,
+        offset: u64,
+    },
+    /// Whenever the run's status changes, such as its place in the queue.
+    Status {
+        run: Arc<Run>,
+    },
+    /// Last, after the last byte of output.
+    End {
+        run: Arc<Run>,
+    },
+    /// How many bytes of input the run has had.
+    Input {
+        offset: u64,
+    },
+    Error {
+        status: Status,
+    },
+}
+
+/// A text message to a run's WebSocket. Input goes in binary messages.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum ToRun {
+    Eof,
+    Resize(TerminalSize),
+    Signal(SignalRequest),
+    Kill(SignalRequest),
+}
+
+/// A list laid out in columns, as `kubectl get` asks for one.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Table {
+    pub api_version: String,
+    pub kind: String,
+    pub metadata: Value,
+    pub column_definitions: Vec<Column>,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub r#type: String,
+    pub format: String,
+    pub description: String,
+    /// Above 0, it shows only in the wide form.
+    pub priority: u8,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Row {
+    pub cells: Vec<String>,
+    pub object: Box<serde_json::value::RawValue>,
+}
+
+/// The media type that asks for a [`Table`].
+pub const AS_TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";

@@ -1,0 +1,26 @@
+#!/bin/sh
+# Installs the agent CLIs at the versions in versions.env, owned by root, with self-update off.
+set -eu
+# shellcheck source=image/versions.env
+. "$(dirname "$0")/versions.env"
+
+npm install --global --prefix /opt/berth --no-audit --no-fund --cache /tmp/npm-cache \
+    "@anthropic-ai/claude-code@$CLAUDE_CODE" "@openai/codex@$CODEX"
+# An npm that does not look at the C library installs the musl build too.
+rm -rf /tmp/npm-cache /opt/berth/lib/node_modules/@anthropic-ai/claude-code/node_modules/@anthropic-ai/*-musl
+chown -R root:root /opt/berth
+chmod -R go-w /opt/berth
+
+mkdir -p /etc/claude-code /etc/codex
+echo '{"env": {"DISABLE_AUTOUPDATER": "1", "DISABLE_UPDATES": "1"}}' >/etc/claude-code/managed-settings.json
+echo 'check_for_update_on_startup = false' >/etc/codex/config.toml
+
+# Debian's /etc/profile resets the PATH, and an SSH session starts in HOME.
+cat >/etc/profile.d/berth.sh <<'PROFILE'
+PATH="/opt/berth/bin:$HOME/.local/bin:$PATH"
+if [ -n "${SSH_TTY-}" ] && [ -d "${BERTH_WORKSPACE-}" ]; then cd "$BERTH_WORKSPACE"; fi
+PROFILE
+
+export HOME=/tmp/tools
+/opt/berth/bin/claude --version
+/opt/berth/bin/codex --version

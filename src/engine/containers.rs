@@ -164,6 +164,13 @@ impl Local {
         {
             replace_file(&folder.join(file), text.as_bytes(), 0o644).map_err(storage_failed)?;
         }
+        for (point, is_folder) in &request.mount_points {
+            let folders = point.ancestors().skip(usize::from(!is_folder)).take_while(|it| *it != folder);
+            folders.into_iter().try_for_each(readable_folder).map_err(storage_failed)?;
+            if !is_folder {
+                replace_file(point, b"", 0o644).map_err(storage_failed)?;
+            }
+        }
         self.provide_home(client, blueprint).await?;
 
         let options = CreateContainerOptions { name: Some(blueprint.name.to_string()), ..Default::default() };

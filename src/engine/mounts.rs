@@ -97,6 +97,13 @@ pub struct Folders {
     pub mounts: Vec<Checked>,
 }
 
+impl Folders {
+    /// Those that a run could swap, and that the supervisor therefore confirms.
+    pub fn shared(&self) -> impl Iterator<Item = &Checked> {
+        self.mounts.iter().chain([&self.workspace])
+    }
+}
+
 impl Policy<'_> {
     /// Checks a conversation's folders, and makes those that are Berth's to make.
     pub fn check(&self, settings: &Settings) -> Result<Folders, Refusal> {

@@ -1,6 +1,6 @@
 //! The request that creates a container, and the fingerprint that is taken of it.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::{Path, PathBuf}, sync::Arc};
 
 use berth_controllers::*;
 use berth_image::protocol::{self, KernelLimits, Ticket};
@@ -32,10 +32,26 @@ pub struct CreateRequest {
     /// In the engine's JSON.
     pub body: Value,
     pub ticket: Ticket,
+    /// Where mounts land in a read-only folder of Berth's own, and whether each is a folder.
+    pub mount_points: Vec<(PathBuf, bool)>,
 }
 
-fn bind(source: &Path, target: &Path, read_only: bool) -> Value {
-    json!({"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only})
+/// Adds a bind mount to a request's `HostConfig`.
+///
+/// Podman turns a structured mount into comma-separated text, so a path with a comma has to go in the
+/// other form, in which colons separate.
+fn bind(client: &Client, host: &mut Value, source: &Path, target: &Path, read_only: bool) -> Result<(), Refusal> {
+    let holds = |marks: &[char]| [source, target].iter().any(|path| path.to_string_lossy().contains(marks));
+    let (list, mount) = match (client.is_podman() && holds(&[',', '"']), holds(&[':'])) {
+        (false, _) => ("Mounts", json!({"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only})),
+        (true, false) => ("Binds", json!(format!("{}:{}:{}", source.display(), target.display(), if read_only { "ro" } else { "rw" }))),
+        (true, true) => {
+            let message = format!("cannot mount {}: Podman takes no path with both a colon and a comma or quote", source.display());
+            return Err(Refusal::new(Reason::UnsafeMount, message).remedy("Rename the folder or the target"));
+        }
+    };
+    host[list].as_array_mut().into_iter().for_each(|list| list.push(mount.clone()));
+    Ok(())
 }
 
 impl Local {
@@ -64,12 +80,37 @@ impl Local {
             return Err(refusal.remedy("Lower limits.cpus"));
         }
 
-        let mut body = self.body(client, &settings, image, role, &folders);
+        let mut body = self.body(client, &settings, image, role);
+        let host = &mut body["HostConfig"];
+        bind(client, host, &self.layout.supervisor(), BINARY.as_ref(), true)?;
+        bind(client, host, &folders.artifacts, ARTIFACTS.as_ref(), false)?;
+        folders.shared().try_for_each(|it| bind(client, host, it.source(), it.target(), it.is_read_only()))?;
         let fingerprint = fingerprint(&body, &settings, image, role, &folders);
-        let name = ContainerName(
-            format!("berth-{}-{}-{}", settings.name, &fingerprint.hash[..8], self.store.install).into(),
-        );
-        self.add_identity(client, &mut body, &name, &settings.name, role, &fingerprint);
+        let name = format!("berth-{}-{}-{}", settings.name, &fingerprint.hash[..8], self.store.install);
+        let name = ContainerName(name.into());
+
+        // The rest follows from the fingerprint, or from how the daemon happened to be started.
+        body["Labels"] = json!({
+            label::INSTALL: self.store.install,
+            label::CONVERSATION: settings.name,
+            label::CONTAINER: name,
+            label::ROLE: role,
+            label::FINGERPRINT: to_json(&fingerprint),
+        });
+        let (host, link) = (&mut body["HostConfig"], self.layout.link(&name));
+        bind(client, host, &link, LINK.as_ref(), true)?;
+        for file in ["passwd", "group", "hosts"] {
+            bind(client, host, &link.join(file), &Path::new("/etc").join(file), true)?;
+        }
+        // Debian's /root is closed to others, which would hide whatever is mounted in it.
+        let in_root = |it: &Checked| Some((link.join("root").join(it.target().strip_prefix("/root").ok()?), it.source().is_dir()));
+        let mount_points: Vec<_> = folders.shared().filter_map(in_root).collect();
+        if !mount_points.is_empty() && folders.shared().all(|it| it.target() != Path::new("/root")) {
+            bind(client, host, &link.join("root"), "/root".as_ref(), true)?;
+        }
+        if client.is_podman() && !client.info.rootless {
+            host["Ulimits"] = podman_ulimits();
+        }
 
         let Limits { memory, cpus, pids } = settings.limits;
         let pids = pids.map(|pids| u64::from(pids.0));
@@ -77,41 +118,25 @@ impl Local {
             memory: memory.map(|memory| memory.0.0),
             milli_cpus: cpus.map(|cpus| u64::from(cpus.0)),
             pids,
+            // With a user namespace for each container, this holds even where there is no cgroup.
             nproc: pids.filter(|_| client.info.rootless),
         };
         let mounts =
-            folders.mounts.iter().chain([&folders.workspace]).map(|mount| mount.expected().clone()).collect();
+            folders.shared().map(|mount| mount.expected().clone()).collect();
         let ticket = Ticket { limits, mounts, ..Ticket::default() };
         let workspace = folders.workspace.target().to_owned();
         Ok(CreateRequest {
             blueprint: Blueprint { name, role, fingerprint, settings, workspace },
-            body,
-            ticket,
-        })
+            body, ticket, mount_points })
     }
 
     fn body(
         &self,
         client: &Client,
         settings: &Settings,
-        image: &ImageId,
-        role: Role,
-        folders: &Folders,
-    ) -> Value {
+        image: &ImageId, role: Role) -> Value {
         let User { uid, gid } = User::current();
         let Limits { memory, cpus, pids } = settings.limits;
-        let shared = || folders.mounts.iter().chain([&folders.workspace]);
-        let own = [
-            bind(&self.layout.supervisor(), BINARY.as_ref(), true),
-            bind(&folders.artifacts, ARTIFACTS.as_ref(), false),
-        ];
-        let mounts: Vec<Value> =
-            shared().map(|it| bind(it.source(), it.target(), it.is_read_only())).chain(own).collect();
-
-        // Debian's /root is closed to others, which would hide whatever is mounted in it.
-        let hidden =
-            shared().any(|mount| mount.target().parent().is_some_and(|parent| parent.starts_with("/root")));
-        let mask = if client.is_podman() { "mode=755,size=64k,notmpcopyup" } else { "mode=755,size=64k" };
         // SELinux would keep the supervisor from the daemon's socket, whatever the socket's label.
         let unlabelled = client.host.has_security_option("selinux").then_some("label=disable");
         // Without a delegated cgroup, rootless Podman cannot even be asked for a process limit.
@@ -145,49 +170,17 @@ impl Local {
                 "CpuQuota": cpus.map(|cpus| cpus.0 * 100),
                 "PidsLimit": has_cgroup.then(|| pids.map_or(no_limit, |pids| i64::from(pids.0))),
                 "Binds": [format!("{}:{HOME}:nocopy", self.home_volume(&settings.name, role))],
-                "Mounts": mounts,
-                "Tmpfs": hidden.then(|| json!({"/root": mask})),
+                "Mounts": [],
             },
         })
     }
-
-    /// Adds what follows from the fingerprint, and what depends on how the daemon happened to be started.
-    fn add_identity(
-        &self,
-        client: &Client,
-        body: &mut Value,
-        name: &ContainerName,
-        conversation: &Name,
-        role: Role,
-        fingerprint: &Fingerprint,
-    ) {
-        body["Labels"] = json!({
-            label::INSTALL: self.store.install,
-            label::CONVERSATION: conversation,
-            label::CONTAINER: name,
-            label::ROLE: role,
-            label::FINGERPRINT: to_json(fingerprint),
-        });
-        let link = self.layout.link(name);
-        let etc = ["passwd", "group", "hosts"]
-            .map(|file| bind(&link.join(file), &Path::new("/etc").join(file), true));
-        let host = &mut body["HostConfig"];
-        host["Mounts"]
-            .as_array_mut()
-            .into_iter()
-            .for_each(|mounts| mounts.extend(etc.iter().cloned().chain([bind(&link, LINK.as_ref(), true)])));
-        if client.is_podman() {
-            let pids = fingerprint.fields.get("limits.pids").and_then(|pids| pids.parse().ok());
-            host["Ulimits"] = podman_ulimits(pids.filter(|_| client.info.rootless));
-        }
-    }
 }
 
-/// Podman's default ulimits can be above what it may set, which fails the start. With a user namespace for
-/// each container, `nproc` also enforces the process limit where there is no cgroup to do so.
-fn podman_ulimits(processes: Option<u64>) -> Value {
+/// As root, Podman's default ulimits can be above what it may set, which fails the start.
+fn podman_ulimits() -> Value {
     let within = |resource, wanted: u64| getrlimit(resource).maximum.map_or(wanted, |most| most.min(wanted));
-    let processes = within(Resource::Nproc, processes.unwrap_or(4_194_304));
+    let pid_max = std::fs::read_to_string("/proc/sys/kernel/pid_max").ok().and_then(|most| most.trim().parse().ok());
+    let processes = within(Resource::Nproc, pid_max.unwrap_or(32_768));
     json!([
         {"Name": "nofile", "Soft": within(Resource::Nofile, OPEN_FILES.0), "Hard": within(Resource::Nofile, OPEN_FILES.1)},
         {"Name": "nproc", "Soft": processes, "Hard": processes},

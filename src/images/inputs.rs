@@ -30,8 +30,7 @@ pub struct Inputs {
     pub containerfile: String,
     /// The bases that Image records build. Their digests are among this one's inputs.
     pub own_bases: Vec<Inputs>,
-    /// The other bases. A build remembers their ids.
-    pub foreign_bases: Vec<ImageRef>,
+    foreign_bases: Vec<ImageRef>,
     files: BTreeMap<String, Source>,
     hashes: BTreeMap<String, String>,
 }
@@ -128,6 +127,11 @@ impl<R: Read> Read for Hashing<R> {
 impl Inputs {
     pub fn digest(&self) -> String {
         digest(&[&to_json(&self.hashes)])[..24].to_owned()
+    }
+
+    /// The bases that no Image record builds, its own and those of its bases. A build remembers their ids.
+    pub fn foreign_bases(&self) -> Vec<&ImageRef> {
+        self.foreign_bases.iter().chain(self.own_bases.iter().flat_map(Self::foreign_bases)).collect()
     }
 
     /// Where the build of exactly these inputs is kept.

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::protocol::KernelLimits;
 
@@ -48,6 +48,11 @@ pub fn limits(root: &Path) -> KernelLimits {
         pids: tightest("pids", |folder| number(folder, "pids.max")),
         nproc: getrlimit(Resource::Nproc).maximum,
     }
+}
+
+/// Lowers `RLIMIT_NPROC` for good, since rootless Podman's API drops ulimits. [`limits`] shows if it held.
+pub fn limit_processes(most: u64) {
+    setrlimit(Resource::Nproc, Rlimit { current: Some(most), maximum: Some(most) }).ok();
 }
 
 /// How many processes the kernel has killed in this container for lack of memory.

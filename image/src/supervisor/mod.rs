@@ -47,7 +47,9 @@ pub fn main(folder: &Path) -> io::Result<()> {
     let ticket = fs::read(folder.join(TICKET)).map_err(|error| {
         io::Error::other(format!("no ticket ({error}): only Berth can start this container"))
     })?;
-    let supervisor = Supervisor::new(folder, serde_json::from_slice(&ticket)?);
+    let ticket: Ticket = serde_json::from_slice(&ticket)?;
+    ticket.limits.nproc.into_iter().for_each(kernel::limit_processes);
+    let supervisor = Supervisor::new(folder, ticket);
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(supervisor.serve())
 }
 

@@ -22,10 +22,20 @@ const FIRST_ARGUMENT: u32 = 16;
 
 pub fn raise() -> io::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    drop_fault_handlers();
     rustix::thread::set_no_new_privs(true)?;
     let rules =
         PRLIMIT.iter().map(|&(arch, number)| vec![(ARCH, arch), (NUMBER, number), (FIRST_ARGUMENT, 1)]);
     install(&compile(rules))
+}
+
+/// Rust handles these two to report stack overflows, and a handler is all that a run needs to get one in.
+#[expect(unsafe_code, reason = "no safe call restores a signal's default")]
+fn drop_fault_handlers() {
+    for signal in [libc::SIGSEGV, libc::SIGBUS] {
+        // SAFETY: the default action runs none of this program's code.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
 }
 
 /// A filter that refuses a call if every word of one rule has the given value.

@@ -1,0 +1,84 @@
+//! Containers that are changed from outside, or go wrong by themselves.
+
+use crate::support::*;
+
+on_both_engines!(
+    a_run_whose_container_goes_is_lost_and_the_next_one_works,
+    a_running_conversation_comes_back_and_backs_off,
+    a_container_started_from_outside_does_not_stay_up,
+    a_container_whose_supervisor_never_answers_is_stopped,
+    leftovers_that_hold_the_process_limit_restart_the_container,
+    two_installs_share_an_engine_and_a_name,
+);
+
+fn a_run_whose_container_goes_is_lost_and_the_next_one_works(engine: &Engine) {
+    let berth = Berth::start(engine);
+    berth.sh("one", "echo kept > ~/note").ok();
+    for verb in ["kill", "rm -f"] {
+        let mut job = Job::start(&berth, "one", "true");
+        engine.cli(&format!("{verb} {}", berth.container("one"))).ok();
+        assert_contains!(job.fails(125), "Lost", "its container");
+        assert_eq!(berth.sh("one", "cat ~/note").ok(), "kept");
+    }
+}
+
+fn a_running_conversation_comes_back_and_backs_off(engine: &Engine) {
+    let berth = Berth::start(engine);
+    berth.declare("one", json!({"state": "Running"}));
+    for death in 1..=4 {
+        berth.wait_for("one", "Idle");
+        engine.cli(&format!("kill {}", berth.container("one"))).ok();
+        eventually("the death is noticed", || berth.events().matches("Died").count() == death);
+    }
+    assert_contains!(berth.condition("one", "Ready"), "CrashLoop", "4 time(s) in a row", "killed from outside");
+    berth.wait_for("one", "Idle");
+}
+
+/// Rootless Podman cannot pause without a cgroup of its own.
+#[test]
+fn a_paused_container_is_unpaused() {
+    let berth = Berth::start(Engine::shared(Kind::Docker));
+    let job = Job::start(&berth, "one", "echo finished");
+    berth.engine.cli(&format!("pause {}", berth.container("one"))).ok();
+    assert_eq!(job.finish(), "finished");
+    assert_contains!(berth.events(), "Unpaused");
+}
+
+fn a_container_started_from_outside_does_not_stay_up(engine: &Engine) {
+    let berth = Berth::start(engine);
+    berth.sh("one", "true").ok();
+    berth.cli("stop one").ok();
+    engine.cli(&format!("start {}", berth.containers("one", "")[0])).ok();
+    eventually("it is down again", || berth.containers("one", "running").is_empty());
+    berth.sh("one", "true").ok();
+}
+
+fn a_container_whose_supervisor_never_answers_is_stopped(engine: &Engine) {
+    let mut berth = Berth::new(engine).with("--grace 3s").started();
+    berth.sh("one", "echo kept > ~/note").ok();
+    let inspected = engine.api().get(&format!("/containers/{}/json", berth.container("one")));
+    std::process::Command::new("kill").args(["-STOP", &inspected["State"]["Pid"].to_string()]).ok();
+    berth.restart();
+    assert_eq!(berth.sh("one", "cat ~/note").ok(), "kept");
+    assert_contains!(berth.events(), "Unresponsive");
+}
+
+fn leftovers_that_hold_the_process_limit_restart_the_container(engine: &Engine) {
+    let berth = Berth::start(engine);
+    berth.declare("one", json!({"limits": {"pids": 40}}));
+    let job = Job::start(&berth, "one", "echo finished");
+    berth.sh("one", "i=0; while [ $i -lt 34 ]; do sleep 900 >/dev/null 2>&1 & i=$((i+1)); done").ok();
+    eventually("status says so", || berth.condition("one", "Ready")["reason"] == "OutOfProcesses");
+    assert_eq!(job.finish(), "finished");
+    assert_eq!(berth.cli("run one -- ps -o pid=").ok().lines().count(), 2);
+}
+
+fn two_installs_share_an_engine_and_a_name(engine: &Engine) {
+    let (first, second) = (Berth::start(engine), Berth::start(engine));
+    let job = Job::start(&first, "one", "ls ~");
+    second.sh("one", "touch ~/theirs").ok();
+    second.runtime(json!({"maxRunning": 1}));
+    second.cli("delete conversation one").ok();
+    assert_eq!((second.all_containers().len(), first.all_containers().len()), (0, 1));
+    assert_eq!(job.finish(), "");
+}

@@ -1,0 +1,96 @@
+//! The mount policy.
+
+use std::{os::unix::fs::symlink, process::Command};
+
+use crate::support::*;
+
+on_both_engines!(
+    odd_names_work_and_read_only_holds,
+    a_mistyped_source_is_named_and_not_created,
+    a_folder_swapped_for_a_link_is_refused,
+    a_folder_swapped_while_the_container_starts_is_refused,
+    berths_own_files_are_refused_even_when_shared,
+    a_workspace_may_lie_in_a_shared_folder,
+);
+
+fn mount(source: &Path, target: &str, read_only: bool) -> Value {
+    json!({"source": source, "target": target, "readOnly": read_only})
+}
+
+fn odd_names_work_and_read_only_holds(engine: &Engine) {
+    let berth = Berth::start(engine);
+    let names = ["a,b", "a:b", "a b", "a=\"b"];
+    let mounts = names.map(|name| mount(&berth.shared(name), &format!("/mnt/{name}"), name != "a b"));
+    names.iter().for_each(|name| fs::write(berth.shared(name).join("file"), "x").unwrap());
+    berth.declare("one", json!({"mounts": mounts}));
+    assert_eq!(berth.sh("one", "cat /mnt/*/file").ok(), "xxxx");
+    assert_eq!(berth.sh("one", r#"for it in /mnt/*; do touch "$it/new" 2>/dev/null && echo "$it"; done; true"#).ok(), "/mnt/a b");
+}
+
+#[test]
+fn what_is_mounted_below_a_read_only_mount_is_read_only_too() {
+    let berth = Berth::start(Engine::shared(Kind::Docker));
+    let inner = berth.shared("outer/inner disk");
+    Command::new("mount").args(["-t", "tmpfs", "-o", "mode=777", "test"]).arg(&inner).ok();
+    fs::write(inner.join("file"), "seen").unwrap();
+    berth.declare("one", json!({"mounts": [mount(&berth.shared("outer"), "/mnt/outer", true)]}));
+    let outcome = berth.sh("one", "cd '/mnt/outer/inner disk'; cat file; touch new").outcome();
+    Command::new("umount").arg("--lazy").arg(&inner).ok();
+    assert_eq!(outcome.stdout, "seen");
+    assert_contains!(outcome.stderr, "Read-only");
+}
+
+fn a_mistyped_source_is_named_and_not_created(engine: &Engine) {
+    let berth = Berth::start(engine);
+    let typo = berth.shared("").join("hnadbook");
+    berth.declare("one", json!({"mounts": [mount(&typo, "/mnt/x", false)]}));
+    assert_contains!(berth.refusal("one"), "UnsafeMount", typo.to_str().unwrap());
+    assert!(!typo.exists());
+}
+
+fn a_folder_swapped_for_a_link_is_refused(engine: &Engine) {
+    let berth = Berth::start(engine);
+    berth.declare("two", json!({"mounts": [mount(&berth.shared("tree"), "/mnt/tree", false)]}));
+    berth.declare("one", json!({"mounts": [mount(&berth.shared("tree/docs"), "/mnt/docs", false)]}));
+    berth.sh("one", "true").ok();
+    berth.cli("stop one").ok();
+    berth.sh("two", "rmdir /mnt/tree/docs && ln -s /etc /mnt/tree/docs").ok();
+    assert_contains!(berth.refusal("one"), "UnsafeMount", "outside sharedFolders");
+}
+
+fn a_folder_swapped_while_the_container_starts_is_refused(engine: &Engine) {
+    let mut berth = Berth::new(engine);
+    let relay = relay::Relay::before(&mut berth).open();
+    let berth = berth.started();
+    let (docs, private) = (berth.shared("docs"), berth.shared("../private"));
+    berth.declare("one", json!({"mounts": [mount(&docs, "/mnt/docs", false)]}));
+    relay.rule(move |request| {
+        if request.ends_with("/start") && fs::remove_dir(&docs).is_ok() {
+            symlink(&private, &docs).unwrap();
+        }
+        relay::Fault::None
+    });
+    assert_contains!(berth.sh("one", "touch /mnt/docs/planted").fails(125), "UnsafeMount", "not the folder that was checked");
+    assert!(!berth.path("private/planted").exists());
+}
+
+fn berths_own_files_are_refused_even_when_shared(engine: &Engine) {
+    let berth = Berth::start(engine);
+    berth.runtime(json!({"sharedFolders": ["/"]}));
+    berth.declare("two", json!({}));
+    berth.cli("wake two").ok();
+    let protected = [berth.state.join("containers"), berth.path(""), berth.workspace("two"), berth.path("Berth"), engine.socket.clone(), engine.dir.join("engine/data"), engine.binary()];
+    for path in protected {
+        berth.declare("one", json!({"mounts": [mount(&path, "/mnt/x", true)]}));
+        assert_contains!(berth.refusal("one"), "UnsafeMount", "would expose");
+    }
+}
+
+fn a_workspace_may_lie_in_a_shared_folder(engine: &Engine) {
+    let berth = Berth::start(engine);
+    let folder = berth.shared("project");
+    berth.runtime(json!({"sharedFolders": ["~/shared"]}));
+    berth.declare("one", json!({"workspace": "~/shared/project"}));
+    assert_eq!(berth.sh("one", "touch made; pwd").ok(), folder.to_str().unwrap());
+    assert!(folder.join("made").exists());
+}

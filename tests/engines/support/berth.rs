@@ -1,0 +1,299 @@
+//! One install of Berth: a scratch home folder, its daemon, and the CLI.
+
+use std::{
+    ffi::OsString,
+    io::Write,
+    os::unix::{fs::chown, net::UnixStream},
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+};
+
+use tempfile::TempDir;
+
+use super::*;
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub trait Run {
+    fn outcome(&mut self) -> Outcome;
+
+    /// What a command that is to succeed prints, trimmed.
+    #[track_caller]
+    fn ok(&mut self) -> String {
+        let outcome = self.outcome();
+        assert_eq!(outcome.code, 0, "{}{}", outcome.stdout, outcome.stderr);
+        outcome.stdout.trim().to_owned()
+    }
+
+    /// What a command that is to exit with `code` complains of.
+    #[track_caller]
+    fn fails(&mut self, code: i32) -> String {
+        let outcome = self.outcome();
+        assert_eq!(outcome.code, code, "{}{}", outcome.stdout, outcome.stderr);
+        outcome.stderr
+    }
+}
+
+impl From<std::process::Output> for Outcome {
+    fn from(output: std::process::Output) -> Self {
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Self { code: output.status.code().unwrap_or(-1), stdout, stderr }
+    }
+}
+
+impl Run for Command {
+    fn outcome(&mut self) -> Outcome {
+        self.output().unwrap_or_else(|error| panic!("cannot run {:?}: {error}", self.get_program())).into()
+    }
+}
+
+pub struct Berth<'a> {
+    pub engine: &'a Engine,
+    pub state: PathBuf,
+    /// Further arguments and variables for the daemon.
+    pub arguments: Vec<String>,
+    pub env: Vec<(&'static str, OsString)>,
+    home: TempDir,
+    daemon: Option<Child>,
+    install: String,
+}
+
+impl<'a> Berth<'a> {
+    /// An install whose daemon is yet to be started.
+    pub fn new(engine: &'a Engine) -> Self {
+        let home = tempfile::tempdir_in(&engine.dir).unwrap();
+        chown(home.path(), Some(engine.uid), Some(engine.gid)).unwrap();
+        let env = vec![("CONTAINER_HOST", format!("unix://{}", engine.socket.display()).into())];
+        Self { engine, state: home.path().join(".berth"), arguments: Vec::new(), env, home, daemon: None, install: String::new() }
+    }
+
+    /// A running daemon with one conversation, `one`.
+    pub fn start(engine: &'a Engine) -> Self {
+        Self::new(engine).started()
+    }
+
+    pub fn with(mut self, arguments: &str) -> Self {
+        self.arguments.extend(arguments.split(' ').map(String::from));
+        self
+    }
+
+    pub fn started(mut self) -> Self {
+        self.serve();
+        self.runtime(json!({}));
+        self.declare("one", json!({}));
+        self
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.home.path().join(name)
+    }
+
+    /// Makes a folder under `shared/` that runs may write.
+    pub fn shared(&self, name: &str) -> PathBuf {
+        let folder = self.path("shared").join(name);
+        fs::create_dir_all(&folder).unwrap();
+        chown(&folder, Some(self.engine.container_user()), None).unwrap();
+        folder
+    }
+
+    pub fn workspace(&self, conversation: &str) -> PathBuf {
+        self.path("Berth/slack").join(conversation)
+    }
+
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = self.engine.command(program);
+        command.env("HOME", self.home.path()).env("BERTH_DIR", &self.state).envs(self.env.iter().cloned()).current_dir(self.home.path());
+        command
+    }
+
+    pub fn cli(&self, arguments: &str) -> Command {
+        let mut command = self.command(self.engine.binary());
+        command.args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn serve(&mut self) {
+        let log = fs::File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
+        let mut daemon = self.cli("serve --log-format json --log-level debug").args(&self.arguments).stderr(log).spawn().unwrap();
+        let is_serving = || self.logged("serving").last().is_some() && UnixStream::connect(self.state.join("berth.sock")).is_ok();
+        eventually("the daemon serves", || is_serving() || daemon.try_wait().unwrap().is_some());
+        assert!(daemon.try_wait().unwrap().is_none(), "the daemon exited:\n{}", self.log());
+        self.daemon = Some(daemon);
+        self.install = text(&self.logged("serving").last().unwrap()["install"]);
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.daemon.as_ref().unwrap().id()
+    }
+
+    /// As `kill -9` does.
+    pub fn crash(&mut self) {
+        if let Some(mut daemon) = self.daemon.take() {
+            daemon.kill().unwrap();
+            daemon.wait().unwrap();
+        }
+    }
+
+    pub fn shut_down(&mut self) {
+        Command::new("kill").arg(self.pid().to_string()).ok();
+        assert!(self.daemon.take().unwrap().wait().unwrap().success());
+    }
+
+    pub fn restart(&mut self) {
+        self.crash();
+        self.serve();
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("daemon.log")).unwrap_or_default()
+    }
+
+    pub fn logged(&self, message: &str) -> Vec<Value> {
+        self.log().lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()).filter(|line| line["message"] == message).collect()
+    }
+
+    pub fn api(&self) -> Api {
+        Api::unix(&self.state.join("berth.sock"), "/apis/berth/v1/")
+    }
+
+    pub fn url(&self) -> String {
+        text(&self.api().get("address")["url"])
+    }
+
+    pub fn api_with(&self, token: &str) -> Api {
+        Api::tls(&self.url(), &self.state.join("tls/ca.crt"), token)
+    }
+
+    /// Declares a Connector, and gives the API as it sees it. The daemon needs `--listen`.
+    pub fn connector(&self, name: &str, spec: Value) -> Api {
+        self.apply(&[record("Connector", name, spec)]);
+        self.api_with(&self.cli(&format!("token create {name}")).ok())
+    }
+
+    /// Runs the CLI with records on its standard input.
+    pub fn feed(&self, arguments: &str, records: &[Value]) -> Outcome {
+        let mut child = self.cli(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let documents: String = records.iter().map(|record| format!("---\n{record}\n")).collect();
+        child.stdin.take().unwrap().write_all(documents.as_bytes()).unwrap();
+        child.wait_with_output().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn apply(&self, records: &[Value]) -> String {
+        let outcome = self.feed("apply -f -", records);
+        assert_eq!(outcome.code, 0, "{}", outcome.stderr);
+        outcome.stdout
+    }
+
+    /// A Runtime with the test image as its default, and `shared/` as its shared folder.
+    pub fn runtime_record(&self, spec: Value) -> Value {
+        let base = json!({"defaults": {"image": BUSYBOX}, "sharedFolders": [self.path("shared")], "minFreeDisk": 0});
+        record("Runtime", "default", merged(base, spec))
+    }
+
+    #[track_caller]
+    pub fn runtime(&self, spec: Value) {
+        self.apply(&[self.runtime_record(spec)]);
+    }
+
+    #[track_caller]
+    pub fn declare(&self, name: &str, spec: Value) {
+        self.apply(&[record("Conversation", name, merged(json!({"platform": "slack"}), spec))]);
+    }
+
+    /// `berth run`, where `how` is the conversation and any options.
+    pub fn sh(&self, how: &str, script: &str) -> Command {
+        let mut command = self.cli(&format!("run {how} -- sh -c"));
+        command.arg(script);
+        command
+    }
+
+    /// Starts a detached run, and gives its name.
+    pub fn detach(&self, how: &str, script: &str) -> String {
+        self.sh(&format!("{how} -d"), script).ok()
+    }
+
+    /// Why a run is refused.
+    #[track_caller]
+    pub fn refusal(&self, how: &str) -> String {
+        self.sh(how, "true").fails(125)
+    }
+
+    pub fn status(&self, object: &str) -> Value {
+        let object = if object.contains('/') { object.to_owned() } else { format!("conversations/{object}") };
+        self.api().get(&object)["status"].take()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, object: &str, phase: &str) {
+        eventually(&format!("{object} is {phase}"), || self.status(object)["phase"] == phase);
+    }
+
+    pub fn condition(&self, object: &str, kind: &str) -> Value {
+        items(&self.status(object)["conditions"]).into_iter().find(|condition| condition["type"] == kind).unwrap_or_default()
+    }
+
+    /// The reason and the message of each event, a line each.
+    pub fn events(&self) -> String {
+        items(&self.api().get("events")["items"]).iter().map(|event| format!("{} {}: {}\n", text(&event["object"]), text(&event["reason"]), text(&event["message"]))).collect()
+    }
+
+    /// The query that keeps an engine's listing to this install.
+    pub fn filter(&self) -> String {
+        serde_urlencoded::to_string([("filters", json!({"label": [format!("berth.install={}", self.install)]}).to_string())]).unwrap()
+    }
+
+    /// This install's containers, as the engine lists them.
+    pub fn all_containers(&self) -> Vec<Value> {
+        let mut listed = Value::Null;
+        // Podman fails a listing during which a container is removed.
+        eventually("the engine lists containers", || {
+            listed = self.engine.api().send("GET", &format!("/containers/json?all=1&{}", self.filter()), None).1;
+            listed.is_array()
+        });
+        items(&listed).into_iter().filter(|container| container["Labels"]["berth.conversation"].is_string()).collect()
+    }
+
+    /// The id of each of a conversation's containers that is in `state`, or in any if that is empty.
+    pub fn containers(&self, conversation: &str, state: &str) -> Vec<String> {
+        let is_meant = |it: &&Value| it["Labels"]["berth.conversation"] == conversation && (state.is_empty() || it["State"] == state);
+        self.all_containers().iter().filter(is_meant).map(|container| text(&container["Id"])).collect()
+    }
+
+    /// The id of the conversation's one running container.
+    #[track_caller]
+    pub fn container(&self, conversation: &str) -> String {
+        eventually("it has one running container", || self.containers(conversation, "running").len() == 1);
+        self.containers(conversation, "running").remove(0)
+    }
+
+    pub fn volumes(&self) -> Vec<String> {
+        let listed = self.engine.api().get(&format!("/volumes?{}", self.filter()));
+        listed["Volumes"].as_array().into_iter().flatten().map(|volume| text(&volume["Name"])).collect()
+    }
+
+    /// Ticks of processor time that the daemon has used.
+    pub fn cpu_ticks(&self) -> u64 {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
+        stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum()
+    }
+}
+
+impl Drop for Berth<'_> {
+    fn drop(&mut self) {
+        self.crash();
+        if thread::panicking() {
+            let log = self.log();
+            eprintln!("The daemon's last words:\n{}", log.lines().rev().take(25).collect::<Vec<_>>().into_iter().rev().collect::<Vec<_>>().join("\n"));
+        }
+        let listed = self.engine.api().send("GET", &format!("/containers/json?all=1&{}", self.filter()), None).1;
+        for container in listed.as_array().into_iter().flatten() {
+            self.engine.api().send("DELETE", &format!("/containers/{}?force=1", text(&container["Id"])), None);
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What the tests share: private engines, daemons, and ways to wait.
+
+mod berth;
+mod engine;
+mod http;
+mod job;
+pub mod relay;
+
+use std::time::{Duration, Instant};
+pub use std::{fs, path::Path, thread};
+
+pub use serde_json::{Value, json};
+
+pub use self::{
+    berth::{Berth, Outcome, Run},
+    engine::{BUSYBOX, Engine, Kind},
+    http::Api,
+    job::Job,
+};
+
+/// Makes a test on Docker and one on rootless Podman of each function, which takes the engine.
+macro_rules! on_both_engines {
+    ($($test:ident),+ $(,)?) => {
+        mod docker {
+            $(#[test] fn $test() { super::$test($crate::support::Engine::shared($crate::support::Kind::Docker)) })+
+        }
+        mod podman {
+            $(#[test] fn $test() { super::$test($crate::support::Engine::shared($crate::support::Kind::Podman)) })+
+        }
+    };
+}
+
+macro_rules! assert_contains {
+    ($text:expr, $($part:expr),+) => {{
+        let text = $text.to_string();
+        $(assert!(text.contains(&*$part), "{:?} is not in:\n{text}", $part);)+
+    }};
+}
+
+/// Waits for something that is bound to happen. The deadline is generous, since it only ends a failure.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    while !holds() {
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+pub fn sleep(seconds: f64) {
+    thread::sleep(Duration::from_secs_f64(seconds));
+}
+
+pub fn record(kind: &str, name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "berth/v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
+/// `base` with the fields of `more`.
+pub fn merged(mut base: Value, more: Value) -> Value {
+    json_patch::merge(&mut base, &more);
+    base
+}
+
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not text")).to_owned()
+}
+
+pub fn items(value: &Value) -> Vec<Value> {
+    value.as_array().unwrap_or_else(|| panic!("{value} is not a list")).clone()
+}
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// Bytes that are the same each time, and that no text handling would let through unharmed.
+pub fn noise(size: usize) -> Vec<u8> {
+    let mut bytes = vec![0; size];
+    fastrand::Rng::with_seed(7).fill(&mut bytes);
+    bytes
+}

@@ -15,6 +15,8 @@
 mod action;
 mod controller;
 mod executor;
+#[cfg(test)]
+mod fixture;
 mod lease;
 mod observe;
 mod planner;

@@ -77,3 +77,39 @@ fn stop_all(world: &mut World, now: Timestamp, effects: &mut Effects, after_drai
     }
     any
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixture::*;
+
+    fn effects(world: &World, runtime: serde_json::Value, conversations: &[&str]) -> Effects {
+        let records = conversations.iter().map(|name| conversation(name));
+        preview(world, &records.chain([record(Kind::Runtime, "default", runtime)]).collect(), at(NOW))
+    }
+
+    #[test]
+    fn the_same_records_do_nothing() {
+        assert_eq!(effects(&healthy(), json!({}), &["a", "b"]), Effects::default());
+    }
+
+    #[test]
+    fn a_new_limit_recreates_now_after_draining_and_at_next_use() {
+        let mut world = healthy();
+        world.grant("a", Hold::Run);
+        world.add("c", ContainerState::Stopped, NOW);
+        let recreated = Tally { containers: 2, after_draining: 1 };
+        assert_eq!(
+            effects(&world, json!({"defaults": {"limits": {"pids": 100}}}), &["a", "b", "c"]),
+            Effects { recreated, recreated_later: 1, ..Effects::default() }
+        );
+    }
+
+    #[test]
+    fn a_deleted_conversation_is_removed() {
+        let removed = Tally { containers: 1, after_draining: 0 };
+        assert_eq!(effects(&healthy(), json!({}), &["a"]), Effects { removed, ..Effects::default() });
+    }
+}

@@ -68,7 +68,7 @@ impl<'a> Planner<'a> {
             free: world.policy.max_running as isize - world.slots_in_use() as isize,
             freeing: world.containers().filter(|(.., it)| it.state == ContainerState::Stopping).count()
                 as isize,
-            permits: world.policy.max_concurrent_runs.map(|most| most.saturating_sub(world.runs())),
+            permits: permits(world),
             pinned: world.leases.values().filter_map(Lease::pins).collect(),
             warm: always
                 .map(|name| (name, None))
@@ -142,4 +142,18 @@ impl<'a> Planner<'a> {
         }
         self.world.is_listed()
     }
+}
+
+/// The run permits that are left. There are none while a supervisor may still report runs, as after a restart.
+fn permits(world: &World) -> Option<usize> {
+    let most = world.policy.max_concurrent_runs?;
+    let is_unheard = |container: &Container| {
+        matches!(container.state, ContainerState::Silent(_) | ContainerState::Paused)
+            && !world.supervisors.contains_key(&container.name)
+    };
+    Some(if world.containers().any(|(.., it)| is_unheard(it)) {
+        0
+    } else {
+        most.saturating_sub(world.runs())
+    })
 }

@@ -27,7 +27,8 @@ pub fn conversation(name: &str) -> Record {
     record(Kind::Conversation, name, json!({"platform": "slack"}))
 }
 
-/// The cap is 2 and is full: `a` has been idle for 20 s and `b` for 10 s, of 600. `c` and `d` have no container.
+/// The cap is 2 and is full: `a` has been idle for 20 s and `b` for 10 s, of 600.
+/// `c` and `d` have no container.
 pub fn healthy() -> World {
     let mut world = World { engine: Probe::answered(at(NOW), Ok(())), ..World::default() };
     world.policy.max_running = 2;

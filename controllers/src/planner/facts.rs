@@ -22,10 +22,10 @@ impl<'a> Planner<'a> {
         settings: &Settings,
         since: Timestamp,
     ) -> Facts<'a> {
-        fn read<T>(probe: Option<&Probe<T>>, since: Timestamp) -> Result<(&T, Timestamp), Facts<'_>> {
+        fn read<T>(probe: Option<&Probe<T>>, since: Timestamp) -> Result<(&T, &Seen<T>), Facts<'_>> {
             match probe.and_then(Probe::valid) {
-                Some(Seen { result: Ok(value), answered, .. }) if *answered + FRESH >= since => {
-                    Ok((value, *answered))
+                Some(seen @ Seen { result: Ok(value), answered, .. }) if *answered + FRESH >= since => {
+                    Ok((value, seen))
                 }
                 Some(Seen { result: Err(refusal), asked, .. }) if *asked >= since => {
                     Err(Facts::Refused(refusal))
@@ -35,8 +35,10 @@ impl<'a> Planner<'a> {
         }
         let known = read(self.world.images.get(&settings.image), since).and_then(|(image, resolved)| {
             let (blueprints, designed) = read(Some(&conversation.blueprints), since)?;
+            // Blueprints do not age during a resolve, or two slow answers would outdate each other for ever.
+            let designed = designed.answered + resolved.answered.since(resolved.asked);
             match blueprints.iter().all(|blueprint| blueprint.fingerprint.image == *image) {
-                true => Ok(Facts::Known(blueprints, resolved.min(designed))),
+                true => Ok(Facts::Known(blueprints, resolved.answered.min(designed))),
                 false => Err(Facts::Unknown),
             }
         });

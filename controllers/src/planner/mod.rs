@@ -144,7 +144,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// The run permits that are left. There are none while a supervisor may still report runs, as after a restart.
+/// The run permits that are left: none while a supervisor may still report runs, as after a restart.
 fn permits(world: &World) -> Option<usize> {
     let most = world.policy.max_concurrent_runs?;
     let is_unheard = |container: &Container| {

@@ -106,8 +106,14 @@ table! {
     an_idle_timeout_can_be_lifted: |w| w.settings("a").idle_timeout = None => "wake in 590";
     the_least_recently_used_is_evicted: |w| { w.first("b").last_used = at(NOW - 30); w.ask("c") }
         => "evict b-v1 for c, place 0, wake in 580";
-    leftovers_are_evicted_last: |w| { w.leave("a", 1); w.ask("c") } => "evict b-v1 for c, place 0, wake in 580";
-    a_busy_container_is_not_evicted: |w| { w.grant("a", Hold::Run); w.ask("c") } => "evict b-v1 for c, place 1";
+    leftovers_are_evicted_last: |w| {
+        w.leave("a", 1);
+        w.ask("c")
+    } => "evict b-v1 for c, place 0, wake in 580";
+    a_busy_container_is_not_evicted: |w| {
+        w.grant("a", Hold::Run);
+        w.ask("c")
+    } => "evict b-v1 for c, place 1";
     a_stopping_container_holds_its_slot_and_spares_the_rest: |w| { w.set_state("a", Stopping); w.ask("c") }
         => "place 0, wake in 590";
     a_lowered_cap_evicts: |w| w.policy.max_running = 1 => "stop a-v1 (OverCap), wake in 590";
@@ -125,18 +131,27 @@ table! {
         => "3 waits, 2 waits, wake in 241";
     background_work_does_not_starve: |w| { fill(w); w.ask("d"); queue_background(w, "c", 61) }
         => "3 waits, 2 waits, wake in 239";
-    placed_work_is_not_overtaken: |w| { fill(w); w.ask("c").arrived = at(NOW - 1); w.ask("d").stage = Stage::Placed }
-        => "3 waits, 2 waits, wake in 299";
-    a_warm_turn_skips_the_queue: |w| { fill(w); w.ask("c"); w.ask("a") } => "admit 3 to a-v1, 2 waits, wake in 300";
+    placed_work_is_not_overtaken: |w| {
+        fill(w);
+        w.ask("c").arrived = at(NOW - 1);
+        w.ask("d").stage = Stage::Placed
+    } => "3 waits, 2 waits, wake in 299";
+    a_warm_turn_skips_the_queue: |w| {
+        fill(w);
+        w.ask("c");
+        w.ask("a")
+    } => "admit 3 to a-v1, 2 waits, wake in 300";
     waiting_ends_in_a_refusal: |w| { fill(w); w.ask("c").arrived = at(NOW - 300) } => "refuse 2 (NoCapacity)";
     the_last_permit_goes_to_one_run: |w| { w.policy.max_concurrent_runs = Some(1); w.ask("a"); w.ask("b") }
         => "admit 0 to a-v1, 1 waits, wake in 300";
     a_run_with_no_permit_takes_no_slot:
         |w| { w.policy.max_concurrent_runs = Some(1); w.grant("a", Hold::Run); w.ask("c") }
         => "1 waits, wake in 300";
-    a_pin_needs_no_permit:
-        |w| { w.policy.max_concurrent_runs = Some(1); w.grant("a", Hold::Run); w.ask("b").request.hold = Hold::Pin }
-        => "admit 1 to b-v1";
+    a_pin_needs_no_permit: |w| {
+        w.policy.max_concurrent_runs = Some(1);
+        w.grant("a", Hold::Run);
+        w.ask("b").request.hold = Hold::Pin
+    } => "admit 1 to b-v1";
     permits_wait_for_runs_that_may_be_unreported:
         |w| { w.policy.max_concurrent_runs = Some(1); w.set_state("a", Silent(at(NOW + 5))); w.ask("b") }
         => "0 waits, wake in 5";
@@ -164,9 +179,11 @@ table! {
 // Draining and replacing.
 table! {
     an_idle_outdated_container_stops: |w| w.design("a", "v2") => "stop a-v1 (limits), wake in 580";
-    its_successor_starts:
-        |w| { w.design("a", "v2"); w.set_state("a", Stopped); w.get("a").successor = Some((Role::Standard, at(0))) }
-        => "start a-v2 (Replacement), wake in 590";
+    its_successor_starts: |w| {
+        w.design("a", "v2");
+        w.set_state("a", Stopped);
+        w.get("a").successor = Some((Role::Standard, at(0)))
+    } => "start a-v2 (Replacement), wake in 590";
     a_successor_yields_to_work:
         |w| { w.set_state("a", Stopped); w.get("a").successor = Some((Role::Standard, at(0))); w.ask("c") }
         => "start c-v1, place 0, drop successor of a, wake in 590";
@@ -181,9 +198,13 @@ table! {
     warm_leases_do_not_deadlock_a_full_cap:
         |w| { w.grant("a", Hold::Warm); w.grant("b", Hold::Warm); w.build("v2"); w.ask("a"); w.ask("b") }
         => "stop a-v1 (image, limits), stop b-v1 (image, limits)";
-    a_warm_lease_gets_its_slot_back_ahead_of_the_queue:
-        |w| { w.grant("a", Hold::Warm); w.grant("b", Hold::Warm); w.design("a", "v2"); w.set_state("a", Stopped); w.ask("c") }
-        => "start a-v2 (KeptWarm), 2 waits, wake in 300";
+    a_warm_lease_gets_its_slot_back_ahead_of_the_queue: |w| {
+        w.grant("a", Hold::Warm);
+        w.grant("b", Hold::Warm);
+        w.design("a", "v2");
+        w.set_state("a", Stopped);
+        w.ask("c")
+    } => "start a-v2 (KeptWarm), 2 waits, wake in 300";
 }
 
 // Healing.
@@ -206,16 +227,22 @@ table! {
 
 // Roles.
 table! {
-    an_admin_gets_the_admin_container: |w| { grant_host_home(w, "c"); ask_as(w, "c", "slack:BOSS", Principal::Operator) }
-        => "start c-admin-v1, place 0, wake in 580";
-    a_member_gets_the_reader_container: |w| { grant_host_home(w, "c"); ask_as(w, "c", "slack:ANN", Principal::Operator) }
-        => "start c-reader-v1, place 0, wake in 580";
+    an_admin_gets_the_admin_container: |w| {
+        grant_host_home(w, "c");
+        ask_as(w, "c", "slack:BOSS", Principal::Operator)
+    } => "start c-admin-v1, place 0, wake in 580";
+    a_member_gets_the_reader_container: |w| {
+        grant_host_home(w, "c");
+        ask_as(w, "c", "slack:ANN", Principal::Operator)
+    } => "start c-reader-v1, place 0, wake in 580";
     a_connector_cannot_name_an_admin_untrusted:
         |w| { grant_host_home(w, "c"); ask_as(w, "c", "slack:BOSS", Principal::Connector(name("bot"))) }
         => "start c-reader-v1, place 0, wake in 580";
-    an_admin_waits_for_the_standard_container_to_drain:
-        |w| { w.grant("a", Hold::Run); grant_host_home(w, "a"); ask_as(w, "a", "slack:BOSS", Principal::Operator) }
-        => "1 waits, wake in 300";
+    an_admin_waits_for_the_standard_container_to_drain: |w| {
+        w.grant("a", Hold::Run);
+        grant_host_home(w, "a");
+        ask_as(w, "a", "slack:BOSS", Principal::Operator)
+    } => "1 waits, wake in 300";
     a_revoked_host_home_is_unmounted_even_with_no_image: |w| {
         grant_host_home(w, "c");
         w.add("c", Up, NOW);
@@ -226,19 +253,25 @@ table! {
 
 // Refusals, which remove nothing.
 table! {
-    a_missing_image_refuses_and_spares_the_outdated:
-        |w| { w.design("a", "v2"); w.images.insert(ImageRef::built_in(), refused(Reason::ImageMissing, NOW)); w.ask("a") }
-        => "refuse 0 (ImageMissing), wake in 580";
+    a_missing_image_refuses_and_spares_the_outdated: |w| {
+        w.design("a", "v2");
+        w.images.insert(ImageRef::built_in(), refused(Reason::ImageMissing, NOW));
+        w.ask("a")
+    } => "refuse 0 (ImageMissing), wake in 580";
     an_older_refusal_is_checked_again:
         |w| { w.images.insert(ImageRef::built_in(), refused(Reason::ImageMissing, NOW - 1)); w.ask("a") }
         => "resolve, wake in 590";
-    an_unsafe_mount_evicts_nobody: |w| { w.get("c").blueprints = refused(Reason::UnsafeMount, NOW); w.ask("c") }
-        => "refuse 0 (UnsafeMount), wake in 580";
+    an_unsafe_mount_evicts_nobody: |w| {
+        w.get("c").blueprints = refused(Reason::UnsafeMount, NOW);
+        w.ask("c")
+    } => "refuse 0 (UnsafeMount), wake in 580";
     a_failed_start_refuses_until_its_retry: |w| { w.get("c").trouble = trouble(true); w.ask("c") }
         => "refuse 0 (StartFailed), wake in 2";
     a_failed_listing_refuses_and_deletes_nothing:
         |w| { w.engine = refused(Reason::EngineUnavailable, NOW); w.get("a").settings = None; w.ask("b") }
         => "refuse 0 (EngineUnavailable)";
-    an_engine_that_was_down_is_tried_again: |w| { w.engine = refused(Reason::EngineUnavailable, NOW - 1); w.ask("b") }
-        => "list";
+    an_engine_that_was_down_is_tried_again: |w| {
+        w.engine = refused(Reason::EngineUnavailable, NOW - 1);
+        w.ask("b")
+    } => "list";
 }

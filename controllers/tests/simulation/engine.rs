@@ -21,7 +21,8 @@ impl Machine {
         verb: &'static str,
         effect: impl FnOnce(&mut Host) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        sleep(self.latency(3000)).await;
+        let lag = self.host().faults.lag;
+        sleep(lag + self.latency(3000)).await;
         let (result, is_last) = {
             let mut host = self.host();
             host.calls.push(verb);

@@ -44,6 +44,8 @@ pub struct Host {
 pub struct Faults {
     /// The share of calls that are slow, of calls that fail, and of events that are dropped.
     pub rate: f64,
+    /// Added to every call.
+    pub lag: Duration,
     pub outage_until: Option<Instant>,
     pub crash_after_call: Option<usize>,
 }

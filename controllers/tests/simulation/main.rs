@@ -12,7 +12,10 @@ mod history;
 mod host;
 mod specs;
 
-use std::panic::catch_unwind;
+use std::{panic::catch_unwind, time::Duration};
+
+use berth_controllers::{FRESH, Hold, Request};
+use serde_json::json;
 
 const DEFAULT_SEEDS: u64 = 600;
 const MOST_FAILURES: usize = 10;
@@ -32,4 +35,18 @@ fn every_history_keeps_the_rules_and_converges() {
     let fails = |seed: &u64| catch_unwind(|| simulate(history::play(*seed))).is_err();
     let failed: Vec<u64> = seeds.filter(fails).take(MOST_FAILURES).collect();
     assert!(failed.is_empty(), "seeds {failed:?} failed; replay one with BERTH_SEED");
+}
+
+#[test]
+fn work_is_served_when_every_call_takes_longer_than_facts_stay_fresh() {
+    simulate(async {
+        let machine = host::Machine::new(0);
+        machine.host().faults.lag = 2 * FRESH;
+        machine.host().write("a", json!({}));
+        machine.boot();
+        machine.request(Request::new("turn", &specs::name("a"), Hold::Run), Duration::from_secs(60));
+        tokio::time::sleep(Duration::from_secs(30)).await;
+        machine.host().verdict();
+        assert!(machine.host().work.contains_key("turn"));
+    });
 }

@@ -32,7 +32,8 @@ impl Specs {
             _ => json!({"platform": "slack", "image": IMAGES[0], "idleTimeout": "5s"}),
         });
         spec.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-        let record = json!({"apiVersion": API_VERSION, "kind": key.kind, "metadata": {"name": key.name}, "spec": spec});
+        let metadata = json!({"name": key.name});
+        let record = json!({"apiVersion": API_VERSION, "kind": key.kind, "metadata": metadata, "spec": spec});
         self.catalog.insert(Arc::new(Record::from_value(record, None).unwrap()));
     }
 

@@ -1,8 +1,11 @@
 //! The checks that look across records.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use crate::*;
+
+/// With more Profiles than this, none is suggested: each unknown name would be compared with them all.
+const MAX_SUGGESTED: usize = 200;
 
 impl Catalog {
     /// Checks a catalog that was valid until the records at `changed` were written or removed.
@@ -24,15 +27,19 @@ struct Checker<'a> {
     catalog: &'a Catalog,
     policy: Policy,
     unread: HashSet<Key>,
+    knows_runtime: bool,
+    /// The first Image record for each reference.
+    builders: BTreeMap<ImageRef, &'a Name>,
 }
 
 impl<'a> Checker<'a> {
     fn new(catalog: &'a Catalog, unread: HashSet<Key>) -> Self {
-        Self { catalog, policy: catalog.policy(), unread }
-    }
-
-    fn knows_runtime(&self) -> bool {
-        !self.unread.iter().any(|key| key.kind == Kind::Runtime)
+        let knows_runtime = !unread.iter().any(|key| key.kind == Kind::Runtime);
+        let mut builders = BTreeMap::new();
+        for (name, spec) in catalog.images() {
+            builders.entry(spec.reference.canonical()).or_insert(name);
+        }
+        Self { catalog, policy: catalog.policy(), unread, knows_runtime, builders }
     }
 
     fn check(&self, records: impl Iterator<Item = &'a Record>) -> Vec<Clash> {
@@ -58,9 +65,8 @@ impl<'a> Checker<'a> {
             }
             Spec::Image(spec) => {
                 let reference = spec.reference.canonical();
-                let first = self.catalog.images().find(|(_, other)| other.reference.canonical() == reference);
-                let other = first.filter(|(other, _)| *other != name);
-                let why = |(other, _)| format!("image/{other} already says how `{reference}` is built");
+                let other = self.builders.get(&reference).filter(|other| **other != name);
+                let why = |other| format!("image/{other} already says how `{reference}` is built");
                 other.map(|other| Fault::at("spec.reference", why(other))).into_iter().collect()
             }
             Spec::Conversation(spec) => {
@@ -86,7 +92,7 @@ impl<'a> Checker<'a> {
         let why = || {
             format!("`{path}` is not under any of the Runtime's `sharedFolders`; add it, or a parent, there")
         };
-        (!shared && self.knows_runtime()).then(|| Fault::at(field, why()))
+        (!shared && self.knows_runtime).then(|| Fault::at(field, why()))
     }
 
     fn layered_targets(&self, name: &Name) -> Option<Fault> {
@@ -107,8 +113,10 @@ impl<'a> Checker<'a> {
         if self.catalog.profile(name).is_some() || self.unread.contains(&Key::new(Kind::Profile, name)) {
             return None;
         }
-        let known: Vec<&str> =
-            self.catalog.of_kind(Kind::Profile).map(|record| &*record.metadata.name).collect();
+        let known: Vec<&str> = match self.catalog.count(Kind::Profile) {
+            ..=MAX_SUGGESTED => self.catalog.of_kind(Kind::Profile).map(|it| &*it.metadata.name).collect(),
+            _ => Vec::new(),
+        };
         Some(Fault::at(field, unknown("profile", name, &known)))
     }
 
@@ -120,7 +128,7 @@ impl<'a> Checker<'a> {
 
     fn over_the_cap(&self) -> Option<Clash> {
         let (wanted, cap) = (self.catalog.always_running().len(), self.policy.max_running);
-        let name = self.catalog.always_running().nth(cap).filter(|_| self.knows_runtime())?;
+        let name = self.catalog.always_running().nth(cap).filter(|_| self.knows_runtime)?;
         let why = format!("{wanted} conversations are `Running`, but the Runtime's `maxRunning` is {cap}");
         Some(Clash { key: Key::new(Kind::Conversation, name), fault: Fault::at("spec.state", why) })
     }

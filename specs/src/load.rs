@@ -5,7 +5,7 @@ use std::{
     fs::File,
     io::{self, Read},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use serde_json::Value;
@@ -27,18 +27,36 @@ struct Document {
     file: Arc<str>,
     lines_before: usize,
     text: String,
+    /// These two are made for the first fault, so that valid records stay small and many faults stay cheap.
+    line_starts: OnceLock<Vec<usize>>,
+    records: OnceLock<Vec<Node>>,
 }
 
 impl Document {
+    fn new(file: &Arc<str>, lines_before: usize, text: &str) -> Self {
+        let (line_starts, records) = Default::default();
+        Self { file: file.clone(), lines_before, text: text.to_owned(), line_starts, records }
+    }
+
+    fn parse(&self) -> Result<Vec<Node>, yaml::Error> {
+        Ok(yaml::parse(&self.text)?.into_iter().flat_map(Node::into_records).collect())
+    }
+
+    /// The characters of one line, counted from 1.
+    fn line(&self, number: usize) -> impl Iterator<Item = char> {
+        let after_breaks = self.text.match_indices('\n').map(|(offset, _)| offset + 1);
+        let starts = self.line_starts.get_or_init(|| [0].into_iter().chain(after_breaks).collect());
+        let rest = starts.get(number.saturating_sub(1)).map_or("", |&start| &self.text[start..]);
+        rest.chars().take_while(|c| !matches!(c, '\r' | '\n'))
+    }
+
     fn problem(&self, place: Place, message: String) -> Problem {
-        let shorten = |text: &str, most: usize| text.chars().take(most).collect();
-        let source = self.text.lines().nth(place.line.saturating_sub(1)).unwrap_or_default();
         Problem {
             file: self.file.to_string(),
             line: self.lines_before + place.line,
             column: place.column,
-            message: shorten(&message, 1000),
-            source: shorten(source, 200),
+            message: message.chars().take(1000).collect(),
+            source: self.line(place.line).take(200).collect(),
         }
     }
 }
@@ -48,15 +66,16 @@ impl Document {
 pub struct Sourced {
     pub record: Record,
     document: Arc<Document>,
-    place: Place,
+    /// Which of the document's records it is.
+    index: usize,
+    line: usize,
 }
 
 impl Sourced {
-    /// Places `fault` in the file. The tree is parsed again, which keeps valid records small.
+    /// Places `fault` in the file.
     pub fn problem(&self, fault: &Fault) -> Problem {
-        let mut nodes = yaml::parse(&self.document.text).into_iter().flatten().flat_map(Node::into_records);
-        let place =
-            nodes.find(|node| node.place == self.place).map_or(self.place, |node| node.find(&fault.path));
+        let records = self.document.records.get_or_init(|| self.document.parse().unwrap_or_default());
+        let place = records[self.index].find(&fault.path);
         self.document.problem(place, format!("{}: {fault}", self.record.key()))
     }
 }
@@ -135,11 +154,11 @@ impl Loaded {
         }
         let file: Arc<str> = file.into();
         for (lines_before, text) in split_documents(&text) {
-            let document = Arc::new(Document { file: file.clone(), lines_before, text: text.to_owned() });
-            match yaml::parse(text) {
+            let document = Arc::new(Document::new(&file, lines_before, text));
+            match document.parse() {
                 Ok(nodes) => {
-                    for node in nodes.into_iter().flat_map(Node::into_records) {
-                        self.add_node(&document, &node, folder);
+                    for (index, node) in nodes.iter().enumerate() {
+                        self.add_node(&document, index, node, folder);
                     }
                 }
                 Err((place, message)) => self.problems.push(document.problem(place, message)),
@@ -147,10 +166,11 @@ impl Loaded {
         }
     }
 
-    fn add_node(&mut self, document: &Arc<Document>, node: &Node, folder: Option<&Path>) {
+    fn add_node(&mut self, document: &Arc<Document>, index: usize, node: &Node, folder: Option<&Path>) {
         let mut fault = match Record::from_value(node.to_value(), folder) {
             Ok(record) => {
-                return self.records.push(Sourced { record, document: document.clone(), place: node.place });
+                let line = document.lines_before + node.place.line;
+                return self.records.push(Sourced { record, document: document.clone(), index, line });
             }
             Err(fault) => fault,
         };
@@ -159,16 +179,10 @@ impl Loaded {
         let name = value["metadata"]["name"].as_str().and_then(|name| name.parse().ok());
         self.unread.extend(kind.zip(name).map(|(kind, name)| Key { kind, name }));
 
-        // Drop each faulty field to find the next. A field that is then missing is no news.
         for _ in 0..MAX_FAULTS {
             self.problems.push(document.problem(node.find(&fault.path), fault.to_string()));
-            if fault.path.len() < 2 || remove(&mut value, &fault.path).is_none() {
-                break;
-            }
-            match Record::from_value(value.clone(), folder) {
-                Err(next) if !next.message.starts_with("missing field") => fault = next,
-                _ => break,
-            }
+            let Some(next) = next_fault(&mut value, &fault, folder) else { break };
+            fault = next;
         }
     }
 
@@ -177,13 +191,12 @@ impl Loaded {
         let mut first = HashMap::new();
         self.records.retain(|sourced| match first.entry(sourced.record.key()) {
             Entry::Vacant(entry) => {
-                entry.insert((sourced.document.clone(), sourced.place));
+                entry.insert((sourced.document.file.clone(), sourced.line));
                 true
             }
             Entry::Occupied(entry) => {
-                let (document, place) = entry.get();
-                let why =
-                    format!("already declared at {}:{}", document.file, document.lines_before + place.line);
+                let (file, line) = entry.get();
+                let why = format!("already declared at {file}:{line}");
                 self.problems.push(sourced.problem(&Fault::at("metadata.name", why)));
                 false
             }
@@ -214,10 +227,24 @@ impl Loaded {
     }
 }
 
+/// Drops the faulty field to find the next fault. A field that is then missing is no news.
+fn next_fault(record: &mut Value, fault: &Fault, folder: Option<&Path>) -> Option<Fault> {
+    if fault.path.len() < 2 {
+        return None;
+    }
+    remove(record, &fault.path)?;
+    match Record::from_value(record.clone(), folder).err()? {
+        next if next.message.starts_with("missing field") => next_fault(record, &next, folder),
+        next => Some(next),
+    }
+}
+
 fn remove(value: &mut Value, path: &[String]) -> Option<Value> {
     match (value, path) {
         (Value::Object(fields), [last]) => fields.shift_remove(last),
         (Value::Object(fields), [first, rest @ ..]) => remove(fields.get_mut(first)?, rest),
+        // The whole list goes, or later items would be reported at the wrong position.
+        (list @ Value::Array(_), [_]) => Some(std::mem::replace(list, Value::Array(Vec::new()))),
         (Value::Array(items), [first, rest @ ..]) => {
             remove(items.get_mut(first.parse::<usize>().ok()?)?, rest)
         }

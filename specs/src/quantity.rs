@@ -10,6 +10,8 @@ use crate::scalar::{self, any_case, scalar};
 const MIB: u64 = 1 << 20;
 const UNITS: [(&str, u64); 4] = [("t", 1 << 40), ("g", 1 << 30), ("m", MIB), ("k", 1 << 10)];
 const NUMBER: &str = r"([0-9]+\.?[0-9]*|\.[0-9]+)";
+/// Looks ahead to refuse zero in any unit.
+const NOT_ZERO: &str = "^(?![ 0.]*[A-Za-z ]*$)";
 
 /// Splits `1.5 GB` into 1.5 and `gb`.
 fn number_and_unit(text: &str) -> Result<(f64, String), String> {
@@ -65,13 +67,14 @@ impl fmt::Display for Size {
 }
 
 fn size_pattern() -> String {
-    format!(r"^ *({NUMBER} *([KMGTkmgt][Ii]?[Bb]?|[Bb])|0|[1-9][0-9]{{6,}}) *$")
+    format!(r" *({NUMBER} *([KMGTkmgt][Ii]?[Bb]?|[Bb])|0|[1-9][0-9]{{6,}}) *$")
 }
 
 scalar!(Size, {
     "type": ["string", "integer"],
-    "pattern": size_pattern(),
-    "anyOf": [{ "minimum": Memory::LEAST }, { "const": 0 }],
+    "pattern": format!("^{}", size_pattern()),
+    "minimum": 0,
+    "not": { "type": "integer", "minimum": 1, "exclusiveMaximum": Memory::LEAST },
 });
 
 /// A memory limit.
@@ -102,7 +105,11 @@ impl fmt::Display for Memory {
     }
 }
 
-scalar!(Memory, { "type": ["string", "integer"], "pattern": size_pattern(), "minimum": Memory::LEAST });
+scalar!(Memory, {
+    "type": ["string", "integer"],
+    "pattern": format!("{NOT_ZERO}{}", size_pattern()),
+    "minimum": Memory::LEAST,
+});
 
 /// Processor time, in thousandths of a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -133,7 +140,7 @@ impl fmt::Display for Cpus {
 
 scalar!(Cpus, {
     "type": ["string", "number"],
-    "pattern": format!("^ *{NUMBER} *[Mm]? *$"),
+    "pattern": format!("{NOT_ZERO} *{NUMBER} *[Mm]? *$"),
     "minimum": 0.01,
     "maximum": 4096,
 });
@@ -181,9 +188,10 @@ impl<const LEAST: u32> JsonSchema for Count<LEAST> {
         format!("Count{LEAST}").into()
     }
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let too_few: Vec<String> = (0..LEAST).map(|count| count.to_string()).collect();
         json_schema!({
             "type": ["integer", "string"],
-            "pattern": "^ *0*[1-9][0-9]* *$",
+            "pattern": format!("^(?! *0*({}) *$) *[0-9]+ *$", too_few.join("|")),
             "minimum": LEAST,
             "maximum": Self::MOST,
         })

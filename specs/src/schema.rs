@@ -63,8 +63,10 @@ fn allow_blanks(schema: &mut Value) {
         field.as_object_mut().map(|field| field.shift_remove("minLength"));
         if let Some(pattern) = field["pattern"].as_str() {
             field["pattern"] = json!(format!("^$|{pattern}"));
-        } else if let Some(types) =
-            field["type"].as_array_mut().filter(|types| !types.contains(&json!("string")))
+        } else if let Some(types) = field
+            .get_mut("type")
+            .and_then(Value::as_array_mut)
+            .filter(|types| !types.contains(&json!("string")))
         {
             types.push(json!("string"));
             field["maxLength"] = json!(0);

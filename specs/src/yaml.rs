@@ -1,11 +1,14 @@
 //! A YAML or JSON document as a tree that keeps each node's place and each scalar's spelling.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::RangeInclusive,
+};
 
 use granit_parser::{Event, Marker, Parser, ScalarStyle, StrInput};
 use serde_json::{Number, Value};
 
-use crate::record::holds_variables;
+use crate::{counted, record::holds_variables};
 
 /// How deep maps and lists may nest. A record needs six levels.
 const MAX_DEPTH: usize = 32;
@@ -90,7 +93,7 @@ impl Node {
     pub fn into_records(self) -> Vec<Self> {
         match self.body {
             Body::Plain(text) if is_null(&text) => Vec::new(),
-            Body::Map(entries) if entries.iter().any(Entry::is_items) => {
+            Body::Map(entries) if is_list(&entries) => {
                 let lists = entries.into_iter().filter(Entry::is_items).map(|entry| entry.value.body);
                 lists.flat_map(|list| if let Body::List(items) = list { items } else { Vec::new() }).collect()
             }
@@ -120,6 +123,15 @@ impl Entry {
     }
 }
 
+/// A record with a stray `items` is no list: reading it as one would drop the record without a word.
+fn is_list(entries: &[Entry]) -> bool {
+    entries.iter().any(Entry::is_items) && entries.iter().all(|entry| entry.key != "spec")
+}
+
+fn too_deep(place: Place) -> Error {
+    (place, format!("nested more than {MAX_DEPTH} levels deep"))
+}
+
 fn is_null(text: &str) -> bool {
     matches!(text, "" | "~" | "null" | "Null" | "NULL")
 }
@@ -128,6 +140,7 @@ fn is_null(text: &str) -> bool {
 pub(crate) fn parse(text: &str) -> Result<Vec<Node>, Error> {
     let mut reader = Reader {
         text,
+        rest: text,
         events: Parser::new_from_str(text),
         anchors: HashMap::new(),
         unused_anchors: HashMap::new(),
@@ -149,6 +162,8 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Node>, Error> {
 
 struct Reader<'a> {
     text: &'a str,
+    /// The text that follows the latest event.
+    rest: &'a str,
     events: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Node>,
     /// Anchors on variables. One that nothing refers to was meant as part of the value.
@@ -159,24 +174,34 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn next(&mut self) -> Result<(Event<'a>, Place), Error> {
         match self.events.next_event() {
-            Some(Ok((event, span))) => Ok((event, Place::from(&span.start))),
+            Some(Ok((event, span))) => {
+                self.rest = span.end.byte_offset().and_then(|end| self.text.get(end..)).unwrap_or_default();
+                Ok((event, Place::from(&span.start)))
+            }
             Some(Err(error)) => Err(self.explain(Place::from(error.marker()), error.info())),
             None => Err((Place { line: 1, column: 1 }, "the document ends early".into())),
         }
     }
 
-    /// Names the usual causes of a syntax error.
+    /// Names the usual causes of a syntax error. The parser often notices one a line early or late.
     fn explain(&self, place: Place, info: String) -> Error {
-        let line = self.line(place);
-        let indent = &line[..line.len() - line.trim_start().len()];
-        let conflict = self.text.lines().position(|line| line.starts_with("<<<<<<< "));
-        if let Some(index) = conflict {
-            (Place { line: index + 1, column: 1 }, "the file holds an unresolved merge conflict".into())
-        } else if indent.contains('\t') {
-            (
-                Place { column: 1, ..place },
-                "this line is indented with a tab; YAML indents with spaces".into(),
-            )
+        let find = |lines: RangeInclusive<usize>, matches: fn(&str) -> bool| {
+            let mut numbered = self.text.lines().zip(1..);
+            let (_, line) = numbered.find(|(text, line)| lines.contains(line) && matches(text))?;
+            Some(Place { line, column: 1 })
+        };
+        let has_tab = |line: &str| line.trim_start_matches(' ').starts_with('\t');
+        let has_hard_space =
+            |line: &str| line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}');
+
+        if let Some(place) = find(1..=usize::MAX, |line| line.starts_with("<<<<<<< ")) {
+            (place, "the file holds an unresolved merge conflict".into())
+        } else if let Some(place) = find(place.line..=usize::MAX, has_tab).filter(|_| info.contains("tab")) {
+            (place, "this line is indented with a tab; YAML indents with spaces".into())
+        } else if let Some(place) = find(place.line.saturating_sub(1)..=place.line, has_hard_space) {
+            (place, "this line holds a no-break space; type a plain space instead".into())
+        } else if info.contains("recursion limit") {
+            too_deep(place)
         } else if info.contains("anchor") || info.contains("alias") {
             (place, format!("{info}; quote a value that starts with `*` or `&`"))
         } else {
@@ -184,14 +209,9 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn line(&self, place: Place) -> &str {
-        self.text.lines().nth(place.line.saturating_sub(1)).unwrap_or_default()
-    }
-
     fn node(&mut self, event: Event<'a>, place: Place, depth: usize, variables: bool) -> Result<Node, Error> {
-        let too_deep = || (place, format!("nested more than {MAX_DEPTH} levels deep"));
         if depth > MAX_DEPTH {
-            return Err(too_deep());
+            return Err(too_deep(place));
         }
         if let Some(tag) = event.tag().filter(|tag| !matches!(tag.core_suffix(), Some("str" | "map" | "seq")))
         {
@@ -213,7 +233,7 @@ impl<'a> Reader<'a> {
                 let body = node.body.clone();
                 self.copy(size, place)?;
                 if depth + levels > MAX_DEPTH {
-                    return Err(too_deep());
+                    return Err(too_deep(place));
                 }
                 body
             }
@@ -261,9 +281,13 @@ impl<'a> Reader<'a> {
                 }
             };
             if let Some(first) = lines.insert(key.clone(), place.line) {
-                let distance = place.line - first;
-                return Err((place, format!("`{key}` is given twice, here and {distance} line(s) above")));
+                let other = match place.line - first {
+                    0 => "on this line".into(),
+                    distance => format!("here and {} above", counted(distance, "line")),
+                };
+                return Err((place, format!("`{key}` is given twice, {other}")));
             }
+            let after_key = self.rest;
             let (event, at) = self.next()?;
             if let Some(anchor) = event.anchor_id().filter(|_| variables && event.scalar().is_some()) {
                 self.unused_anchors.insert(anchor, place);
@@ -274,8 +298,10 @@ impl<'a> Reader<'a> {
                 merged = mergeable(value)?;
                 continue;
             }
-            if variables {
-                self.check_variable(&key, place, &value)?;
+            // JSON has no other way to write a blank.
+            let is_json_blank = !plain && matches!(&value.body, Body::Plain(text) if text == "null");
+            if variables && !is_json_blank {
+                check_variable(&key, after_key, &value.body).map_err(|why| (place, why))?;
             }
             entries.push(Entry { key, place, value });
         }
@@ -283,22 +309,35 @@ impl<'a> Reader<'a> {
         entries.extend(merged.into_iter().filter(|entry| taken.insert(entry.key.clone())));
         Ok(entries)
     }
+}
 
-    /// Refuses a variable that YAML would not deliver as it was typed.
-    fn check_variable(&self, name: &str, place: Place, value: &Node) -> Result<(), Error> {
-        let Body::Plain(text) = &value.body else { return Ok(()) };
-        let hash_first =
-            || self.line(place).split_once(": #").is_some_and(|(_, rest)| !rest.starts_with(' '));
-        match text.as_str() {
-            "" | "~" if hash_first() => {
-                Err((place, format!("YAML takes the `#` for a comment; quote the value of `{name}`")))
+/// Refuses a variable that YAML would not deliver as it was typed.
+fn check_variable(name: &str, after_key: &str, value: &Body) -> Result<(), String> {
+    const BLANKS: [char; 2] = [' ', '\t'];
+    let Some(typed) = after_key.trim_start().strip_prefix(':') else {
+        return Err(format!(
+            "`{name}` has no value: write `NAME: VALUE`, and quote a value that holds a comma"
+        ));
+    };
+    let typed = typed.trim_start_matches(BLANKS);
+    let misread = |what: &str, meaning: &str| {
+        Err(format!("YAML takes `{what}` for {meaning}; quote the value of `{name}`"))
+    };
+    match value {
+        Body::Plain(text) if is_null(text) && typed.starts_with(text) => misread(text, "no value"),
+        Body::Plain(text) => {
+            // `# note` is a comment to anyone, but `#fff` or `#general` may well be part of the value.
+            let after = typed.strip_prefix(text).unwrap_or(typed).trim_start_matches(BLANKS);
+            if after.starts_with('#') && !after.starts_with("# ") {
+                misread("#", "a comment")
+            } else {
+                Ok(())
             }
-            "" => Ok(()),
-            text if is_null(text) => {
-                Err((place, format!("YAML takes `{text}` for no value; quote it to set `{name}`")))
-            }
-            _ => Ok(()),
         }
+        Body::Quoted(text) if text.is_empty() && typed.starts_with(['|', '>']) => {
+            misread(&typed[..1], "the start of a block")
+        }
+        _ => Ok(()),
     }
 }
 

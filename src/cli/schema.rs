@@ -1,7 +1,7 @@
 //! `berth schema`, `berth explain` and `berth completions`
 
 use anyhow::{Result, anyhow};
-use berth_specs::{Kind, schema};
+use berth_specs::{Kind, schema, unknown};
 use clap::{Args, CommandFactory};
 
 use super::output;
@@ -10,7 +10,7 @@ use crate::store::Resource;
 fn kind(text: &str) -> Result<Kind, String> {
     match text.parse() {
         Ok(Resource::Records(kind)) => Ok(kind),
-        _ => text.parse(),
+        _ => Err(unknown("kind", text, &Kind::ALL.iter().map(|kind| kind.as_str()).collect::<Vec<_>>())),
     }
 }
 

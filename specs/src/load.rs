@@ -311,10 +311,9 @@ pub fn spec_files(path: &Path) -> Found {
             Ok(_) => {}
             Err(error) => {
                 let at = error.path().unwrap_or(path);
-                // Editors leave dangling links as lock files.
-                if at == path
-                    || !(is_hidden(at) || (at.extension().is_some() && !at.is_dir() && !is_spec_file(at)))
-                {
+                let may_hold_specs = is_spec_file(at) || at.is_dir() || at.extension().is_none();
+                // Editors leave hidden, dangling links as lock files.
+                if at == path || (may_hold_specs && !is_hidden(at)) {
                     let why = error.io_error().map_or_else(|| error.to_string(), ToString::to_string);
                     found.problems.push(Problem::in_file(&at.to_string_lossy(), why));
                 }

@@ -229,7 +229,7 @@ impl<T: FromStr<Err = String>, W: Lifted> FromStr for Limit<T, W> {
         }
         let means_none = text.starts_with(|c: char| !c.is_ascii_digit()) || text == "0";
         text.parse().map(|amount| Some(amount).into()).map_err(|error| match means_none {
-            true => format!("{error}; for no limit, write `{}`", W::WORD),
+            true => format!("{error} (for no limit, write `{}`)", W::WORD),
             false => error,
         })
     }

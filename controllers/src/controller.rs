@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::{reconciler::Reconciler, *};
 
 pub(crate) type Condition = Box<dyn Fn(&World) -> bool + Send>;
+pub(crate) type StopReply = oneshot::Sender<Result<(), StopError>>;
 
 pub(crate) enum Message {
     Changed(Vec<Key>),
@@ -19,7 +20,7 @@ pub(crate) enum Message {
     Supervisor(ContainerName, Option<Leftovers>),
     ContainersChanged,
     ImagesChanged,
-    Stop(Name, bool, oneshot::Sender<Result<(), StopError>>),
+    Stop(Name, bool, StopReply),
     /// Answers once the condition holds.
     When(Condition, oneshot::Sender<()>),
     Preview(Catalog, oneshot::Sender<Effects>),

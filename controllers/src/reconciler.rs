@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use crate::{
-    controller::{Condition, Message},
+    controller::{Condition, Message, StopReply},
     executor::Outcome,
     preview::preview,
     *,
@@ -46,7 +46,7 @@ pub(crate) struct Reconciler<E, S> {
     list_at: Option<Timestamp>,
     publish_at: Option<Timestamp>,
     waiting: Vec<LeaseId>,
-    stoppers: Vec<(Name, Timestamp, oneshot::Sender<Result<(), StopError>>)>,
+    stoppers: Vec<(Name, Timestamp, StopReply)>,
     watchers: Vec<(Condition, oneshot::Sender<()>)>,
     readers: Vec<oneshot::Sender<()>>,
 }

@@ -81,7 +81,16 @@ pub(crate) struct Layer<'a> {
 }
 
 /// Variables by name. A blank value inherits; `""` is the empty text.
-pub type Variables = BTreeMap<EnvName, Option<Text>>;
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(from = "BTreeMap<EnvName, Option<Text>>")]
+#[schemars(inline)]
+pub struct Variables(pub BTreeMap<EnvName, Text>);
+
+impl From<BTreeMap<EnvName, Option<Text>>> for Variables {
+    fn from(given: BTreeMap<EnvName, Option<Text>>) -> Self {
+        Self(given.into_iter().filter_map(|(name, value)| Some((name, value?))).collect())
+    }
+}
 
 keywords!(
     /// Which container engine Berth uses.
@@ -118,10 +127,10 @@ spec! {
         #[schemars(extend("default" = false))]
         admin_host_home: Flag,
         /// The organization's admins, as `PLATFORM:USER`.
-        #[schemars(example = ["slack:U024BE7LH"])]
+        #[schemars(example = serde_json::json!(["slack:U024BE7LH"]))]
         admins: Vec<Sender>,
         /// Host folders under which `mounts` and `workspace` may point.
-        #[schemars(example = ["/srv/shared"])]
+        #[schemars(example = serde_json::json!(["/srv/shared"]))]
         shared_folders: Vec<HostPath>,
         /// What every conversation starts from. The fields are those of a Profile.
         defaults: ProfileSpec,
@@ -222,10 +231,10 @@ spec! {
         #[schemars(extend("default" = "Proxy"))]
         mode: NetworkMode,
         /// The only hosts that the proxy reaches. Left out, every public host; empty, none.
-        #[schemars(example = ["*.example.com", "example.com"])]
+        #[schemars(example = serde_json::json!(["*.example.com", "example.com"]))]
         allow: Vec<HostPattern>,
         /// Each exact private `ADDRESS:PORT` that the proxy may reach.
-        #[schemars(example = ["127.0.0.1:5432"])]
+        #[schemars(example = serde_json::json!(["127.0.0.1:5432"]))]
         allow_private: Vec<Endpoint>,
     }
 }
@@ -271,12 +280,12 @@ spec! {
     ConnectorSpec
     required {
         /// The platforms whose conversations it sees, declares and runs work in.
-        #[schemars(example = ["slack"])]
+        #[schemars(example = serde_json::json!(["slack"]))]
         platforms: Vec<Name>,
     }
     optional {
         /// The Profiles that it may name. The first is its default.
-        #[schemars(example = ["builder"])]
+        #[schemars(example = serde_json::json!(["builder"]))]
         profiles: Vec<Name>,
         /// Whether a sender that it names can count as an admin.
         #[schemars(extend("default" = false))]

@@ -156,6 +156,7 @@ impl Record {
             spec @ Value::Null => *spec = json!({}),
             spec => blank_empty_text(spec),
         }
+        refuse_lists_for_maps(&value, &mut Vec::new())?;
         let mut record = match kind {
             Kind::Runtime => read(&value, Spec::Runtime),
             Kind::Profile => read(&value, Spec::Profile),
@@ -243,6 +244,29 @@ fn blank_empty_text(value: &mut Value) {
             .for_each(|(_, value)| blank_empty_text(value)),
         _ => {}
     }
+}
+
+/// Serde would read a list into a map of fields by position, which nobody means.
+fn refuse_lists_for_maps(value: &Value, path: &mut Vec<String>) -> Result<(), Fault> {
+    let inner: Vec<(String, &Value)> = match (value, path.last().map(String::as_str)) {
+        (Value::Array(mounts), Some("mounts")) => {
+            mounts.iter().enumerate().map(|(index, it)| (index.to_string(), it)).collect()
+        }
+        (Value::Array(_), _) => {
+            return Err(Fault::new(path.iter(), "expected a map of fields, found a list"));
+        }
+        (Value::Object(fields), _) => {
+            let maps = ["metadata", "spec", "defaults", "limits", "network", "build", "mounts"];
+            maps.iter().filter_map(|name| Some((name.to_string(), fields.get(*name)?))).collect()
+        }
+        _ => Vec::new(),
+    };
+    for (step, value) in inner {
+        path.push(step);
+        refuse_lists_for_maps(value, path)?;
+        path.pop();
+    }
+    Ok(())
 }
 
 pub(crate) fn holds_variables(field: &str) -> bool {

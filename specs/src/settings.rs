@@ -201,8 +201,7 @@ impl Settings {
             self.mounts.retain(|earlier| earlier.target != mount.target);
             self.mounts.push(Mount { read_only: Some(Flag(mount.is_read_only())), ..mount.clone() });
         }
-        let given = layer.env.into_iter().flatten();
-        self.env.extend(given.filter_map(|(name, value)| Some((name.clone(), value.clone()?))));
+        self.env.extend(layer.env.into_iter().flat_map(|env| env.0.clone()));
         if let Some(network) = layer.network {
             set(&mut self.network.mode, network.mode);
             set(&mut self.network.allow, network.allow.clone().map(Some));

@@ -149,7 +149,10 @@ async fn bind_tls(api: &Api, Listen { address, identity }: Listen) -> Result<(Tc
         .and_then(Iterator::collect)
         .with_context(|| format!("cannot read {}", chain.display()))?;
     let key = PrivateKeyDer::from_pem_file(&key).with_context(|| format!("cannot read {}", key.display()))?;
-    #[expect(deprecated, reason = "the other provider is a large C library, which every container would load")]
+    #[expect(
+        deprecated,
+        reason = "the other provider is a large C library, which every container would load"
+    )]
     let config = ServerConfig::builder_with_provider(ring::default_provider().into())
         .with_safe_default_protocol_versions()?;
     let config = config

@@ -116,7 +116,9 @@ impl Local {
         let remember = |summary: Summary| {
             summary.listed().inspect(|listed| drop(ids.insert(listed.name.clone(), summary.id)))
         };
-        Ok(summaries.into_iter().filter_map(remember).collect())
+        let listed = summaries.into_iter().filter_map(remember).collect();
+        self.links.close_unlisted(|container| ids.contains_key(container));
+        Ok(listed)
     }
 
     /// Removes the helper containers that a crash left behind.
@@ -272,9 +274,8 @@ impl Local {
         client: &Client,
         container: &ContainerName,
     ) -> Result<(), Refusal> {
-        if let Some(id) = self.id(container) {
-            remove_by_force(client, &id).await?;
-        }
+        let Some(id) = self.id(container) else { return Ok(()) };
+        remove_by_force(client, &id).await?;
         self.ids.lock().remove(container);
         self.links.close(container).map_err(storage_failed)
     }

@@ -1,6 +1,10 @@
 //! The request that creates a container, and the fingerprint that is taken of it.
 
-use std::{collections::BTreeMap, path::{Path, PathBuf}, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use berth_controllers::*;
 use berth_image::protocol::{self, KernelLimits, Ticket};
@@ -40,13 +44,32 @@ pub struct CreateRequest {
 ///
 /// Podman turns a structured mount into comma-separated text, so a path with a comma has to go in the
 /// other form, in which colons separate.
-fn bind(client: &Client, host: &mut Value, source: &Path, target: &Path, read_only: bool) -> Result<(), Refusal> {
+fn bind(
+    client: &Client,
+    host: &mut Value,
+    source: &Path,
+    target: &Path,
+    read_only: bool,
+) -> Result<(), Refusal> {
     let holds = |marks: &[char]| [source, target].iter().any(|path| path.to_string_lossy().contains(marks));
     let (list, mount) = match (client.is_podman() && holds(&[',', '"']), holds(&[':'])) {
-        (false, _) => ("Mounts", json!({"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only})),
-        (true, false) => ("Binds", json!(format!("{}:{}:{}", source.display(), target.display(), if read_only { "ro" } else { "rw" }))),
+        (false, _) => {
+            ("Mounts", json!({"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only}))
+        }
+        (true, false) => (
+            "Binds",
+            json!(format!(
+                "{}:{}:{}",
+                source.display(),
+                target.display(),
+                if read_only { "ro" } else { "rw" }
+            )),
+        ),
         (true, true) => {
-            let message = format!("cannot mount {}: Podman takes no path with both a colon and a comma or quote", source.display());
+            let message = format!(
+                "cannot mount {}: Podman takes no path with both a colon and a comma or quote",
+                source.display()
+            );
             return Err(Refusal::new(Reason::UnsafeMount, message).remedy("Rename the folder or the target"));
         }
     };
@@ -84,7 +107,9 @@ impl Local {
         let host = &mut body["HostConfig"];
         bind(client, host, &self.layout.supervisor(), BINARY.as_ref(), true)?;
         bind(client, host, &folders.artifacts, ARTIFACTS.as_ref(), false)?;
-        folders.shared().try_for_each(|it| bind(client, host, it.source(), it.target(), it.is_read_only()))?;
+        folders
+            .shared()
+            .try_for_each(|it| bind(client, host, it.source(), it.target(), it.is_read_only()))?;
         let fingerprint = fingerprint(&body, &settings, image, role, &folders);
         let name = format!("berth-{}-{}-{}", settings.name, &fingerprint.hash[..8], self.store.install);
         let name = ContainerName(name.into());
@@ -103,7 +128,9 @@ impl Local {
             bind(client, host, &link.join(file), &Path::new("/etc").join(file), true)?;
         }
         // Debian's /root is closed to others, which would hide whatever is mounted in it.
-        let in_root = |it: &Checked| Some((link.join("root").join(it.target().strip_prefix("/root").ok()?), it.source().is_dir()));
+        let in_root = |it: &Checked| {
+            Some((link.join("root").join(it.target().strip_prefix("/root").ok()?), it.source().is_dir()))
+        };
         let mount_points: Vec<_> = folders.shared().filter_map(in_root).collect();
         if !mount_points.is_empty() && folders.shared().all(|it| it.target() != Path::new("/root")) {
             bind(client, host, &link.join("root"), "/root".as_ref(), true)?;
@@ -121,20 +148,18 @@ impl Local {
             // With a user namespace for each container, this holds even where there is no cgroup.
             nproc: pids.filter(|_| client.info.rootless),
         };
-        let mounts =
-            folders.shared().map(|mount| mount.expected().clone()).collect();
+        let mounts = folders.shared().map(|mount| mount.expected().clone()).collect();
         let ticket = Ticket { limits, mounts, ..Ticket::default() };
         let workspace = folders.workspace.target().to_owned();
         Ok(CreateRequest {
             blueprint: Blueprint { name, role, fingerprint, settings, workspace },
-            body, ticket, mount_points })
+            body,
+            ticket,
+            mount_points,
+        })
     }
 
-    fn body(
-        &self,
-        client: &Client,
-        settings: &Settings,
-        image: &ImageId, role: Role) -> Value {
+    fn body(&self, client: &Client, settings: &Settings, image: &ImageId, role: Role) -> Value {
         let User { uid, gid } = User::current();
         let Limits { memory, cpus, pids } = settings.limits;
         // SELinux would keep the supervisor from the daemon's socket, whatever the socket's label.
@@ -179,7 +204,8 @@ impl Local {
 /// As root, Podman's default ulimits can be above what it may set, which fails the start.
 fn podman_ulimits() -> Value {
     let within = |resource, wanted: u64| getrlimit(resource).maximum.map_or(wanted, |most| most.min(wanted));
-    let pid_max = std::fs::read_to_string("/proc/sys/kernel/pid_max").ok().and_then(|most| most.trim().parse().ok());
+    let pid_max =
+        std::fs::read_to_string("/proc/sys/kernel/pid_max").ok().and_then(|most| most.trim().parse().ok());
     let processes = within(Resource::Nproc, pid_max.unwrap_or(32_768));
     json!([
         {"Name": "nofile", "Soft": within(Resource::Nofile, OPEN_FILES.0), "Hard": within(Resource::Nofile, OPEN_FILES.1)},

@@ -35,8 +35,8 @@ impl Recipe {
         let args = build
             .args
             .iter()
-            .flatten()
-            .filter_map(|(name, value)| Some((name.to_string(), value.as_ref()?.to_string())));
+            .flat_map(|args| &args.0)
+            .map(|(name, value)| (name.to_string(), value.to_string()));
         Self { name: name.to_owned(), reference: reference.canonical(), args: args.collect(), build }
     }
 

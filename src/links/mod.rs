@@ -30,6 +30,9 @@ use crate::{
 /// How long a caller who has shown the key gets to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// How long a folder is kept for a container that the engine does not list.
+const ORPHANED: Duration = Duration::from_secs(3600);
+
 /// What supervisors tell the rest of the daemon, in order.
 #[derive(Debug)]
 pub enum News {
@@ -70,6 +73,8 @@ impl Links {
         crate::layout::private_folder(&layout.links())?;
         for entry in fs::read_dir(layout.links())? {
             let container = ContainerName(entry?.file_name().to_string_lossy().into());
+            // A start that the last daemon left under way has no slot any more.
+            links.turn_away(&container);
             if let Err(error) = links.listen(&container) {
                 tracing::warn!(%container, "cannot listen for the supervisor: {error}");
             }
@@ -97,9 +102,21 @@ impl Links {
         }
     }
 
-    /// The containers that have a folder.
-    pub fn known(&self) -> Vec<ContainerName> {
-        self.posts.lock().keys().cloned().collect()
+    /// Closes the folders of containers that are not `listed`. A create that has timed out may still
+    /// succeed, and then needs its folder, so only those that nobody has touched for a while go.
+    pub fn close_unlisted(&self, listed: impl Fn(&ContainerName) -> bool) {
+        for entry in fs::read_dir(self.layout.links()).into_iter().flatten().flatten() {
+            let container = ContainerName(entry.file_name().to_string_lossy().into());
+            let is_old = || {
+                entry
+                    .metadata()
+                    .and_then(|it| it.modified())
+                    .is_ok_and(|it| it.elapsed().is_ok_and(|age| age > ORPHANED))
+            };
+            if !listed(&container) && self.link(&container).is_none() && is_old() {
+                self.close(&container).ok();
+            }
+        }
     }
 
     /// Gets ready for a container that is about to start.

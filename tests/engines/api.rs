@@ -1,1 +1,192 @@
-//! Tests.
+//! Desired state through the API, as a connector writes and follows it.
+
+use crate::support::*;
+
+fn start() -> Berth<'static> {
+    Berth::start(Engine::shared(Kind::Docker))
+}
+
+fn conversation(name: &str, labels: Value) -> Value {
+    merged(
+        record("Conversation", name, json!({"platform": "slack"})),
+        json!({"metadata": {"labels": labels}}),
+    )
+}
+
+fn names(list: &Value) -> Vec<String> {
+    items(&list["items"]).iter().map(|item| text(&item["metadata"]["name"])).collect()
+}
+
+fn watch(berth: &Berth, query: &str) -> Job {
+    Job::spawn(&mut berth.api().curl("GET", &format!("conversations?watch=true&{query}")))
+}
+
+/// The next change, as its type, its object's name and its version.
+fn next(watch: &mut Job) -> (String, String) {
+    let change: Value = serde_json::from_str(&watch.line()).unwrap();
+    let metadata = &change["object"]["metadata"];
+    (format!("{} {}", text(&change["type"]), text(&metadata["name"])), text(&metadata["resourceVersion"]))
+}
+
+#[test]
+fn records_are_created_replaced_patched_and_deleted() {
+    let berth = start();
+    let api = berth.api();
+    let (code, created) = api.send("POST", "conversations", Some(conversation("two", json!({}))));
+    assert_eq!(
+        (code, &created["metadata"]["generation"], &created["status"]["phase"]),
+        (201, &json!(1), &json!("Stopped"))
+    );
+    assert_eq!(api.refusal("POST", "conversations", conversation("two", json!({}))), "409 AlreadyExists");
+
+    // A change of status conflicts with nothing; a write does.
+    berth.sh("two", "true").ok();
+    let edited = merged(created, json!({"spec": {"idleTimeout": "1h", "env": {"A": "1", "B": "2"}}}));
+    assert_eq!(api.ok("PUT", "conversations/two", Some(edited.clone()))["metadata"]["generation"], 2);
+    assert_eq!(api.refusal("PUT", "conversations/two", edited.clone()), "409 Conflict");
+    let stale = json!({"metadata": {"resourceVersion": edited["metadata"]["resourceVersion"]}, "spec": {"state": "Stopped"}});
+    assert_eq!(api.refusal("PATCH", "conversations/two", stale), "409 Conflict");
+    assert_eq!(
+        api.refusal("DELETE", "conversations/two", json!({"preconditions": {"uid": "other"}})),
+        "409 Conflict"
+    );
+
+    let patched = api.ok(
+        "PATCH",
+        "conversations/two",
+        Some(json!({"spec": {"idleTimeout": null, "env": {"A": null}}})),
+    );
+    assert_eq!(patched["spec"], json!({"platform": "slack", "env": {"B": "2"}}));
+    let (code, status) = api.send("PATCH", "conversations/two", Some(json!({"spec": {"idleTimout": "1m"}})));
+    assert_eq!(
+        (code, &status["kind"], &status["details"]["causes"][0]["field"]),
+        (422, &json!("Status"), &json!("spec.idleTimout"))
+    );
+
+    api.ok("DELETE", "conversations/two", None);
+    assert_eq!(api.refusal("PUT", "conversations/two", conversation("two", json!({}))), "404 NotFound");
+}
+
+#[test]
+fn a_dry_run_checks_and_changes_nothing() {
+    let berth = start();
+    let api = berth.api();
+    api.post("conversations?dryRun=All", conversation("two", json!({})));
+    assert_eq!(
+        api.ok("PATCH", "conversations/one?dryRun=All", Some(json!({"spec": {"state": "Stopped"}})))["spec"]
+            ["state"],
+        "Stopped"
+    );
+    api.ok("DELETE", "conversations/one?dryRun=All", None);
+    assert_eq!(
+        api.refusal("PATCH", "conversations/one?dryRun=All", json!({"spec": {"profile": "nope"}})),
+        "422 Invalid"
+    );
+    let list = api.get("conversations");
+    assert_eq!(
+        (names(&list), &list["items"][0]["spec"]),
+        (vec!["one".into()], &json!({"platform": "slack"}))
+    );
+}
+
+#[test]
+fn lists_are_selected_and_paged() {
+    let berth = start();
+    berth.apply(
+        &["a", "b", "c", "d", "e"]
+            .map(|name| conversation(name, json!({"team": if name == "c" { "ops" } else { "eng" }}))),
+    );
+    let page = |token: &str| {
+        berth.api().get(&format!("conversations?labelSelector=team%3Deng&limit=2&continue={token}"))
+    };
+    let first = page("");
+    let second = page(&text(&first["metadata"]["continue"]));
+    assert_eq!([names(&first), names(&second)], [["a", "b"], ["d", "e"]]);
+    assert_eq!(second["metadata"], json!({"resourceVersion": first["metadata"]["resourceVersion"]}));
+    assert_eq!(berth.api().send("GET", "conversations?labelSelector=a%20like%20(b)", None).0, 400);
+}
+
+#[test]
+fn a_watch_resumes_where_it_was_or_says_that_it_cannot() {
+    let mut berth = start();
+    eventually("the status has settled", || berth.condition("one", "ImageReady")["status"] == "True");
+    let version = text(&berth.api().get("conversations")["metadata"]["resourceVersion"]);
+    let mut first = watch(&berth, &format!("labelSelector=team&resourceVersion={version}"));
+    berth.apply(&[conversation("two", json!({"team": "eng"}))]);
+    let (change, version) = next(&mut first);
+    assert_eq!(change, "ADDED two");
+    drop(first);
+
+    [json!({"team": "ops"}), json!({})]
+        .into_iter()
+        .for_each(|labels| drop(berth.apply(&[conversation("two", labels)])));
+    let mut resumed = watch(&berth, &format!("labelSelector=team&resourceVersion={version}"));
+    assert_eq!([next(&mut resumed).0, next(&mut resumed).0], ["MODIFIED two", "DELETED two"]);
+
+    berth.restart();
+    assert_contains!(watch(&berth, &format!("resourceVersion={version}")).line(), "ERROR", "410");
+    assert_eq!(next(&mut watch(&berth, "")).0, "ADDED one");
+}
+
+#[test]
+fn a_watcher_that_never_reads_holds_up_nobody() {
+    let berth = start();
+    let mut stalled = watch(&berth, "");
+    stalled.line();
+    for round in 0..4 {
+        berth.apply(
+            &(0..1500)
+                .map(|index| conversation(&format!("c{index}"), json!({"round": round})))
+                .collect::<Vec<_>>(),
+        );
+    }
+    berth.sh("one", "true").ok();
+    assert_contains!(stalled.outcome().stdout.lines().last().unwrap(), "Expired");
+}
+
+#[test]
+fn ensure_is_idempotent_and_its_names_are_readable_and_distinct() {
+    let berth = start();
+    let ensure = |body: Value| berth.api().send("POST", "ensure", Some(body));
+    let long = format!("19:{}@thread.tacv2;messageid=", "3f9c_Zürich".repeat(20));
+    let made = ["1", "2"].map(|last| ensure(json!({"platform": "teams", "id": format!("{long}{last}")})));
+    let [first, second] =
+        made.each_ref().map(|(code, made)| (assert_eq!(*code, 201), text(&made["metadata"]["name"])).1);
+    assert!(first != second && first.starts_with("teams-19-3f9c-z-rich") && first.len() <= 63, "{first}");
+
+    let (code, again) = ensure(json!({"platform": "teams", "id": format!("{long}1"), "idleTimeout": "1h"}));
+    assert_eq!(
+        (code, &again["spec"], &again["metadata"]["uid"]),
+        (200, &made[0].1["spec"], &made[0].1["metadata"]["uid"])
+    );
+    assert_eq!(ensure(json!({"platform": "slack", "id": "one"})).1["metadata"]["name"], "one");
+
+    let racing: Vec<_> = thread::scope(|scope| {
+        let racers: Vec<_> = (0..8)
+            .map(|index| {
+                scope.spawn(move || {
+                    ensure(json!({"platform": "slack", "id": "C1", "title": format!("#Eng {index}")}))
+                })
+            })
+            .collect();
+        racers.into_iter().map(|racer| racer.join().unwrap()).collect()
+    });
+    assert_eq!(racing.iter().filter(|(code, _)| *code == 201).count(), 1);
+    assert!(racing.iter().all(|(_, found)| found["metadata"]["uid"] == racing[0].1["metadata"]["uid"]));
+}
+
+#[test]
+fn bad_and_oversized_bodies_are_refused_as_a_status() {
+    let berth = start();
+    let refusal = |body: &[u8]| {
+        text(
+            &serde_json::from_slice::<Value>(&berth.api().bytes("POST", "conversations", Some(body)).1)
+                .unwrap()["reason"],
+        )
+    };
+    assert_eq!(
+        [refusal(b"{"), refusal(&[b'['; 100_000]), refusal(&vec![b' '; (1 << 20) + 1])],
+        ["BadRequest", "BadRequest", "RequestEntityTooLarge"]
+    );
+    assert_eq!(berth.api().refusal("POST", "nothing/here", json!({})), "404 NotFound");
+}

@@ -28,14 +28,28 @@ fn a_container_is_hardened(engine: &Engine) {
     let berth = Berth::start(engine);
     let sh = |script| berth.sh("one", script).ok();
     assert_eq!(sh("id -un; id -u"), format!("agent\n{}", engine.container_user()));
-    assert_contains!(sh("cat /proc/self/status"), "CapEff:\t0000000000000000", "CapBnd:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2");
+    assert_contains!(
+        sh("cat /proc/self/status"),
+        "CapEff:\t0000000000000000",
+        "CapBnd:\t0000000000000000",
+        "NoNewPrivs:\t1",
+        "Seccomp:\t2"
+    );
     assert_eq!(sh("ls /sys/class/net"), "lo");
     assert_contains!(sh("grep localhost /etc/hosts"), "127.0.0.1");
-    assert_eq!(sh("for path in /bin/x /etc/passwd /.berth/bin/x /.berth/link/x; do touch $path 2>/dev/null && echo $path; done; true"), "");
+    assert_eq!(
+        sh(
+            "for path in /bin/x /etc/passwd /.berth/bin/x /.berth/link/x; do touch $path 2>/dev/null && echo $path; done; true"
+        ),
+        ""
+    );
     assert_eq!(sh("date +%z"), std::process::Command::new("date").arg("+%z").env_remove("TZ").ok());
 
     let workspace = berth.workspace("one").display().to_string();
-    assert_eq!(sh("touch made ~/made /tmp/made $BERTH_ARTIFACTS/made; pwd; echo $BERTH_WORKSPACE $HOME"), format!("{workspace}\n{workspace} /home/agent"));
+    assert_eq!(
+        sh("touch made ~/made /tmp/made $BERTH_ARTIFACTS/made; pwd; echo $BERTH_WORKSPACE $HOME"),
+        format!("{workspace}\n{workspace} /home/agent")
+    );
     assert_eq!(fs::metadata(berth.workspace("one").join("made")).unwrap().uid(), engine.container_user());
     berth.cli("stop one").ok();
     sh("test -e /tmp/made");
@@ -61,7 +75,9 @@ fn a_run_cannot_kill_or_trace_the_supervisor(engine: &Engine) {
     }
     // The supervisor's folder has the C library, so this machine's programs run with it.
     fs::copy("/usr/bin/prlimit", berth.workspace("one").join("prlimit")).unwrap();
-    let libraries = std::process::Command::new("sh").args(["-c", "ldd /usr/bin/prlimit | grep -o '/[^ ]*libsmartcols[^ ]*'"]).ok();
+    let libraries = std::process::Command::new("sh")
+        .args(["-c", "ldd /usr/bin/prlimit | grep -o '/[^ ]*libsmartcols[^ ]*'"])
+        .ok();
     fs::copy(&libraries, berth.workspace("one").join(Path::new(&libraries).file_name().unwrap())).unwrap();
     let prlimit = "/.berth/bin/ld-* --library-path /.berth/bin:. ./prlimit --nofile=64:64 --pid";
     berth.sh("one", &format!("{prlimit} $$")).ok();
@@ -74,14 +90,22 @@ fn nobody_can_pose_as_the_supervisor_or_flood_the_daemon(engine: &Engine) {
     let mut berth = Berth::start(engine);
     berth.declare("two", json!({}));
     let victim = Job::start(&berth, "one", "echo alive");
-    assert!(!berth.sh("one", "ls /.berth/link").ok().contains("ticket"), "the key is gone before the first run");
-    let folder = fs::File::open(berth.state.join("containers").join(text(&berth.status("one")["containers"][0]["name"]))).unwrap();
+    assert!(
+        !berth.sh("one", "ls /.berth/link").ok().contains("ticket"),
+        "the key is gone before the first run"
+    );
+    let folder = fs::File::open(
+        berth.state.join("containers").join(text(&berth.status("one")["containers"][0]["name"])),
+    )
+    .unwrap();
     let socket = format!("/proc/self/fd/{}/sock", std::os::fd::AsRawFd::as_raw_fd(&folder));
     assert!(UnixStream::connect(&socket).is_err(), "nobody listens while the supervisor is connected");
 
     // While the supervisor is held still, the socket is open to whoever else is in its container.
     let inspected = engine.api().get(&format!("/containers/{}/json", berth.container("one")));
-    let signal = |signal: &str| std::process::Command::new("kill").args([signal, &inspected["State"]["Pid"].to_string()]).ok();
+    let signal = |signal: &str| {
+        std::process::Command::new("kill").args([signal, &inspected["State"]["Pid"].to_string()]).ok()
+    };
     signal("-STOP");
     berth.restart();
     let hello = br#"{"type":"Hello","runs":{}}"#;
@@ -94,7 +118,11 @@ fn nobody_can_pose_as_the_supervisor_or_flood_the_daemon(engine: &Engine) {
         })
         .collect();
     assert_eq!(berth.sh("two", "echo served").ok(), "served");
-    assert_eq!(berth.status("one")["containers"][0]["state"], "Unknown", "no caller was taken for the supervisor");
+    assert_eq!(
+        berth.status("one")["containers"][0]["state"],
+        "Unknown",
+        "no caller was taken for the supervisor"
+    );
     assert!(fs::read_dir(format!("/proc/{}/fd", berth.pid())).unwrap().count() < 150);
 
     signal("-CONT");
@@ -115,7 +143,12 @@ fn memory_and_cpu_limits_hold_or_are_refused_by_name(engine: &Engine) {
         berth.declare("one", json!({"limits": {limit: amount}}));
         // The test's rootless engine has no cgroup to enforce them with, and accepts them all the same.
         if engine.is_rootless() {
-            assert_contains!(berth.sh("one", "touch ran").fails(125), "LimitUnenforceable", format!("limits.{limit}"), "unlimited");
+            assert_contains!(
+                berth.sh("one", "touch ran").fails(125),
+                "LimitUnenforceable",
+                format!("limits.{limit}"),
+                "unlimited"
+            );
             assert!(!berth.workspace("one").join("ran").exists());
             assert_eq!(berth.containers("one", "running"), [""; 0]);
             assert_eq!(berth.status("one")["phase"], "Blocked");

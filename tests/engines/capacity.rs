@@ -74,15 +74,26 @@ fn a_crowd_is_served_in_order_within_the_cap(engine: &Engine) {
     let berth = Berth::start(engine);
     let names: Vec<String> = (0..50).map(|index| format!("c{index}")).collect();
     berth.runtime(json!({"maxRunning": 3}));
-    berth.apply(&names.iter().map(|name| record("Conversation", name, json!({"platform": "slack"}))).collect::<Vec<_>>());
-    let start = |name| text(&berth.api().post(&format!("conversations/{name}/runs"), json!({"command": ["true"]}))["metadata"]["name"]);
+    berth.apply(
+        &names
+            .iter()
+            .map(|name| record("Conversation", name, json!({"platform": "slack"})))
+            .collect::<Vec<_>>(),
+    );
+    let start = |name| {
+        text(
+            &berth.api().post(&format!("conversations/{name}/runs"), json!({"command": ["true"]}))["metadata"]
+                ["name"],
+        )
+    };
     let mut events = Job::spawn(&mut engine.api().curl("GET", "/events"));
     sleep(0.5);
     for run in names.iter().map(start).collect::<Vec<_>>() {
         assert_eq!(berth.api().get(&format!("runs/{run}/wait"))["status"]["exitCode"], 0);
     }
 
-    let ours: HashSet<String> = berth.all_containers().iter().map(|container| text(&container["Id"])).collect();
+    let ours: HashSet<String> =
+        berth.all_containers().iter().map(|container| text(&container["Id"])).collect();
     let (mut up, mut starts) = (HashSet::new(), 0);
     while starts < names.len() {
         let event: Value = serde_json::from_str(&events.line()).unwrap();
@@ -95,8 +106,12 @@ fn a_crowd_is_served_in_order_within_the_cap(engine: &Engine) {
     }
     // Three start at once, and may overtake each other; nobody overtakes more than that.
     let events = berth.events();
-    let started = events.lines().filter_map(|line| line.strip_prefix("conversation/c")?.split_once(" Started")?.0.parse::<usize>().ok());
-    started.enumerate().for_each(|(place, index)| assert!(index < place + 3, "c{index} started in place {place}"));
+    let started = events.lines().filter_map(|line| {
+        line.strip_prefix("conversation/c")?.split_once(" Started")?.0.parse::<usize>().ok()
+    });
+    started
+        .enumerate()
+        .for_each(|(place, index)| assert!(index < place + 3, "c{index} started in place {place}"));
 }
 
 fn runs_wait_for_a_permit_and_people_go_first(engine: &Engine) {
@@ -104,7 +119,9 @@ fn runs_wait_for_a_permit_and_people_go_first(engine: &Engine) {
     berth.runtime(json!({"maxConcurrentRuns": 1}));
     berth.declare("two", json!({}));
     let job = Job::start(&berth, "one", "true");
-    let runs = [("one --background", "echo background >> order"), ("one", "echo person >> order"), ("two", "true")].map(|(how, script)| berth.detach(how, script));
+    let runs =
+        [("one --background", "echo background >> order"), ("one", "echo person >> order"), ("two", "true")]
+            .map(|(how, script)| berth.detach(how, script));
     assert_eq!(queued(&berth), 3);
     assert_eq!(berth.containers("two", ""), [""; 0], "work that waits for a permit holds no slot");
     job.finish();

@@ -55,7 +55,8 @@ fn a_failing_engine_refuses_work_and_loses_nothing(engine: &Engine) {
 }
 
 fn set_state_of_one(listing: &mut Value, state: &str) {
-    let of_one = listing.as_array_mut().into_iter().flatten().filter(|it| it["Labels"]["berth.conversation"] == "one");
+    let of_one =
+        listing.as_array_mut().into_iter().flatten().filter(|it| it["Labels"]["berth.conversation"] == "one");
     of_one.for_each(|container| container["State"] = json!(state));
 }
 
@@ -65,7 +66,9 @@ fn an_unknown_state_affects_no_other_container(engine: &Engine) {
     berth.sh("one", "true").ok();
     berth.cli("stop one").ok();
     let container = berth.containers("one", "");
-    relay.rule(on("GET /containers/json", || Fault::Rewrite(|listing| set_state_of_one(listing, "hibernating"))));
+    relay.rule(on("GET /containers/json", || {
+        Fault::Rewrite(|listing| set_state_of_one(listing, "hibernating"))
+    }));
     eventually("the state is seen", || berth.status("one")["containers"][0]["state"] == "Unknown");
     berth.sh("two", "true").ok();
     berth.wait_for("two", "Stopped");
@@ -120,7 +123,9 @@ fn a_container_stuck_in_stopping_is_recovered(engine: &Engine) {
     let stuck = berth.containers("one", "").remove(0);
     relay.rule(move |request| match request {
         "GET /containers/json" => Fault::Rewrite(|listing| set_state_of_one(listing, "stopping")),
-        _ if request == format!("GET /containers/{stuck}/json") => Fault::Rewrite(|inspected| inspected["State"]["Status"] = json!("stopping")),
+        _ if request == format!("GET /containers/{stuck}/json") => {
+            Fault::Rewrite(|inspected| inspected["State"]["Status"] = json!("stopping"))
+        }
         _ => Fault::None,
     });
     eventually("it is removed", || berth.containers("one", "").is_empty());
@@ -149,7 +154,9 @@ fn the_engine_that_holds_the_volumes_is_not_left_unasked(engine: &Engine) {
 #[test]
 fn rootless_docker_is_refused_by_name() {
     let mut berth = Berth::new(Engine::shared(Kind::Docker));
-    Relay::before(&mut berth).open().rule(on("/info", || Fault::Rewrite(|info| info["SecurityOptions"] = json!(["name=rootless"]))));
+    Relay::before(&mut berth)
+        .open()
+        .rule(on("/info", || Fault::Rewrite(|info| info["SecurityOptions"] = json!(["name=rootless"]))));
     assert_contains!(berth.started().refusal("one"), "rootless Docker");
 }
 

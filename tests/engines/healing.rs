@@ -30,7 +30,12 @@ fn a_running_conversation_comes_back_and_backs_off(engine: &Engine) {
         engine.cli(&format!("kill {}", berth.container("one"))).ok();
         eventually("the death is noticed", || berth.events().matches("Died").count() == death);
     }
-    assert_contains!(berth.condition("one", "Ready"), "CrashLoop", "4 time(s) in a row", "killed from outside");
+    assert_contains!(
+        berth.condition("one", "Ready"),
+        "CrashLoop",
+        "4 time(s) in a row",
+        "killed from outside"
+    );
     berth.wait_for("one", "Idle");
 }
 

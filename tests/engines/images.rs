@@ -17,7 +17,11 @@ fn image(reference: &str, context: &Path, more: Value) -> Value {
 
 fn write(context: &Path, base: &str, version: &str) {
     fs::create_dir_all(context).unwrap();
-    fs::write(context.join("Containerfile"), format!("FROM {base}\nCOPY . /context/\nLABEL version={version}\nENV VERSION={version}\n")).unwrap();
+    fs::write(
+        context.join("Containerfile"),
+        format!("FROM {base}\nCOPY . /context/\nLABEL version={version}\nENV VERSION={version}\n"),
+    )
+    .unwrap();
 }
 
 fn a_stale_image_refuses_new_work_until_it_is_rebuilt(engine: &Engine) {
@@ -50,7 +54,13 @@ fn every_input_counts_and_ignored_files_do_not(engine: &Engine) {
     let berth = Berth::new(engine);
     let context = berth.path("context");
     write(&context, BUSYBOX, "1");
-    let declare = |args: Value| fs::write(berth.path("image.json"), image("berth-test/inputs", &context, json!({"args": args})).to_string()).unwrap();
+    let declare = |args: Value| {
+        fs::write(
+            berth.path("image.json"),
+            image("berth-test/inputs", &context, json!({"args": args})).to_string(),
+        )
+        .unwrap()
+    };
     let status = || berth.cli("image status -f image.json").outcome().stdout;
     declare(json!({"A": "1"}));
     fs::write(context.join(".dockerignore"), "*.log\n").unwrap();
@@ -58,7 +68,10 @@ fn every_input_counts_and_ignored_files_do_not(engine: &Engine) {
     fs::write(context.join("secret.log"), "1").unwrap();
     berth.cli("image build -f image.json").ok();
     assert!(!berth.state.exists(), "no daemon has ever run");
-    assert_eq!(engine.cli("run --rm --network none berth-test/inputs ls /context").ok(), "Containerfile\ntool");
+    assert_eq!(
+        engine.cli("run --rm --network none berth-test/inputs ls /context").ok(),
+        "Containerfile\ntool"
+    );
 
     fs::write(context.join("secret.log"), "2").unwrap();
     fs::write(context.join("tool"), "1").unwrap();
@@ -98,12 +111,17 @@ fn an_image_is_stale_when_its_base_changes(engine: &Engine) {
     engine.make_image("berth-test/foreign", "1");
     write(&berth.path("lower"), "berth-test/foreign", "1");
     write(&berth.path("upper"), "berth-test/lower", "upper");
-    berth.apply(&["lower", "upper"].map(|name| image(&format!("berth-test/{name}"), &berth.path(name), json!({}))));
+    berth.apply(
+        &["lower", "upper"].map(|name| image(&format!("berth-test/{name}"), &berth.path(name), json!({}))),
+    );
     berth.declare("one", json!({"image": "berth-test/upper"}));
     berth.cli("image build upper").ok();
 
     write(&berth.path("lower"), "berth-test/foreign", "2");
-    assert_contains!(berth.cli("image status upper").outcome().stdout, "base image berth-test/lower:latest changed");
+    assert_contains!(
+        berth.cli("image status upper").outcome().stdout,
+        "base image berth-test/lower:latest changed"
+    );
     berth.cli("image build").ok();
     engine.make_image("berth-test/foreign", "2");
     sleep(1.0);

@@ -24,7 +24,10 @@ fn odd_names_work_and_read_only_holds(engine: &Engine) {
     names.iter().for_each(|name| fs::write(berth.shared(name).join("file"), "x").unwrap());
     berth.declare("one", json!({"mounts": mounts}));
     assert_eq!(berth.sh("one", "cat /mnt/*/file").ok(), "xxxx");
-    assert_eq!(berth.sh("one", r#"for it in /mnt/*; do touch "$it/new" 2>/dev/null && echo "$it"; done; true"#).ok(), "/mnt/a b");
+    assert_eq!(
+        berth.sh("one", r#"for it in /mnt/*; do touch "$it/new" 2>/dev/null && echo "$it"; done; true"#).ok(),
+        "/mnt/a b"
+    );
 }
 
 #[test]
@@ -70,7 +73,11 @@ fn a_folder_swapped_while_the_container_starts_is_refused(engine: &Engine) {
         }
         relay::Fault::None
     });
-    assert_contains!(berth.sh("one", "touch /mnt/docs/planted").fails(125), "UnsafeMount", "not the folder that was checked");
+    assert_contains!(
+        berth.sh("one", "touch /mnt/docs/planted").fails(125),
+        "UnsafeMount",
+        "not the folder that was checked"
+    );
     assert!(!berth.path("private/planted").exists());
 }
 
@@ -79,7 +86,15 @@ fn berths_own_files_are_refused_even_when_shared(engine: &Engine) {
     berth.runtime(json!({"sharedFolders": ["/"]}));
     berth.declare("two", json!({}));
     berth.cli("wake two").ok();
-    let protected = [berth.state.join("containers"), berth.path(""), berth.workspace("two"), berth.path("Berth"), engine.socket.clone(), engine.dir.join("engine/data"), engine.binary()];
+    let protected = [
+        berth.state.join("containers"),
+        berth.path(""),
+        berth.workspace("two"),
+        berth.path("Berth"),
+        engine.socket.clone(),
+        engine.dir.join("engine/data"),
+        engine.binary(),
+    ];
     for path in protected {
         berth.declare("one", json!({"mounts": [mount(&path, "/mnt/x", true)]}));
         assert_contains!(berth.refusal("one"), "UnsafeMount", "would expose");

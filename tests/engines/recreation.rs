@@ -18,7 +18,10 @@ fn an_idle_container_is_replaced_at_once_and_keeps_its_home(engine: &Engine) {
     berth.sh("one", "echo kept > ~/note").ok();
     let old = berth.container("one");
     berth.declare("one", json!({"limits": {"pids": 500}}));
-    eventually("it is replaced", || berth.containers("one", "").len() == 1 && berth.containers("one", "running").iter().any(|new| *new != old));
+    eventually("it is replaced", || {
+        berth.containers("one", "").len() == 1
+            && berth.containers("one", "running").iter().any(|new| *new != old)
+    });
     assert_eq!(berth.sh("one", "touch ~/new; cat ~/note").ok(), "kept");
     assert_contains!(berth.events(), "differs from the spec in limits.pids");
 }
@@ -84,7 +87,8 @@ fn deletion_drains_and_keeps_storage(engine: &Engine) {
     assert_eq!(job.finish(), "kept");
     eventually("its containers are removed", || berth.all_containers().is_empty());
 
-    let stranger = berth.feed("apply -f -", &[record("Conversation", "one", json!({"platform": "slack", "id": "other"}))]);
+    let stranger = berth
+        .feed("apply -f -", &[record("Conversation", "one", json!({"platform": "slack", "id": "other"}))]);
     assert_contains!(stranger.stderr, "berth storage purge one");
     berth.declare("one", json!({}));
     assert_eq!(berth.sh("one", "cat ~/note note").ok(), "kept\nkept");
@@ -110,9 +114,18 @@ fn diff_says_what_the_planner_would_do(engine: &Engine) {
     berth.cli("wake two").ok();
     let job = Job::start(&berth, "one", "true");
     let before = berth.all_containers().len();
-    let diff = berth.feed("diff -f -", &[berth.runtime_record(json!({"defaults": {"limits": {"pids": "unlimited"}}}))]);
+    let diff = berth
+        .feed("diff -f -", &[berth.runtime_record(json!({"defaults": {"limits": {"pids": "unlimited"}}}))]);
     assert_eq!(diff.code, 1);
-    assert_contains!(diff.stdout, "defaults.limits.pids (unset) -> unlimited", "recreates 2 containers, 1 after draining", "widens access: lifts limits.pids");
-    assert_eq!((berth.feed("diff -f -", &[berth.runtime_record(json!({}))]).code, berth.all_containers().len()), (0, before));
+    assert_contains!(
+        diff.stdout,
+        "defaults.limits.pids (unset) -> unlimited",
+        "recreates 2 containers, 1 after draining",
+        "widens access: lifts limits.pids"
+    );
+    assert_eq!(
+        (berth.feed("diff -f -", &[berth.runtime_record(json!({}))]).code, berth.all_containers().len()),
+        (0, before)
+    );
     job.finish();
 }

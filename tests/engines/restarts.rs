@@ -33,7 +33,10 @@ fn a_stream_loses_and_repeats_no_byte_across_crashes(engine: &Engine) {
 
 fn a_run_that_ends_while_the_daemon_is_away_keeps_its_status(engine: &Engine) {
     let mut berth = Berth::start(engine);
-    let mut job = Job::spawn(&mut berth.sh("one", "echo started; until [ -e go ]; do sleep 0.1; done; echo last; touch gone; exit 9"));
+    let mut job = Job::spawn(
+        &mut berth
+            .sh("one", "echo started; until [ -e go ]; do sleep 0.1; done; echo last; touch gone; exit 9"),
+    );
     assert_eq!(job.line(), "started");
     berth.crash();
     fs::write(berth.workspace("one").join("go"), "").unwrap();
@@ -73,7 +76,13 @@ fn a_run_whose_client_never_returns_is_ended_after_the_grace(engine: &Engine) {
     let mut berth = Berth::new(engine).with("--grace 3s").started();
     let job = Job::start(&berth, "one", "true");
     let script = "touch begun; until [ -e go ]; do sleep 0.1; done; touch finished";
-    let exec = Job::spawn(berth.api().curl("POST", "conversations/one/exec").arg("-d").arg(json!({"command": ["sh", "-c", script]}).to_string()));
+    let exec = Job::spawn(
+        berth
+            .api()
+            .curl("POST", "conversations/one/exec")
+            .arg("-d")
+            .arg(json!({"command": ["sh", "-c", script]}).to_string()),
+    );
     eventually("the exec has begun", || berth.workspace("one").join("begun").exists());
     berth.crash();
     drop((job, exec));

@@ -95,9 +95,16 @@ fn leftovers_are_counted_and_hold_no_lease(engine: &Engine) {
 
 fn exec_answers_with_status_and_output(engine: &Engine) {
     let berth = Berth::start(engine);
-    let exec = |script: &str| berth.api().post("conversations/one/exec", json!({"command": ["sh", "-c", script], "env": {"X": "x"}}));
+    let exec = |script: &str| {
+        berth
+            .api()
+            .post("conversations/one/exec", json!({"command": ["sh", "-c", script], "env": {"X": "x"}}))
+    };
     let answer = exec("echo $X; echo err >&2; exit 3");
-    assert_eq!(json!([answer["exitCode"], answer["stdout"], answer["stderr"], answer["truncated"]]), json!([3, "x\n", "err\n", false]));
+    assert_eq!(
+        json!([answer["exitCode"], answer["stdout"], answer["stderr"], answer["truncated"]]),
+        json!([3, "x\n", "err\n", false])
+    );
     let long = exec("yes | head -c 9000000");
     assert_eq!((text(&long["stdout"]).len(), &long["truncated"]), (8 << 20, &json!(true)));
     assert_eq!(berth.api().refusal("POST", "conversations/one/exec", json!({"command": []})), "422 Invalid");

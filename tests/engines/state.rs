@@ -16,7 +16,11 @@ fn conversation(name: &str, spec: Value) -> Value {
 fn a_second_daemon_on_the_same_state_is_refused() {
     let berth = start();
     assert_contains!(berth.cli("serve").fails(1), "another daemon");
-    let elsewhere = berth.cli("serve").env("BERTH_DIR", berth.path("other")).env("BERTH_DB", berth.state.join("berth.db")).fails(1);
+    let elsewhere = berth
+        .cli("serve")
+        .env("BERTH_DIR", berth.path("other"))
+        .env("BERTH_DB", berth.state.join("berth.db"))
+        .fails(1);
     assert_contains!(elsewhere, "another daemon", "berth.db");
     berth.cli("get conversation one").ok();
 }
@@ -48,17 +52,28 @@ fn state_is_private_and_an_acknowledged_write_is_durable() {
 #[test]
 fn apply_is_all_or_nothing_and_points_at_the_line() {
     let berth = start();
-    let outcome = berth.feed("apply -f -", &[conversation("good", json!({})), conversation("bad", json!({"profile": "nope"}))]);
+    let outcome = berth.feed(
+        "apply -f -",
+        &[conversation("good", json!({})), conversation("bad", json!({"profile": "nope"}))],
+    );
     assert_contains!(outcome.stderr, "<stdin>:4:", "unknown profile `nope`", "nothing was changed");
     assert_eq!(berth.cli("get conversations -o name").ok(), "conversation/one");
-    assert_contains!(berth.feed("apply -f -", &[conversation("one", json!({"id": "other"}))]).stderr, "cannot be changed");
+    assert_contains!(
+        berth.feed("apply -f -", &[conversation("one", json!({"id": "other"}))]).stderr,
+        "cannot be changed"
+    );
 }
 
 #[test]
 fn what_get_prints_can_be_applied_again() {
     let berth = start();
     berth.declare("one", json!({"limits": {"memory": "1.5g", "cpus": "500m"}, "env": {"A": "007", "B": "no", "C": "", "D": "~", "E": "1e3", "F": "a\nb"}}));
-    for (selection, format) in [("conversation one", "yaml"), ("conversations", "yaml"), ("conversations", "json"), ("runtime default", "yaml")] {
+    for (selection, format) in [
+        ("conversation one", "yaml"),
+        ("conversations", "yaml"),
+        ("conversations", "json"),
+        ("runtime default", "yaml"),
+    ] {
         fs::write(berth.path("exported"), berth.cli(&format!("get {selection} -o {format}")).ok()).unwrap();
         assert_contains!(berth.cli("apply -f exported").ok(), "unchanged");
     }
@@ -96,5 +111,10 @@ fn get_selects_and_watches() {
     assert_contains!(watch.line(), "PHASE");
     berth.cli("wake two").ok();
     while !watch.line().contains("Idle") {}
-    assert!(berth.log().lines().any(|line| line.contains(r#""reason":"Started""#) && line.contains("wake needs it")));
+    assert!(
+        berth
+            .log()
+            .lines()
+            .any(|line| line.contains(r#""reason":"Started""#) && line.contains("wake needs it"))
+    );
 }

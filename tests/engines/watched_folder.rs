@@ -5,7 +5,9 @@ use std::{os::unix::fs::symlink, process::Command};
 use crate::support::*;
 
 fn spec(name: &str, idle: &str) -> String {
-    format!("apiVersion: berth/v1\nkind: Conversation\nmetadata: {{name: {name}}}\nspec:\n  platform: slack\n  idleTimeout: {idle}\n")
+    format!(
+        "apiVersion: berth/v1\nkind: Conversation\nmetadata: {{name: {name}}}\nspec:\n  platform: slack\n  idleTimeout: {idle}\n"
+    )
 }
 
 /// The resync is too slow to matter, so every change is found by its file event.
@@ -23,14 +25,19 @@ fn write(berth: &Berth, file: &str, text: &str) {
 
 #[track_caller]
 fn becomes(berth: &Berth, expected: &str) {
-    let describe = |it: &Value| format!("{}={}", text(&it["metadata"]["name"]), text(&it["spec"]["idleTimeout"]));
-    let records = || items(&berth.api().get("conversations")["items"]).iter().map(describe).collect::<Vec<_>>().join(" ");
+    let describe =
+        |it: &Value| format!("{}={}", text(&it["metadata"]["name"]), text(&it["spec"]["idleTimeout"]));
+    let records = || {
+        items(&berth.api().get("conversations")["items"]).iter().map(describe).collect::<Vec<_>>().join(" ")
+    };
     eventually(&format!("the records are {expected}"), || records() == expected);
 }
 
 #[track_caller]
 fn complains_of(berth: &Berth, cause: &str) {
-    eventually(&format!("`get` warns of {cause}"), || berth.cli("get conversations").outcome().stderr.contains(cause));
+    eventually(&format!("`get` warns of {cause}"), || {
+        berth.cli("get conversations").outcome().stderr.contains(cause)
+    });
     assert_contains!(berth.events(), "SpecsInvalid", cause);
 }
 
@@ -57,8 +64,14 @@ fn editors_saves_apply_and_their_backups_do_not() {
 
 #[test]
 fn a_broken_empty_or_vanished_file_keeps_the_last_good_records() {
-    let mut berth = start(|berth| ["a", "b"].iter().for_each(|name| write(berth, &format!("specs/{name}.yaml"), &spec(name, "1m"))));
-    for (text, cause) in [(&spec("a", "2m")[..40], "a.yaml:"), ("", "is empty"), (&spec("a", "2m").replace("idleTimeout", "profile"), "unknown profile")] {
+    let mut berth = start(|berth| {
+        ["a", "b"].iter().for_each(|name| write(berth, &format!("specs/{name}.yaml"), &spec(name, "1m")))
+    });
+    for (text, cause) in [
+        (&spec("a", "2m")[..40], "a.yaml:"),
+        ("", "is empty"),
+        (&spec("a", "2m").replace("idleTimeout", "profile"), "unknown profile"),
+    ] {
         write(&berth, "specs/a.yaml", text);
         complains_of(&berth, cause);
         becomes(&berth, "a=1m b=1m");
@@ -90,10 +103,18 @@ fn an_unreadable_file_keeps_its_records() {
 
 #[test]
 fn a_git_checkout_is_followed() {
-    let git = |berth: &Berth, arguments: &str| berth.command("git").args(["-C", "specs", "-c", "user.name=test", "-c", "user.email=test@example.com"]).args(arguments.split(' ')).ok();
+    let git = |berth: &Berth, arguments: &str| {
+        berth
+            .command("git")
+            .args(["-C", "specs", "-c", "user.name=test", "-c", "user.email=test@example.com"])
+            .args(arguments.split(' '))
+            .ok()
+    };
     let berth = start(|berth| {
         write(berth, "specs/a.yaml", &spec("a", "1m"));
-        ["init -b old", "add .", "commit -m old", "checkout -b new", "rm a.yaml"].iter().for_each(|step| drop(git(berth, step)));
+        ["init -b old", "add .", "commit -m old", "checkout -b new", "rm a.yaml"]
+            .iter()
+            .for_each(|step| drop(git(berth, step)));
         write(berth, "specs/team/a.yaml", &format!("{}---\n{}", spec("a", "2m"), spec("b", "2m")));
         ["add .", "commit -m new"].iter().for_each(|step| drop(git(berth, step)));
     });

@@ -172,7 +172,8 @@ impl<'a> Planner<'a> {
             let backing_off = !self.is_due(trouble.retry_at);
             if trouble.refuses && (backing_off || lease.is_some_and(|(_, lease)| lease.arrived <= trouble.at))
             {
-                return Progress::Refused(trouble.refusal.clone());
+                // The spec may have been mended since, which only a fresh blueprint can show.
+                return fresh.map_or(Progress::Moving, |_| Progress::Refused(trouble.refusal.clone()));
             } else if backing_off {
                 return Progress::Waiting("its container to stop dying");
             }

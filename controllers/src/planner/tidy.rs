@@ -61,6 +61,9 @@ impl<'a> Planner<'a> {
             ContainerState::Silent(until) if self.is_due(until) => {
                 self.stop(name, container, StopReason::Unresponsive)
             }
+            ContainerState::Unknown if container.dismissed && !conversation.newer_than_listing => {
+                self.stop(name, container, StopReason::Dismissed);
+            }
             ContainerState::Paused => {
                 self.operate(name, Action::Unpause(name.clone(), container.name.clone()))
             }

@@ -93,7 +93,8 @@ impl Unpacker {
         match kind {
             EntryType::Directory => {
                 match fs::mkdirat(&folder, name, Mode::RWXU) {
-                    Err(Errno::EXIST) => drop(open_folder(&folder, name)?),
+                    // A folder that was there keeps its mode and its owner.
+                    Err(Errno::EXIST) => return open_folder(&folder, name).map(drop),
                     made => made?,
                 }
                 self.folders.push((path.to_owned(), mode, times));

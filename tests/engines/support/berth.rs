@@ -41,7 +41,8 @@ pub trait Run {
 
 impl From<std::process::Output> for Outcome {
     fn from(output: std::process::Output) -> Self {
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         Self { code: output.status.code().unwrap_or(-1), stdout, stderr }
     }
 }
@@ -69,7 +70,15 @@ impl<'a> Berth<'a> {
         let home = tempfile::tempdir_in(&engine.dir).unwrap();
         chown(home.path(), Some(engine.uid), Some(engine.gid)).unwrap();
         let env = vec![("CONTAINER_HOST", format!("unix://{}", engine.socket.display()).into())];
-        Self { engine, state: home.path().join(".berth"), arguments: Vec::new(), env, home, daemon: None, install: String::new() }
+        Self {
+            engine,
+            state: home.path().join(".berth"),
+            arguments: Vec::new(),
+            env,
+            home,
+            daemon: None,
+            install: "none".into(),
+        }
     }
 
     /// A running daemon with one conversation, `one`.
@@ -107,7 +116,11 @@ impl<'a> Berth<'a> {
 
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = self.engine.command(program);
-        command.env("HOME", self.home.path()).env("BERTH_DIR", &self.state).envs(self.env.iter().cloned()).current_dir(self.home.path());
+        command
+            .env("HOME", self.home.path())
+            .env("BERTH_DIR", &self.state)
+            .envs(self.env.iter().cloned())
+            .current_dir(self.home.path());
         command
     }
 
@@ -119,8 +132,16 @@ impl<'a> Berth<'a> {
 
     pub fn serve(&mut self) {
         let log = fs::File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
-        let mut daemon = self.cli("serve --log-format json --log-level debug").args(&self.arguments).stderr(log).spawn().unwrap();
-        let is_serving = || self.logged("serving").last().is_some() && UnixStream::connect(self.state.join("berth.sock")).is_ok();
+        let mut daemon = self
+            .cli("serve --log-format json --log-level debug")
+            .args(&self.arguments)
+            .stderr(log)
+            .spawn()
+            .unwrap();
+        let is_serving = || {
+            self.logged("serving").last().is_some()
+                && UnixStream::connect(self.state.join("berth.sock")).is_ok()
+        };
         eventually("the daemon serves", || is_serving() || daemon.try_wait().unwrap().is_some());
         assert!(daemon.try_wait().unwrap().is_none(), "the daemon exited:\n{}", self.log());
         self.daemon = Some(daemon);
@@ -154,7 +175,11 @@ impl<'a> Berth<'a> {
     }
 
     pub fn logged(&self, message: &str) -> Vec<Value> {
-        self.log().lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()).filter(|line| line["message"] == message).collect()
+        self.log()
+            .lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+            .filter(|line| line["message"] == message)
+            .collect()
     }
 
     pub fn api(&self) -> Api {
@@ -177,7 +202,13 @@ impl<'a> Berth<'a> {
 
     /// Runs the CLI with records on its standard input.
     pub fn feed(&self, arguments: &str, records: &[Value]) -> Outcome {
-        let mut child = self.cli(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = self
+            .cli(arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let documents: String = records.iter().map(|record| format!("---\n{record}\n")).collect();
         child.stdin.take().unwrap().write_all(documents.as_bytes()).unwrap();
         child.wait_with_output().unwrap().into()
@@ -192,7 +223,8 @@ impl<'a> Berth<'a> {
 
     /// A Runtime with the test image as its default, and `shared/` as its shared folder.
     pub fn runtime_record(&self, spec: Value) -> Value {
-        let base = json!({"defaults": {"image": BUSYBOX}, "sharedFolders": [self.path("shared")], "minFreeDisk": 0});
+        let base =
+            json!({"defaults": {"image": BUSYBOX}, "sharedFolders": [self.path("shared")], "minFreeDisk": 0});
         record("Runtime", "default", merged(base, spec))
     }
 
@@ -235,17 +267,34 @@ impl<'a> Berth<'a> {
     }
 
     pub fn condition(&self, object: &str, kind: &str) -> Value {
-        items(&self.status(object)["conditions"]).into_iter().find(|condition| condition["type"] == kind).unwrap_or_default()
+        items(&self.status(object)["conditions"])
+            .into_iter()
+            .find(|condition| condition["type"] == kind)
+            .unwrap_or_default()
     }
 
     /// The reason and the message of each event, a line each.
     pub fn events(&self) -> String {
-        items(&self.api().get("events")["items"]).iter().map(|event| format!("{} {}: {}\n", text(&event["object"]), text(&event["reason"]), text(&event["message"]))).collect()
+        items(&self.api().get("events")["items"])
+            .iter()
+            .map(|event| {
+                format!(
+                    "{} {}: {}\n",
+                    text(&event["object"]),
+                    text(&event["reason"]),
+                    text(&event["message"])
+                )
+            })
+            .collect()
     }
 
     /// The query that keeps an engine's listing to this install.
     pub fn filter(&self) -> String {
-        serde_urlencoded::to_string([("filters", json!({"label": [format!("berth.install={}", self.install)]}).to_string())]).unwrap()
+        serde_urlencoded::to_string([(
+            "filters",
+            json!({"label": [format!("berth.install={}", self.install)]}).to_string(),
+        )])
+        .unwrap()
     }
 
     /// This install's containers, as the engine lists them.
@@ -253,15 +302,21 @@ impl<'a> Berth<'a> {
         let mut listed = Value::Null;
         // Podman fails a listing during which a container is removed.
         eventually("the engine lists containers", || {
-            listed = self.engine.api().send("GET", &format!("/containers/json?all=1&{}", self.filter()), None).1;
+            listed =
+                self.engine.api().send("GET", &format!("/containers/json?all=1&{}", self.filter()), None).1;
             listed.is_array()
         });
-        items(&listed).into_iter().filter(|container| container["Labels"]["berth.conversation"].is_string()).collect()
+        items(&listed)
+            .into_iter()
+            .filter(|container| container["Labels"]["berth.conversation"].is_string())
+            .collect()
     }
 
     /// The id of each of a conversation's containers that is in `state`, or in any if that is empty.
     pub fn containers(&self, conversation: &str, state: &str) -> Vec<String> {
-        let is_meant = |it: &&Value| it["Labels"]["berth.conversation"] == conversation && (state.is_empty() || it["State"] == state);
+        let is_meant = |it: &&Value| {
+            it["Labels"]["berth.conversation"] == conversation && (state.is_empty() || it["State"] == state)
+        };
         self.all_containers().iter().filter(is_meant).map(|container| text(&container["Id"])).collect()
     }
 
@@ -289,11 +344,26 @@ impl Drop for Berth<'_> {
         self.crash();
         if thread::panicking() {
             let log = self.log();
-            eprintln!("The daemon's last words:\n{}", log.lines().rev().take(25).collect::<Vec<_>>().into_iter().rev().collect::<Vec<_>>().join("\n"));
+            eprintln!(
+                "The daemon's last words:\n{}",
+                log.lines()
+                    .rev()
+                    .take(25)
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .rev()
+                    .collect::<Vec<_>>()
+                    .join("\n")
+            );
         }
-        let listed = self.engine.api().send("GET", &format!("/containers/json?all=1&{}", self.filter()), None).1;
+        let listed =
+            self.engine.api().send("GET", &format!("/containers/json?all=1&{}", self.filter()), None).1;
         for container in listed.as_array().into_iter().flatten() {
-            self.engine.api().send("DELETE", &format!("/containers/{}?force=1", text(&container["Id"])), None);
+            self.engine.api().send(
+                "DELETE",
+                &format!("/containers/{}?force=1", text(&container["Id"])),
+                None,
+            );
         }
     }
 }

@@ -45,12 +45,17 @@ impl Engine {
 
     /// An engine that the test may end or prune.
     pub fn start(kind: Kind) -> Self {
-        assert!(rustix::process::geteuid().is_root(), "these tests start engines, which takes root: run ./dev test");
+        assert!(
+            rustix::process::geteuid().is_root(),
+            "these tests start engines, which takes root: run ./dev test"
+        );
         let name = ["docker", "podman", "podman-root", "docker-bridge"][kind as usize];
         let mut command = Command::new(repository().join("scripts/engine"));
-        let mut script = command.arg(name).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut script =
+            command.arg(name).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let ready = BufReader::new(script.stdout.take().unwrap()).lines().next();
-        let mut engine: Self = serde_json::from_str(&ready.expect("the engine did not start").unwrap()).unwrap();
+        let mut engine: Self =
+            serde_json::from_str(&ready.expect("the engine did not start").unwrap()).unwrap();
         (engine.is_podman, engine.script) = (name.starts_with("podman"), Some(script));
         // The checkout may be closed to the engine's account.
         Command::new("cp").arg(env!("CARGO_BIN_EXE_berth")).arg(engine.binary()).ok();
@@ -112,7 +117,9 @@ impl Engine {
         let pid = || fs::read_to_string(self.dir.join("engine/pid")).unwrap();
         let before = pid();
         Command::new("kill").arg(before.trim()).ok();
-        eventually("the engine is back", || pid() != before && self.api().send("GET", "/_ping", None).0 == 200);
+        eventually("the engine is back", || {
+            pid() != before && self.api().send("GET", "/_ping", None).0 == 200
+        });
     }
 }
 

@@ -16,11 +16,16 @@ pub struct Api {
 
 impl Api {
     pub fn unix(socket: &Path, root: &'static str) -> Self {
-        Self { arguments: vec!["--unix-socket".into(), socket.display().to_string()], origin: "http://localhost".into(), root }
+        Self {
+            arguments: vec!["--unix-socket".into(), socket.display().to_string()],
+            origin: "http://localhost".into(),
+            root,
+        }
     }
 
     pub fn tls(url: &str, authority: &Path, token: &str) -> Self {
-        let arguments = ["--cacert", authority.to_str().unwrap(), "--header", &format!("Authorization: Bearer {token}")];
+        let arguments =
+            ["--cacert", authority.to_str().unwrap(), "--header", &format!("Authorization: Bearer {token}")];
         Self { arguments: arguments.map(String::from).into(), origin: url.into(), root: "/apis/berth/v1/" }
     }
 
@@ -28,14 +33,28 @@ impl Api {
     pub fn curl(&self, method: &str, path: &str) -> Command {
         let root = if path.starts_with('/') { "" } else { self.root };
         let mut curl = Command::new("curl");
-        curl.args(["--silent", "--globoff", "--no-buffer", "--noproxy", "*", "--max-time", "120", "--request", method]);
+        curl.args([
+            "--silent",
+            "--globoff",
+            "--no-buffer",
+            "--noproxy",
+            "*",
+            "--max-time",
+            "120",
+            "--request",
+            method,
+        ]);
         curl.args(&self.arguments).arg(format!("{}{root}{path}", self.origin));
         curl
     }
 
     pub fn bytes(&self, method: &str, path: &str, body: Option<&[u8]>) -> (u16, Vec<u8>) {
         let mut curl = self.curl(method, path);
-        curl.args(["--write-out", "%{http_code}"]).args(body.map(|_| ["--header", "Content-Type: application/json", "--data-binary", "@-"]).into_iter().flatten());
+        curl.args(["--write-out", "%{http_code}"]).args(
+            body.map(|_| ["--header", "Content-Type: application/json", "--data-binary", "@-"])
+                .into_iter()
+                .flatten(),
+        );
         let mut child = curl.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         child.stdin.take().unwrap().write_all(body.unwrap_or_default()).unwrap();
         let mut answer = child.wait_with_output().unwrap().stdout;
@@ -44,7 +63,8 @@ impl Api {
     }
 
     pub fn send(&self, method: &str, path: &str, body: Option<Value>) -> (u16, Value) {
-        let (code, answer) = self.bytes(method, path, body.map(|body| body.to_string()).as_deref().map(str::as_bytes));
+        let (code, answer) =
+            self.bytes(method, path, body.map(|body| body.to_string()).as_deref().map(str::as_bytes));
         (code, serde_json::from_slice(&answer).unwrap_or_default())
     }
 

@@ -14,14 +14,16 @@ pub struct Job {
 
 impl Job {
     pub fn spawn(command: &mut Command) -> Self {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         Self { stdout: BufReader::new(child.stdout.take().unwrap()), child }
     }
 
     /// A run that has started, and runs `then` once it is told to finish.
     #[track_caller]
     pub fn start(berth: &Berth, how: &str, then: &str) -> Self {
-        let mut job = Self::spawn(&mut berth.sh(&format!("{how} -i"), &format!("echo started; read -r _; {then}")));
+        let mut job =
+            Self::spawn(&mut berth.sh(&format!("{how} -i"), &format!("echo started; read -r _; {then}")));
         assert_eq!(job.line(), "started", "{:?}", job.outcome());
         job
     }

@@ -42,7 +42,12 @@ impl Relay {
     pub fn to(engine: &Engine, berth: &mut Berth) -> Self {
         let socket = berth.path("relay.sock");
         berth.env.push(("CONTAINER_HOST", format!("unix://{}", socket.display()).into()));
-        Self { engine: engine.socket.clone(), socket, rule: Arc::new(Mutex::new(Box::new(|_| Fault::None))), seen: Arc::default() }
+        Self {
+            engine: engine.socket.clone(),
+            socket,
+            rule: Arc::new(Mutex::new(Box::new(|_| Fault::None))),
+            seen: Arc::default(),
+        }
     }
 
     pub fn open(self) -> Self {
@@ -54,10 +59,15 @@ impl Relay {
             while let Ok((socket, _)) = listener.accept().await {
                 let relay = relay.clone();
                 let service = service_fn(move |request| tokio::spawn(relay.clone().answer(request)));
-                tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+                tokio::spawn(
+                    hyper::server::conn::http1::Builder::new()
+                        .serve_connection(TokioIo::new(socket), service),
+                );
             }
         };
-        thread::spawn(|| tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(serve));
+        thread::spawn(|| {
+            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(serve)
+        });
         self
     }
 
@@ -77,12 +87,17 @@ impl Relay {
         let body = Body::from(body.collect().await.unwrap().to_bytes());
         match fault {
             Fault::Status(code) => return Response::builder().status(code).body(Body::empty()).unwrap(),
-            Fault::Silence => return Response::new(Body::from_stream(futures_util::stream::pending::<std::io::Result<Vec<u8>>>())),
+            Fault::Silence => {
+                return Response::new(Body::from_stream(futures_util::stream::pending::<
+                    std::io::Result<Vec<u8>>,
+                >()));
+            }
             Fault::Delay(seconds) => tokio::time::sleep(Duration::from_secs_f64(seconds)).await,
             Fault::None | Fault::Rewrite(_) => {}
         }
         let socket = UnixStream::connect(&self.engine).await.unwrap();
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await.unwrap();
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(socket)).await.unwrap();
         tokio::spawn(connection);
         let response = sender.send_request(Request::from_parts(head, body)).await.unwrap();
         let Fault::Rewrite(rewrite) = fault else { return response.map(Body::new) };

@@ -19,6 +19,7 @@ use crate::{
     layout::{Layout, private_folder},
     leases::Leases,
     links::{Installed, Links, News},
+    proxy::Proxy,
     runs::Runs,
     store::Store,
     util::blocking,
@@ -47,7 +48,7 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     let links = Arc::new(Links::open(&layout, &store.secret, news).context("cannot listen for supervisors")?);
     let chooser = Chooser::new(layout.podman_socket(), options.engine_timeout);
     let engine = Arc::new(Local::new(&layout, store.clone(), links.clone(), supervisor.clone(), chooser));
-    let runs = Runs::new(&layout, store.clone(), controller.clone(), links, options.grace);
+    let runs = Runs::new(&layout, store.clone(), controller.clone(), links, supervisor, options.grace);
     runs.refuse_queued();
     let leases = Leases::restore(store.clone(), controller.clone(), options.grace);
     let (has_recovered, recovered) = watch::channel(false);
@@ -57,12 +58,11 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         controller: controller.clone(),
         runs: runs.clone(),
         leases,
-        supervisor,
         recovered,
         listening: Default::default(),
     };
 
-    tokio::spawn(pass_on(supervisors, runs.clone(), controller.clone()));
+    tokio::spawn(pass_on(supervisors, runs.clone(), Proxy::new(store.clone()), controller.clone()));
     // The folder's records come first, so that no turn is admitted on what it said before.
     let follower = match &layout.specs {
         Some(specs) => Some(folder::Follower::start(specs, store.clone()).await?),
@@ -102,17 +102,26 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
 async fn pass_on(
     mut supervisors: mpsc::UnboundedReceiver<(ContainerName, News)>,
     runs: Arc<Runs>,
+    proxy: Proxy,
     controller: Controller,
 ) {
     let leftovers = |census: Census| Leftovers { processes: census.leftovers, tasks: census.leftover_tasks };
     while let Some((container, news)) = supervisors.recv().await {
         let census = match news {
             News::Hello(hello) => {
+                proxy.welcome(&container);
                 runs.adopt(&container, hello.runs);
                 Some(hello.census)
             }
             News::Census(census) => Some(census),
-            News::Gone => None,
+            News::Gone => {
+                proxy.forget(&container);
+                None
+            }
+            News::Proxy(stream) => {
+                proxy.serve(&container, stream);
+                continue;
+            }
         };
         controller.supervisor(&container, census.map(leftovers));
     }

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use berth_controllers::ContainerName;
-use berth_specs::{Identity, Name};
+use berth_specs::{Identity, Name, Role};
 
 /// The most bytes in the path of a Unix socket.
 const SOCKET_PATH: usize = 107;
@@ -85,8 +85,23 @@ impl Layout {
         self.state.join("artifacts")
     }
 
-    pub fn artifacts(&self, conversation: &Name) -> PathBuf {
-        self.all_artifacts().join(&**conversation)
+    /// `role` is `None` for runs on the host. No two sides of a boundary share a folder.
+    pub fn artifacts(&self, conversation: &Name, role: Option<Role>) -> PathBuf {
+        self.all_artifacts().join(match role {
+            Some(Role::Standard | Role::Reader) => conversation.to_string(),
+            Some(Role::Admin) => format!("{conversation}.admin"),
+            None => format!("{conversation}.host"),
+        })
+    }
+
+    /// Where a sudo thread's runs start. No container can write it.
+    pub fn thread(&self, thread: &Name) -> PathBuf {
+        self.state.join("threads").join(&**thread)
+    }
+
+    /// What is mounted over a folder to hide it.
+    pub fn empty(&self) -> PathBuf {
+        self.state.join("empty")
     }
 
     pub fn run_logs(&self) -> PathBuf {

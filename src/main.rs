@@ -12,6 +12,7 @@ mod images;
 mod layout;
 mod leases;
 mod links;
+mod proxy;
 mod runs;
 mod store;
 mod util;

@@ -136,6 +136,18 @@ pub struct Revoked {
     pub revoked: usize,
 }
 
+/// Switches a thread.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Sudo {
+    pub thread: PlatformId,
+    /// The admin who asks.
+    pub sender: Sender,
+    pub sudo: bool,
+    /// Which history to carry. By default, what the thread's runs have named.
+    pub sessions: Option<Sessions>,
+}
+
 /// How to reach the daemon over TLS.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Address {

@@ -21,6 +21,8 @@ pub enum Action {
     Resolve(ImageRef),
     Design(Name, ImageId),
     Admit(LeaseId, Arc<Blueprint>),
+    /// Grants a lease that needs no container.
+    Permit(LeaseId),
     /// Keeps a lease at the head of the queue while room is made for it.
     Place(LeaseId),
     Refuse(LeaseId, Refusal),

@@ -163,11 +163,12 @@ impl Held {
         }
     }
 
-    /// Waits to be admitted.
-    pub async fn admitted(&mut self) -> Result<Arc<Blueprint>, Refusal> {
+    /// Waits until the lease is granted, with a container if its kind has one.
+    pub async fn granted(&mut self) -> Result<Option<Arc<Blueprint>>, Refusal> {
         loop {
             match self.changed().await {
-                Standing::Granted(blueprint) => return Ok(blueprint),
+                Standing::Granted(blueprint) => return Ok(Some(blueprint)),
+                Standing::Permitted => return Ok(None),
                 Standing::Refused(refusal) => return Err(refusal),
                 Standing::Revoked => {
                     return Err(Refusal::new(Reason::Stopped, "the conversation was stopped by force"));

@@ -54,6 +54,10 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                 tracing::debug!(lease = lease.request.name, container = %blueprint.name, "admitted");
                 self.tell(id, Standing::Granted(blueprint));
             }
+            Action::Permit(id) => {
+                self.world.leases.entry(id).and_modify(|lease| lease.stage = Stage::Granted(None));
+                self.tell(id, Standing::Permitted);
+            }
             Action::Place(id) => {
                 self.world.leases.get_mut(&id).into_iter().for_each(|it| it.stage = Stage::Placed)
             }

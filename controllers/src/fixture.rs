@@ -78,6 +78,7 @@ impl World {
                 fingerprint,
                 settings: settings.clone(),
                 workspace: "/w".into(),
+                access: Arc::default(),
             })
         };
         let blueprints = roles(&settings).iter().map(blueprint).collect();

@@ -17,6 +17,16 @@ pub enum Hold {
     Pin,
     /// Keeps the conversation warm, in whichever container is current.
     Warm,
+    /// Takes a run permit and no container. Only a current admin is granted it.
+    Host,
+    /// Keeps all other work out of the conversation's containers, as while its storage is copied.
+    Exclusive,
+}
+
+impl Hold {
+    pub fn takes_permit(self) -> bool {
+        matches!(self, Self::Run | Self::Host)
+    }
 }
 
 /// What a caller asks for.
@@ -87,6 +97,8 @@ pub enum Standing {
     /// Behind other work, at this place, counted from 1.
     Waiting(usize),
     Granted(Arc<Blueprint>),
+    /// Granted, with no container.
+    Permitted,
     /// Granted before the daemon restarted.
     Adopted,
     Refused(Refusal),

@@ -30,7 +30,7 @@ mod world;
 pub use action::{Action, Plan, StartReason, StopReason};
 pub use controller::{Controller, Held, Mailbox, StopError};
 pub use lease::*;
-pub use planner::plan;
+pub use planner::{not_an_admin, plan};
 pub use probe::{Probe, Seen};
 pub use reconciler::Timing;
 pub use seams::*;

@@ -130,7 +130,7 @@ impl World {
         for container in
             containers.into_iter().flatten().filter(|it| lease.is_granted() && it.state.holds_slot())
         {
-            if lease.pins().is_none_or(|pinned| *pinned == container.name) {
+            if lease.request.hold == Hold::Warm || lease.pins() == Some(&container.name) {
                 container.last_used = now;
             }
         }

@@ -263,8 +263,14 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
     }
 
     fn dismiss(&mut self, name: &Name, force: bool) -> Result<(), StopError> {
-        let leases: Vec<_> =
-            self.world.leases.iter().filter(|(_, lease)| lease.request.conversation == *name).collect();
+        // Nothing works in a conversation that is held still, so stopping it ends nobody's lease.
+        let is_held_still = !force && self.world.held_still().any(|held| held == name);
+        let leases: Vec<_> = self
+            .world
+            .leases
+            .iter()
+            .filter(|(_, lease)| lease.request.conversation == *name && !is_held_still)
+            .collect();
         if !force && !leases.is_empty() {
             return Err(StopError::Busy(
                 leases.iter().map(|(_, lease)| lease.request.name.clone()).collect(),

@@ -11,6 +11,25 @@ use crate::Report;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ContainerName(pub Arc<str>);
 
+impl ContainerName {
+    pub fn new(conversation: &Name, fingerprint: &Fingerprint, install: &str) -> Self {
+        Self(format!("berth-{conversation}-{:.8}-{install}", fingerprint.hash).into())
+    }
+
+    /// What stands in for a container's name when a run's supervisor is on the host.
+    pub fn on_host(run: &Name) -> Self {
+        Self(format!("host-{run}").into())
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        self.0.starts_with("host-")
+    }
+
+    pub fn conversation(&self) -> Option<Name> {
+        self.0.strip_prefix("berth-")?.rsplitn(3, '-').nth(2)?.parse().ok()
+    }
+}
+
 impl fmt::Display for ContainerName {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
@@ -50,6 +69,7 @@ pub struct Blueprint {
     pub settings: Arc<Settings>,
     /// The working directory, which has the same path inside as on the host.
     pub workspace: PathBuf,
+    pub access: Arc<Access>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -117,7 +117,10 @@ impl View<'_> {
                 .filter_map(|container| self.container(container))
                 .collect(),
             leases: self.leases.iter().map(summary).collect(),
-            conditions: vec![self.ready(settings, blocker, phase), image_ready(image), self.up_to_date()],
+            conditions: [self.ready(settings, blocker, phase), image_ready(image), self.up_to_date()]
+                .into_iter()
+                .chain(self.withdrawn_access(settings))
+                .collect(),
         }
     }
 
@@ -136,7 +139,8 @@ impl View<'_> {
         let any = |state| self.conversation.containers.iter().any(|container| container.state == state);
         if blocked {
             Phase::Blocked
-        } else if self.leases.iter().any(|(lease, _)| lease.pins().is_some()) {
+        } else if self.leases.iter().any(|(lease, _)| lease.is_granted() && lease.request.hold != Hold::Warm)
+        {
             Phase::Busy
         } else if self.leases.iter().any(|(_, place)| place.is_some()) {
             Phase::Waiting
@@ -223,6 +227,30 @@ impl View<'_> {
             ),
             None => Condition::new("UpToDate", Truth::True, "UpToDate", "no container differs from the spec"),
         }
+    }
+
+    /// Names the work that has the host home, or the host, and would not be given it now.
+    fn withdrawn_access(&self, settings: Option<&Settings>) -> Option<Condition> {
+        let is_withdrawn = |lease: &&Lease| {
+            let claim = lease.request.claim.as_ref();
+            let is_admin = claim.is_some_and(|claim| self.world.policy.admin(claim).is_some());
+            let has_home = settings.is_some_and(|settings| settings.host_home);
+            match lease.pins().and_then(|pinned| self.conversation.container(pinned)).map(|it| it.role) {
+                Some(Role::Admin) => !has_home || !is_admin,
+                Some(Role::Reader) => !has_home,
+                _ => lease.request.hold == Hold::Host && lease.is_granted() && !is_admin,
+            }
+        };
+        let holders =
+            self.leases.iter().map(|(lease, _)| *lease).filter(is_withdrawn).map(|lease| &lease.request);
+        let holders: Vec<&Request> = holders.collect();
+        let remedy = Some(format!("To end it, run: berth stop {} --force", holders.first()?.conversation));
+        let names: Vec<&str> = holders.iter().map(|request| request.name.as_str()).collect();
+        let message = format!("access that has been withdrawn is still held by {}", names.join(", "));
+        Some(Condition {
+            remedy,
+            ..Condition::new("AccessCurrent", Truth::False, "AccessWithdrawn", message)
+        })
     }
 
     /// Whether the last blueprints were made from other settings, or could not be made.

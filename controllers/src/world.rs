@@ -158,7 +158,13 @@ impl World {
     }
 
     pub fn runs(&self) -> usize {
-        self.leases.values().filter(|lease| lease.is_granted() && lease.request.hold == Hold::Run).count()
+        self.leases.values().filter(|lease| lease.is_granted() && lease.request.hold.takes_permit()).count()
+    }
+
+    /// The conversations whose storage someone holds still.
+    pub fn held_still(&self) -> impl Iterator<Item = &Name> {
+        let granted = self.leases.values().filter(|lease| lease.is_granted()).map(|lease| &lease.request);
+        granted.filter(|request| request.hold == Hold::Exclusive).map(|request| &request.conversation)
     }
 
     /// The leases that are not yet granted, in the order in which they are served.

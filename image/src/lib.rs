@@ -4,6 +4,7 @@
 //! [`protocol`] over that one connection. Copies, forwarded ports and SSH are runs of the [`tools`].
 
 pub mod files;
+pub mod history;
 pub mod protocol;
 pub mod supervisor;
 pub mod tools;

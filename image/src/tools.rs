@@ -18,7 +18,10 @@ use std::{
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
-use crate::files::{Packer, Unpacker, open_root};
+use crate::{
+    files::{Packer, Unpacker, open_root},
+    history::Side,
+};
 
 /// The argument that makes the `berth` binary one of these.
 pub const COMMAND: &str = "tool";
@@ -45,6 +48,14 @@ pub fn main(arguments: &[String]) -> io::Result<()> {
         ["unpack", path, name] => unpack(&expand(path), name, input),
         ["connect", port] => connect(port.parse().map_err(io::Error::other)?, input, output),
         ["sshd"] => sshd(),
+        [verb @ ("export-history" | "import-history"), claude, codex] => {
+            let side = Side { home: &expand("~"), working_folder: &std::env::current_dir()?, claude, codex };
+            if verb == "export-history" {
+                side.export(BufWriter::new(output))
+            } else {
+                side.import(BufReader::new(input))
+            }
+        }
         _ => Err(io::Error::other("no such tool")),
     }
 }

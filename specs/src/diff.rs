@@ -258,6 +258,12 @@ fn wider(old: &Settings, new: &Settings) -> Vec<String> {
     let mut ways: Vec<String> = new.mounts.iter().filter(|mount| !is_covered(mount)).map(describe).collect();
     ways.extend(added("uses the workspace", old.workspace.as_slice(), new.workspace.as_slice()));
 
+    ways.extend(added(
+        "opens gateway sockets in",
+        old.gateway_sockets.as_slice(),
+        new.gateway_sockets.as_slice(),
+    ));
+
     let reach =
         |mode| [NetworkMode::None, NetworkMode::Proxy, NetworkMode::Bridge].iter().position(|it| *it == mode);
     let (was, is) = (&old.network, &new.network);
@@ -314,7 +320,7 @@ impl Diff {
     fn summary(&self) -> Vec<String> {
         let mut parts = vec![format!("changes {}", counted(self.changes.len(), "record"))];
         parts.extend(self.outdated.iter().map(|(fields, count)| {
-            format!("{} get(s) a new container ({fields})", counted(*count, "conversation"))
+            format!("outdates the container of {} ({fields})", counted(*count, "conversation"))
         }));
         if let Some(Effects { recreated, stopped, removed, recreated_later, started }) = &self.effects {
             let tallies = [("recreates", recreated), ("stops", stopped), ("removes", removed)];

@@ -132,6 +132,10 @@ spec! {
         /// Host folders under which `mounts` and `workspace` may point.
         #[schemars(example = serde_json::json!(["/srv/shared"]))]
         shared_folders: Vec<HostPath>,
+        /// A folder for a gateway's control sockets. What listens at `NAME/gateway.sock` in it can be reached
+        /// from the conversation `NAME` alone, at `$BERTH_GATEWAY_SOCKET`.
+        #[schemars(example = &"/run/gateway")]
+        gateway_sockets: HostPath,
         /// What every conversation starts from. The fields are those of a Profile.
         defaults: ProfileSpec,
     }

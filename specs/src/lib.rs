@@ -3,6 +3,7 @@
 //! A file becomes records in [`load`], the records are held and checked against each other in a
 //! [`Catalog`], and layering turns a conversation's record into its [`Settings`].
 
+mod access;
 mod catalog;
 mod check;
 mod diff;
@@ -23,6 +24,7 @@ mod time;
 mod work;
 mod yaml;
 
+pub use access::*;
 pub use catalog::Catalog;
 pub use diff::*;
 pub use kinds::*;

@@ -189,6 +189,7 @@ impl Record {
                 Err(Fault::at("metadata.name", "there is one Runtime, and its name is `default`"))
             }
             Spec::Runtime(spec) => {
+                spec.gateway_sockets.iter_mut().try_for_each(|it| anchor(it, "spec.gatewaySockets"))?;
                 for (index, shared) in spec.shared_folders.iter_mut().flatten().enumerate() {
                     anchor(shared, &format!("spec.sharedFolders.{index}"))?;
                 }

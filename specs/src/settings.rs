@@ -40,6 +40,11 @@ impl Policy {
         };
         (trusted && self.admins.contains(&claim.sender)).then_some(Admin(&claim.sender))
     }
+
+    /// The same, for a sudo thread, which only Slack has.
+    pub fn sudoer<'a>(&self, claim: &'a Claim) -> Option<Admin<'a>> {
+        self.admin(claim).filter(|_| claim.sender.platform() == SUDO_PLATFORM)
+    }
 }
 
 /// Someone's word for whose work something is. It grants nothing until [`Policy::admin`] has checked it.
@@ -105,11 +110,12 @@ impl Limits {
     pub const PIDS: Pids = Count(1024);
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Network {
     pub mode: NetworkMode,
-    /// `None` allows every public host.
+    /// If absent, every public host is allowed.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub allow: Option<Vec<HostPattern>>,
     pub allow_private: Vec<Endpoint>,
 }
@@ -136,6 +142,7 @@ pub struct Settings {
     pub mounts: Vec<Mount>,
     pub env: BTreeMap<EnvName, Text>,
     pub network: Network,
+    pub gateway_sockets: Option<HostPath>,
 }
 
 impl Settings {
@@ -161,6 +168,7 @@ impl Settings {
             limits: Limits { pids: Some(Limits::PIDS), ..Limits::default() },
             mounts: Vec::new(),
             env: BTreeMap::new(),
+            gateway_sockets: runtime.and_then(|runtime| runtime.gateway_sockets.clone()),
             network: Network { mode: NetworkMode::Proxy, allow: None, allow_private: Vec::new() },
         };
         let defaults = runtime.and_then(|runtime| runtime.defaults.as_ref());
@@ -179,6 +187,7 @@ impl Settings {
             ("mounts", self.mounts != other.mounts),
             ("workspace", self.workspace != other.workspace),
             ("network.mode", self.network.mode != other.network.mode),
+            ("gatewaySockets", self.gateway_sockets != other.gateway_sockets),
             ("host-home access", self.host_home != other.host_home),
         ];
         fields.into_iter().filter_map(|(field, differs)| differs.then_some(field)).collect()

@@ -47,6 +47,7 @@ keywords!(
         StorageFailed = "StorageFailed",
         DiskLow = "DiskLow",
         Forbidden = "Forbidden",
+        ThreadBusy = "ThreadBusy",
         NewRunNeeded = "NewRunNeeded",
     }
 );
@@ -169,7 +170,7 @@ report! {
         observed_generation: u64,
         containers: Vec<ContainerStatus>,
         leases: Vec<LeaseSummary>,
-        /// `Ready`, `ImageReady` and `UpToDate`.
+        /// `Ready`, `ImageReady` and `UpToDate`, and `AccessCurrent` while work holds access that is withdrawn.
         conditions: Vec<Condition>,
     }
     optional {

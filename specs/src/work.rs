@@ -40,7 +40,7 @@ impl fmt::Display for Principal {
     }
 }
 
-scalar!(Principal, { "type": "string" });
+scalar!(Principal, { "type": "string", "pattern": "^(operator|connector:[a-z0-9]([-a-z0-9]*[a-z0-9])?)$" });
 
 spec! {
     /// A command to run in a conversation.
@@ -70,6 +70,10 @@ spec! {
         thread: PlatformId,
         /// A request that repeats the key of a run that is still kept gets that run, and starts no other.
         idempotency_key: PlatformId,
+        /// Which history belongs to the thread. Only a thread's own routes take note of it.
+        sessions: Sessions,
+        /// The visible conversation. While the thread is `Fresh`, the run finds it in the file `$BERTH_CONTEXT`.
+        context: Text,
     }
 }
 
@@ -87,6 +91,8 @@ impl RunRequest {
             sender: None,
             thread: None,
             idempotency_key: None,
+            sessions: None,
+            context: None,
         }
     }
 }
@@ -156,6 +162,7 @@ report! {
         /// Its place in the queue, counted from 1.
         queue_position: usize,
         container: String,
+        access: std::sync::Arc<Access>,
         /// Whether it has been parked: it then holds no lease, takes no input, and may be ended.
         parked: bool,
         /// How many bytes of output it made, once it has ended.
@@ -180,6 +187,7 @@ impl RunStatus {
             phase,
             queue_position: None,
             container: None,
+            access: None,
             parked: None,
             output_bytes: None,
             started_at: None,

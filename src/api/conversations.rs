@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::{Json, http::StatusCode};
+use axum::{Extension, Json, http::StatusCode};
 use berth_controllers::{Hold, Request, StopError};
 use berth_image::protocol::Channel;
 use berth_specs::*;
@@ -13,9 +13,10 @@ use super::{
     Api, Result, State,
     caller::Caller,
     extract::{Named, Payload, Query},
+    threads,
 };
 use crate::{
-    runs::{Mode, Piece},
+    runs::{Mode, Piece, Route},
     store::{Object, Resource},
     wire::{Executed, OnBehalf, Status, Stop},
 };
@@ -36,7 +37,7 @@ pub async fn wake(
         claim: Claim::of(sender.as_ref(), &caller.principal),
         ..Request::new("wake", &name, Hold::Pin)
     };
-    api.controller.request(request).admitted().await?;
+    api.controller.request(request).granted().await?;
     api.controller.publish().await;
     caller.find(&api, CONVERSATIONS, &name).map(Json)
 }
@@ -66,23 +67,33 @@ pub async fn stop(
     }
 }
 
-/// The one way in which the API starts a run in a container.
+/// The one way in which the API starts a run.
 pub async fn start(
     api: &Api,
     caller: &Caller,
     name: &Name,
     request: RunRequest,
     mode: Mode,
+    route: Route,
 ) -> Result<Arc<Run>> {
-    let settings = caller.workplace(api, name, request.sender.as_ref())?;
+    let settings = match (route, &request.thread) {
+        (Route::General, _) => caller.workplace(api, name, request.sender.as_ref())?,
+        (Route::Thread, Some(thread)) => {
+            threads::admit(api, caller, name, Some(thread), request.sender.as_ref()).await?
+        }
+        (Route::Thread, None) => {
+            return Err(Status::invalid("", Fault::at("thread", "is needed on a thread's route")));
+        }
+    };
     if request.command.first().is_none_or(|program| program.is_empty()) {
         return Err(Status::invalid("", Fault::at("command", "names no program")));
     }
-    Ok(api.runs.start(&settings, request, caller.principal.clone(), mode).await?)
+    Ok(api.runs.start(&settings, request, caller.principal.clone(), mode, route).await?)
 }
 
 pub async fn exec(
     api: State,
+    Extension(route): Extension<Route>,
     caller: Caller,
     Named(name): Named,
     Payload(request): Payload<RunRequest>,
@@ -90,7 +101,7 @@ pub async fn exec(
     if request.stdin == Some(true) {
         return Err(Status::invalid("", Fault::at("stdin", "needs a WebSocket; see the `run` route")));
     }
-    let run = start(&api, &caller, &name, request, Mode::Collected).await?;
+    let run = start(&api, &caller, &name, request, Mode::Collected, route).await?;
     collect(&api, run).await.map(Json)
 }
 
@@ -130,12 +141,13 @@ pub struct DetachQuery {
 
 pub async fn detach(
     api: State,
+    Extension(route): Extension<Route>,
     caller: Caller,
     Named(name): Named,
     Query(query): Query<DetachQuery>,
     Payload(request): Payload<RunRequest>,
 ) -> Result<(StatusCode, Json<Arc<Object>>)> {
-    let run = start(&api, &caller, &name, request, Mode::Detached).await?;
+    let run = start(&api, &caller, &name, request, Mode::Detached, route).await?;
     let is_settled = |run: &Run| {
         !query.settle.0 || run.status.phase != RunPhase::Queued || run.status.queue_position.is_some()
     };

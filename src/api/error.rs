@@ -124,6 +124,11 @@ impl From<RunError> for Status {
     fn from(error: RunError) -> Self {
         match error {
             RunError::Refused(refusal) => refusal.into(),
+            RunError::Failed(run) => {
+                Self::of_failed(&run).unwrap_or_else(|| Self::conflict("the run failed"))
+            }
+            RunError::Tool { why, is_missing: true } => Self::new(404, "NotFound", why),
+            RunError::Tool { why, .. } => Self::conflict(why),
             RunError::Expired(expired) => Self::new(410, "Expired", expired),
             RunError::KeyReused(_) | RunError::Claimed(_) | RunError::Ended(_) => Self::conflict(error),
         }

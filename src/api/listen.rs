@@ -73,7 +73,11 @@ async fn serve_local(listener: UnixListener, router: Router) {
     let account = rustix::process::geteuid().as_raw();
     loop {
         match listener.accept().await {
-            Ok((socket, _)) if socket.peer_cred().is_ok_and(|peer| [account, 0].contains(&peer.uid())) => {
+            Ok((socket, _))
+                if socket
+                    .peer_cred()
+                    .is_ok_and(|peer| [account, 0].contains(&peer.uid()) && !is_contained(peer.pid())) =>
+            {
                 rustix::net::sockopt::set_socket_send_buffer_size(&socket, 1 << 20).ok();
                 let operator =
                     |_: &Request<Incoming>| Some(Caller { principal: Principal::Operator, token: None });
@@ -83,6 +87,15 @@ async fn serve_local(listener: UnixListener, router: Router) {
             Err(error) => pause_after(&error).await,
         }
     }
+}
+
+/// Whether a process is one of Berth's runs in a container. It shares the daemon's account under rootless
+/// Podman, so a link to this socket in a mounted folder would otherwise make it the operator.
+fn is_contained(pid: Option<i32>) -> bool {
+    let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/pid")).ok();
+    pid.filter(|pid| *pid > 0).is_some_and(|pid| {
+        namespace(&pid.to_string()) != namespace("self") && berth_image::supervisor::may_be_a_run(pid)
+    })
 }
 
 async fn serve_tls(listener: TcpListener, tls: TlsAcceptor, api: Arc<Api>, router: Router) {

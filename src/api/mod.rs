@@ -15,6 +15,7 @@ mod routes;
 mod runs;
 mod stream;
 mod table;
+mod threads;
 mod tokens;
 
 use std::sync::{Arc, OnceLock};
@@ -23,7 +24,7 @@ use berth_controllers::Controller;
 use tokio::sync::{Semaphore, watch};
 
 pub use self::listen::{Listen, bind};
-use crate::{layout::Layout, leases::Leases, links::Installed, runs::Runs, store::Store, wire::Address};
+use crate::{layout::Layout, leases::Leases, runs::Runs, store::Store, wire::Address};
 
 /// What the handlers work with.
 pub struct Api {
@@ -32,7 +33,6 @@ pub struct Api {
     pub controller: Controller,
     pub runs: Arc<Runs>,
     pub leases: Arc<Leases>,
-    pub supervisor: Installed,
     /// Whether every run from before the restart has been adopted or given up.
     pub recovered: watch::Receiver<bool>,
     pub listening: Listening,

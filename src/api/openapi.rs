@@ -37,6 +37,7 @@ fn resource(resource: Resource, generator: &mut SchemaGenerator) -> Value {
         Resource::Records(kind) => schema::of_kind(kind),
         Resource::Runs => Run::json_schema(generator).to_value(),
         Resource::Leases => LeaseRecord::json_schema(generator).to_value(),
+        Resource::Threads => Thread::json_schema(generator).to_value(),
         Resource::Events => EventRecord::json_schema(generator).to_value(),
     };
     let fields = &mut schema["properties"];

@@ -19,7 +19,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
 
 use super::{caller::Caller, *};
-use crate::{store::Resource, wire::*};
+use crate::{runs::Route as RunRoute, store::Resource, wire::*};
 
 pub type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
 
@@ -112,9 +112,26 @@ fn of_resource(resource: Resource) -> Vec<Route> {
     routes.into_iter().map(|route| route.operator_only(kind != Kind::Conversation)).collect()
 }
 
+fn that_start_runs(way: RunRoute) -> [Route; 3] {
+    let (at, place) = match way {
+        RunRoute::General => ("conversations/{name}", "in its container"),
+        RunRoute::Thread => ("conversations/{name}/thread", "wherever the thread runs"),
+    };
+    let exec = route(POST, &format!("{at}/exec"), &format!("Run a command {place}"), conversations::exec);
+    let detach =
+        route(POST, &format!("{at}/runs"), &format!("Start a detached run {place}"), conversations::detach);
+    [
+        exec.takes(json::<RunRequest>()).gives(json::<Executed>()),
+        detach.query::<conversations::DetachQuery>().takes(json::<RunRequest>()).gives(One(Resource::Runs)),
+        route(GET, &format!("{at}/run"), &format!("Stream a run {place}"), stream::run).gives(WebSocket),
+    ]
+    .map(|route| route.with(way))
+}
+
 #[rustfmt::skip]
 pub fn all() -> Vec<Route> {
     let (conversation, run, lease) = (One(Resource::Records(Kind::Conversation)), One(Resource::Runs), One(Resource::Leases));
+    let thread = One(Resource::Threads);
     let open = [
         route(GET, "/version", "Berth's version", discovery::version),
         route(GET, "/api", "Discovery: the core group", discovery::core),
@@ -129,11 +146,10 @@ pub fn all() -> Vec<Route> {
         route(POST, "conversations/{name}/wake", "Start its container", conversations::wake)
             .takes(json::<OnBehalf>()).gives(conversation),
         route(POST, "conversations/{name}/stop", "Stop its containers", conversations::stop).takes(json::<Stop>()),
-        route(POST, "conversations/{name}/exec", "Run a command and answer with its output", conversations::exec)
-            .takes(json::<RunRequest>()).gives(json::<Executed>()),
-        route(POST, "conversations/{name}/runs", "Start a detached run", conversations::detach)
-            .query::<conversations::DetachQuery>().takes(json::<RunRequest>()).gives(run),
-        route(GET, "conversations/{name}/run", "Start a run and stream it", stream::run).gives(WebSocket),
+        route(GET, "conversations/{name}/thread", "Read a thread", threads::get)
+            .query::<threads::ThreadQuery>().gives(thread),
+        route(POST, "conversations/{name}/thread/sudo", "Switch a thread to or from the host", threads::sudo)
+            .takes(json::<Sudo>()).gives(thread),
         route(GET, "conversations/{name}/forward", "Connect to a port inside", stream::forward)
             .query::<stream::ForwardQuery>().gives(WebSocket),
         route(GET, "conversations/{name}/ssh", "Connect to an SSH server inside", stream::ssh)
@@ -165,10 +181,13 @@ pub fn all() -> Vec<Route> {
         route(POST, "tokens", "Create a token", tokens::create).takes(json::<TokenRequest>()).gives(json::<Token>()),
         route(POST, "tokens/revoke", "Revoke all of someone's tokens", tokens::revoke)
             .takes(json::<TokenRequest>()).gives(json::<Revoked>()),
+        route(GET, "audit", "Read the audit log of sudo threads", threads::audit)
+            .query::<threads::AuditQuery>().gives(json::<Items<berth_specs::Audited>>()),
         route(GET, "address", "Where the daemon serves TLS", tokens::address).gives(json::<Address>()),
     ];
+    let starting = [RunRoute::General, RunRoute::Thread].into_iter().flat_map(that_start_runs);
     let operators = operators.map(|route| route.operator_only(true));
-    Resource::all().flat_map(of_resource).chain(open).chain(operators).collect()
+    Resource::all().flat_map(of_resource).chain(open).chain(starting).chain(operators).collect()
 }
 
 /// Serves requests that carry a [`Caller`], and refuses all others.

@@ -179,8 +179,13 @@ pub async fn logs(
     Ok((start, bytes_response(HttpBody::from_stream(pieces))).into_response())
 }
 
+fn artifacts_folder(api: &Api, run: &Run) -> std::path::PathBuf {
+    let role = run.status.access.as_ref().map_or(Some(Role::Standard), |access| access.role);
+    api.layout.artifacts(&run.spec.conversation, role)
+}
+
 pub async fn artifacts(api: State, caller: Caller, Named(name): Named) -> Result<Json<Items<Artifact>>> {
-    let folder = api.layout.artifacts(&own(&api, &caller, &name).await?.spec.conversation);
+    let folder = artifacts_folder(&api, &*own(&api, &caller, &name).await?);
     let listed = blocking(move || {
         let mut items = Vec::new();
         files::walk(&files::open_root(&folder)?, (*name).as_ref(), "".as_ref(), &mut |found| {
@@ -213,7 +218,7 @@ pub async fn artifact(
     Named(name): Named,
     Query(ArtifactQuery { path }): Query<ArtifactQuery>,
 ) -> Result<Response> {
-    let folder = api.layout.artifacts(&own(&api, &caller, &name).await?.spec.conversation);
+    let folder = artifacts_folder(&api, &*own(&api, &caller, &name).await?);
     let open = || {
         files::file_beneath(
             files::folder_beneath(files::open_root(&folder)?, (*name).as_ref())?,

@@ -6,6 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{
+    Extension,
     extract::{
         FromRequestParts,
         ws::{Message, WebSocket, WebSocketUpgrade},
@@ -31,11 +32,10 @@ use super::{
     caller::Caller,
     conversations::start,
     extract::{Named, Query, parse},
-    files::tool,
     runs::{must_have_log, own, signal_of},
 };
 use crate::{
-    runs::{Input, Live, Mode, Output, Piece},
+    runs::{Input, Live, Mode, Output, Piece, Route},
     util::to_json,
     wire::{FromRun, MAX_MESSAGE, OnBehalf, Status, ToRun},
 };
@@ -68,7 +68,14 @@ struct Attachment {
 
 impl Upgrade {
     /// Starts a run, whose request is `given` or else the client's first message, and joins the socket to it.
-    fn start(self, api: Arc<Api>, caller: Caller, name: Name, given: Option<(RunRequest, Mode)>) -> Response {
+    fn start(
+        self,
+        api: Arc<Api>,
+        caller: Caller,
+        name: Name,
+        route: Route,
+        given: Option<(RunRequest, Mode)>,
+    ) -> Response {
         self.0.on_upgrade(move |mut socket| async move {
             let attached = async {
                 let (request, mode) = match given {
@@ -82,7 +89,7 @@ impl Upgrade {
                         }
                     },
                 };
-                let run = start(&api, &caller, &name, request, mode).await?;
+                let run = start(&api, &caller, &name, request, mode, route).await?;
                 Ok(Attachment { output: api.runs.output(run.clone(), Some(0))?, stdin: run.spec.stdin, run })
             };
             let attached = attached.await;
@@ -91,9 +98,18 @@ impl Upgrade {
     }
 }
 
-pub async fn run(api: State, caller: Caller, Named(name): Named, upgrade: Upgrade) -> Result<Response> {
-    caller.workplace(&api, &name, None)?;
-    Ok(upgrade.start(api.0, caller, name, None))
+pub async fn run(
+    api: State,
+    Extension(route): Extension<Route>,
+    caller: Caller,
+    Named(name): Named,
+    upgrade: Upgrade,
+) -> Result<Response> {
+    match route {
+        Route::General => caller.workplace(&api, &name, None)?,
+        Route::Thread => super::threads::admit(&api, &caller, &name, None, None).await?,
+    };
+    Ok(upgrade.start(api.0, caller, name, route, None))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -111,8 +127,8 @@ pub async fn forward(
     upgrade: Upgrade,
 ) -> Result<Response> {
     caller.workplace(&api, &name, query.sender.as_ref())?;
-    let request = tool(&api, &["connect", &query.port.to_string()], query.sender, true)?;
-    Ok(upgrade.start(api.0, caller, name, Some((request, Mode::Service))))
+    let request = api.runs.tool_request(&["connect", &query.port.to_string()], query.sender, true)?;
+    Ok(upgrade.start(api.0, caller, name, Route::General, Some((request, Mode::Service))))
 }
 
 pub async fn ssh(
@@ -123,8 +139,8 @@ pub async fn ssh(
     upgrade: Upgrade,
 ) -> Result<Response> {
     caller.workplace(&api, &name, sender.as_ref())?;
-    let request = tool(&api, &["sshd"], sender, true)?;
-    Ok(upgrade.start(api.0, caller, name, Some((request, Mode::Service))))
+    let request = api.runs.tool_request(&["sshd"], sender, true)?;
+    Ok(upgrade.start(api.0, caller, name, Route::General, Some((request, Mode::Service))))
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

@@ -27,6 +27,7 @@ fn headings(resource: Resource) -> (&'static [&'static str], &'static [&'static 
             (&["Conversation", "Phase", "Exit", "Age", "Command"], &["Owner", "Sender", "Reason"])
         }
         Resource::Leases => (&["Conversation", "Holder", "Purpose", "Phase", "Expires in"], &["Owner"]),
+        Resource::Threads => (&["Conversation", "Thread", "Sudo", "History"], &["Reason"]),
         Resource::Events => (&["Age", "Type", "Reason", "Object", "Message"], &[]),
     }
 }
@@ -146,6 +147,12 @@ fn cells(body: &Body, now: Timestamp) -> Vec<String> {
                 expires,
                 status.owner.to_string(),
             ]
+        }
+        Body::Thread(thread) => {
+            let Thread { spec, status, .. } = &**thread;
+            let (sudo, reason) =
+                (if status.sudo { "on" } else { "off" }.into(), or_blank(status.reason.as_ref()));
+            vec![spec.conversation.to_string(), spec.id.to_string(), sudo, status.history.to_string(), reason]
         }
         Body::Event(record) => {
             let Event { r#type, object, reason, message, .. } = record.event.clone();

@@ -14,6 +14,7 @@ mod run;
 mod schema;
 mod serve;
 mod session;
+mod sudo;
 mod terminal;
 mod tokens;
 mod tunnel;
@@ -78,6 +79,9 @@ enum Command {
     Ssh(tunnel::Ssh),
     /// Forward a local port to one inside a conversation
     Forward(tunnel::Forward),
+    /// Switch a Slack thread between its container and the host
+    #[command(subcommand)]
+    Sudo(sudo::SudoCommand),
     /// Build images, or see whether they are current
     #[command(subcommand)]
     Image(image::Image),
@@ -127,6 +131,7 @@ impl Command {
             Self::Kill(command) => command.run().await,
             Self::Cp(command) => command.run().await,
             Self::Forward(command) => command.run().await,
+            Self::Sudo(command) => command.run().await,
             Self::Token(command) => command.run().await,
             Self::Kubeconfig(command) => command.run().await,
             Self::Schema(command) => command.run(),

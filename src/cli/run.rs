@@ -52,9 +52,18 @@ pub struct RunArgs {
     idempotency_key: Option<PlatformId>,
     #[command(flatten)]
     r#as: As,
-    /// The thread that this turn belongs to
+    /// The thread that this turn belongs to. A sudo thread runs it on the host
     #[arg(long)]
     thread: Option<PlatformId>,
+    /// The thread's Claude Code session, for `berth sudo` to carry
+    #[arg(long, value_name = "SESSION", requires = "thread")]
+    claude: Option<SessionId>,
+    /// The thread's Codex session, for `berth sudo` to carry
+    #[arg(long, value_name = "SESSION", requires = "thread")]
+    codex: Option<SessionId>,
+    /// The visible conversation, which the run finds in $BERTH_CONTEXT if the thread is Fresh
+    #[arg(long, value_name = "FILE", requires = "thread")]
+    context: Option<std::path::PathBuf>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<Text>,
@@ -73,6 +82,12 @@ fn pairs<K: std::str::FromStr<Err = String> + Ord>(
     Ok(Some(pairs).filter(|pairs| !pairs.is_empty()))
 }
 
+fn read_context(file: std::path::PathBuf) -> Result<Text> {
+    let text =
+        std::fs::read_to_string(&file).map_err(|error| error.to_string()).and_then(|text| text.parse());
+    text.map_err(|why| anyhow!("{}: {why}", file.display()))
+}
+
 impl RunArgs {
     pub async fn run(self) -> Result<u8> {
         let client = Client::new()?;
@@ -89,9 +104,13 @@ impl RunArgs {
             sender: self.r#as.sender,
             thread: self.thread,
             idempotency_key: self.idempotency_key,
+            sessions: Some(Sessions { claude: self.claude, codex: self.codex })
+                .filter(|it| *it != Sessions::default()),
+            context: self.context.map(read_context).transpose()?,
             command: self.command,
         };
-        let place = format!("conversations/{}", self.name);
+        let place =
+            format!("conversations/{}{}", self.name, if request.thread.is_some() { "/thread" } else { "" });
         if self.detach {
             let run: Run = client.post(&format!("{place}/runs?settle=true"), &request).await?;
             if run.status.phase == RunPhase::Refused {

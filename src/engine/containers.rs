@@ -174,6 +174,9 @@ impl Local {
             }
         }
         self.provide_home(client, blueprint).await?;
+        if blueprint.settings.network.mode == NetworkMode::Bridge {
+            self.provide_network(client, &blueprint.settings.name).await?;
+        }
 
         let options = CreateContainerOptions { name: Some(blueprint.name.to_string()), ..Default::default() };
         let body =

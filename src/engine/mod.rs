@@ -9,6 +9,7 @@ mod direct;
 mod events;
 mod home;
 mod mounts;
+mod network;
 mod request;
 mod resolve;
 
@@ -23,7 +24,7 @@ pub use self::{
     choose::{Chooser, Known},
     client::{Client, Failure},
     direct::Direct,
-    request::{ARTIFACTS, BINARY},
+    request::{ARTIFACTS, BINARY, GATEWAY_SOCKET},
     resolve::built,
 };
 use crate::{
@@ -59,6 +60,7 @@ pub struct Local {
     ids: Mutex<HashMap<ContainerName, String>>,
     hasher: Arc<Hasher>,
     preparing: tokio::sync::Mutex<()>,
+    networking: tokio::sync::Mutex<()>,
 }
 
 impl Local {
@@ -79,6 +81,7 @@ impl Local {
             ids: Mutex::default(),
             hasher: Arc::default(),
             preparing: Default::default(),
+            networking: Default::default(),
         }
     }
 

@@ -11,7 +11,7 @@ use berth_specs::*;
 
 use super::{accounts::User, choose::usual_sockets};
 use crate::{
-    layout::{Layout, private_folder},
+    layout::{Layout, private_folder, readable_folder},
     store::storage_failed,
 };
 
@@ -22,6 +22,8 @@ pub struct Checked {
     read_only: bool,
     /// Where it appears, and what the supervisor must find there.
     expected: Inode,
+    /// The inode that it hides, if it is a mask.
+    hides: Option<u64>,
 }
 
 impl Checked {
@@ -30,7 +32,12 @@ impl Checked {
         if !(found.is_dir() || found.is_file()) || source.to_str().is_none() {
             return Err(io::Error::other("it is neither a folder nor a plain file"));
         }
-        Ok(Self { source, read_only, expected: Inode { target, device: found.dev(), inode: found.ino() } })
+        Ok(Self {
+            source,
+            read_only,
+            expected: Inode { target, device: found.dev(), inode: found.ino() },
+            hides: None,
+        })
     }
 
     pub fn source(&self) -> &Path {
@@ -49,12 +56,19 @@ impl Checked {
         &self.expected
     }
 
+    /// Changes when the folder is replaced, which a running container would not see, and a mask not survive.
+    pub fn identity(&self) -> u64 {
+        self.hides.unwrap_or(self.expected.inode)
+    }
+
     /// This mount and, if it is read-only, each one below it: engines make only the top one read-only.
-    fn with_submounts(self) -> io::Result<Vec<Self>> {
+    fn with_submounts(self, masks: &[Self]) -> io::Result<Vec<Self>> {
         let mut all = vec![self.clone()];
         if self.read_only {
             for point in mount_points(&fs::read_to_string("/proc/self/mountinfo")?) {
-                if let Some(inner) = point.strip_prefix(&self.source).ok().filter(|_| point != self.source) {
+                if let Some(inner) = point.strip_prefix(&self.source).ok().filter(|_| {
+                    point != self.source && !masks.iter().any(|mask| point.starts_with(mask.target()))
+                }) {
                     all.push(Self::new(point.clone(), self.target().join(inner), true)?);
                 }
             }
@@ -82,6 +96,10 @@ fn unsafe_mount(path: impl std::fmt::Display, why: impl std::fmt::Display, remed
     Refusal::new(Reason::UnsafeMount, format!("cannot mount {path}: {why}")).remedy(remedy)
 }
 
+const GATEWAYS: &str = "every conversation's gateway socket";
+/// What may not be mounted because a run could change it, but is no secret from an Admin conversation.
+const VISIBLE_IN_HOME: [&str; 2] = ["Berth's binary", "a build context"];
+
 pub struct Policy<'a> {
     pub layout: &'a Layout,
     pub catalog: &'a Catalog,
@@ -94,6 +112,7 @@ pub struct Policy<'a> {
 pub struct Folders {
     pub workspace: Checked,
     pub artifacts: PathBuf,
+    pub gateway: Option<PathBuf>,
     pub mounts: Vec<Checked>,
 }
 
@@ -106,7 +125,7 @@ impl Folders {
 
 impl Policy<'_> {
     /// Checks a conversation's folders, and makes those that are Berth's to make.
-    pub fn check(&self, settings: &Settings) -> Result<Folders, Refusal> {
+    pub fn check(&self, settings: &Settings, role: Role) -> Result<Folders, Refusal> {
         let own = self.layout.own_workspace(&settings.name, &settings.identity);
         let source = match &settings.workspace {
             Some(path) => self.shared(path, &own)?,
@@ -119,25 +138,118 @@ impl Policy<'_> {
         if settings.workspace.is_none() {
             self.refuse_protected(&own.display().to_string(), &source)?;
         }
+        // Made before the host home is looked at, in which it has to be hidden.
+        let gateway = settings
+            .gateway_sockets
+            .as_ref()
+            .map(|folder| self.gateway(folder, &settings.name))
+            .transpose()?;
+        let reads_only = role == Role::Reader;
         let workspace =
-            Checked::new(source.clone(), source.clone(), false).map_err(|why| failed(&source, why))?;
+            Checked::new(source.clone(), source.clone(), reads_only).map_err(|why| failed(&source, why))?;
         if !source.is_dir() {
             return Err(failed(&source, io::ErrorKind::NotADirectory.into()));
         }
-        let mut mounts = Vec::new();
+        let mut mounts = if role == Role::Standard { Vec::new() } else { self.host_home(reads_only)? };
+        let host_home = mounts.first().map(|home| home.target().to_owned());
+        mounts.extend(
+            workspace.clone().with_submounts(&[]).map_err(|why| failed(&source, why))?.into_iter().skip(1),
+        );
         for mount in &settings.mounts {
             let (source, target) = (self.shared(&mount.source, &own)?, mount.target.as_path());
-            if overlap(target, workspace.target()) {
+            if host_home
+                .iter()
+                .map(PathBuf::as_path)
+                .chain([workspace.target()])
+                .any(|other| overlap(target, other))
+            {
                 return Err(failed(
                     &source,
-                    io::Error::other(format!("its target {} clashes with the workspace", mount.target)),
+                    io::Error::other(format!(
+                        "its target {} clashes with the workspace or the host home",
+                        mount.target
+                    )),
                 ));
             }
-            let checked = Checked::new(source.clone(), target.to_owned(), mount.is_read_only());
-            mounts.extend(checked.and_then(Checked::with_submounts).map_err(|why| failed(&source, why))?);
+            let checked = Checked::new(source.clone(), target.to_owned(), mount.is_read_only() || reads_only);
+            mounts.extend(checked.and_then(|it| it.with_submounts(&[])).map_err(|why| failed(&source, why))?);
         }
-        let artifacts = give_to_user(&self.layout.artifacts(&settings.name)).map_err(storage_failed)?;
-        Ok(Folders { workspace, artifacts, mounts })
+        let artifacts =
+            give_to_user(&self.layout.artifacts(&settings.name, Some(role))).map_err(storage_failed)?;
+
+        let mut targets = std::collections::HashSet::from([workspace.target().to_owned()]);
+        mounts.retain(|mount| targets.insert(mount.target().to_owned()));
+        Ok(Folders { workspace, artifacts, gateway, mounts })
+    }
+
+    /// The daemon account's home, first, and then the masks that hide what no container may see in it.
+    fn host_home(&self, read_only: bool) -> Result<Vec<Checked>, Refusal> {
+        let Layout { home, database, .. } = self.layout;
+        let home = resolved(home);
+        let refuse = |why: &dyn std::fmt::Display| {
+            unsafe_mount(
+                format!("the host home {}", home.display()),
+                why,
+                "Correct that, or switch adminHostHome off",
+            )
+        };
+        let found = fs::metadata(&home).map_err(|why| refuse(&why))?;
+        if found.uid() != User::current().uid && found.mode() & 0o005 != 0o005 {
+            return Err(refuse(
+                &"containers do not run as root, and cannot enter it; run the daemon under an ordinary account",
+            ));
+        } else if overlap(&home, HOME.as_ref()) {
+            return Err(refuse(&format!("it clashes with the container's own {HOME}")));
+        }
+        let mut hidden: Vec<PathBuf> = Vec::new();
+        let mut secrets: Vec<_> =
+            self.protected().into_iter().filter(|(_, what)| !VISIBLE_IN_HOME.contains(what)).collect();
+        secrets.sort();
+        for (path, what) in secrets.into_iter().filter(|(path, _)| overlap(path, &home) && path.exists()) {
+            // A file can be replaced under its mask, and a database has more beside it, so its folder is hidden.
+            let folder = if path.is_dir() && path != resolved(database) {
+                &path
+            } else {
+                path.parent().unwrap_or(&path)
+            };
+            if home.starts_with(folder) || resolved(&self.layout.workspaces).starts_with(folder) {
+                return Err(refuse(&format!(
+                    "{what}, {}, cannot be hidden in it; give that a folder of its own",
+                    path.display()
+                )));
+            }
+            hidden.push(folder.to_owned());
+        }
+        hidden.sort();
+        hidden.dedup_by(|inner, outer| inner.starts_with(outer));
+        let mask = |folder: PathBuf| {
+            Ok(Checked {
+                hides: Some(fs::metadata(&folder)?.ino()),
+                ..Checked::new(self.layout.empty(), folder, true)?
+            })
+        };
+        let mounts = readable_folder(&self.layout.empty()).and_then(|()| {
+            let masks = hidden.into_iter().map(mask).collect::<io::Result<Vec<_>>>()?;
+            Ok([Checked::new(home.clone(), home.clone(), read_only)?.with_submounts(&masks)?, masks].concat())
+        });
+        mounts.map_err(|why| refuse(&why))
+    }
+
+    /// The folder of one conversation's gateway socket. The folder is mounted, so the socket can be replaced.
+    fn gateway(&self, all: &HostPath, conversation: &Name) -> Result<PathBuf, Refusal> {
+        let folder = resolved(&all.expand(&self.layout.home)).join(&**conversation);
+        let refuse = |why: &dyn std::fmt::Display| {
+            unsafe_mount(folder.display(), why, "Correct gatewaySockets in the Runtime")
+        };
+        let others = self.protected().into_iter().filter(|(_, what)| *what != GATEWAYS);
+        if let Some((_, what)) = others
+            .chain([(resolved(&self.layout.workspaces), "workspaces")])
+            .find(|(path, _)| overlap(&folder, path))
+        {
+            return Err(refuse(&format!("it would expose {what}")));
+        }
+        fs::create_dir_all(&folder).map_err(|why| refuse(&why))?;
+        if folder.is_symlink() { Err(refuse(&"it is a link")) } else { Ok(folder) }
     }
 
     /// Resolves a path from a spec, which has to lie in a shared folder.
@@ -195,6 +307,12 @@ impl Policy<'_> {
             .into_iter()
             .chain(std::env::current_exe().ok().map(|path| (path, "Berth's binary")))
             .chain(specs.clone().map(|path| (path, "the spec folder")))
+            .chain(
+                self.catalog
+                    .runtime()
+                    .and_then(|it| it.gateway_sockets.as_ref())
+                    .map(|path| (path.expand(home), GATEWAYS)),
+            )
             .chain(contexts.map(|path| (path, "a build context")))
             .chain(sockets.map(|path| (path, "an engine's socket")))
             .chain(
@@ -210,6 +328,8 @@ impl Policy<'_> {
 
 /// Makes a folder that the container's user can write, and resolves it.
 fn give_to_user(folder: &Path) -> io::Result<PathBuf> {
+    // The folders above it stay open, so that it can be reached through the host home.
+    folder.parent().map(fs::create_dir_all).transpose()?;
     private_folder(folder)?;
     let (found, user) = (fs::symlink_metadata(folder)?, User::current());
     if found.is_symlink() {

@@ -1,7 +1,8 @@
 //! The request that creates a container, and the fingerprint that is taken of it.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -26,6 +27,8 @@ use crate::{
 /// Where Berth's folders appear in a container.
 pub const BINARY: &str = "/.berth/bin";
 const LINK: &str = "/.berth/link";
+const GATEWAY: &str = "/.berth/gateway";
+pub const GATEWAY_SOCKET: &str = "/.berth/gateway/gateway.sock";
 pub const ARTIFACTS: &str = "/.berth/artifacts";
 
 /// Open files that a run gets, and that it may raise its limit to.
@@ -95,7 +98,7 @@ impl Local {
                 engine_socket: socket.as_ref(),
                 engine_storage: &storage,
             }
-            .check(&checked)
+            .check(&checked, role)
         })
         .await?;
         if settings.limits.cpus.is_some_and(|cpus| cpus.0 > client.host.cpus * 1000) {
@@ -107,12 +110,14 @@ impl Local {
         let host = &mut body["HostConfig"];
         bind(client, host, &self.layout.supervisor(), BINARY.as_ref(), true)?;
         bind(client, host, &folders.artifacts, ARTIFACTS.as_ref(), false)?;
+        folders.gateway.iter().try_for_each(|folder| bind(client, host, folder, GATEWAY.as_ref(), true))?;
         folders
             .shared()
             .try_for_each(|it| bind(client, host, it.source(), it.target(), it.is_read_only()))?;
-        let fingerprint = fingerprint(&body, &settings, image, role, &folders);
-        let name = format!("berth-{}-{}-{}", settings.name, &fingerprint.hash[..8], self.store.install);
-        let name = ContainerName(name.into());
+        // What a former admin left running must not stay beside the turns of the others.
+        let admins = if role == Role::Admin { self.store.catalog().policy().admins } else { Vec::new() };
+        let fingerprint = fingerprint(&body, &settings, image, role, &folders, &admins);
+        let name = ContainerName::new(&settings.name, &fingerprint, &self.store.install);
 
         // The rest follows from the fingerprint, or from how the daemon happened to be started.
         body["Labels"] = json!({
@@ -149,14 +154,61 @@ impl Local {
             nproc: pids.filter(|_| client.info.rootless),
         };
         let mounts = folders.shared().map(|mount| mount.expected().clone()).collect();
-        let ticket = Ticket { limits, mounts, ..Ticket::default() };
+        let (proxy, no_unix_sockets) = (settings.network.mode == NetworkMode::Proxy, role == Role::Reader);
+        let gateway = folders.gateway.as_ref().filter(|_| no_unix_sockets).map(|_| GATEWAY_SOCKET.into());
+        let ticket = Ticket { limits, mounts, proxy, no_unix_sockets, gateway, ..Ticket::default() };
+        let access = Arc::new(self.access(client, &settings, image, role, &folders));
         let workspace = folders.workspace.target().to_owned();
         Ok(CreateRequest {
-            blueprint: Blueprint { name, role, fingerprint, settings, workspace },
+            blueprint: Blueprint { name, role, fingerprint, settings, workspace, access },
             body,
             ticket,
             mount_points,
         })
+    }
+
+    fn access(
+        &self,
+        client: &Client,
+        settings: &Settings,
+        image: &ImageId,
+        role: Role,
+        folders: &Folders,
+    ) -> Access {
+        let fact = |source: &Path, target: &Path, mode| MountFact {
+            source: source.into(),
+            target: target.into(),
+            mode,
+        };
+        let shared = |it: &Checked| match it.source() == self.layout.empty() {
+            true => fact(it.target(), it.target(), Grant::None),
+            false => fact(
+                it.source(),
+                it.target(),
+                if it.is_read_only() { Grant::ReadOnly } else { Grant::ReadWrite },
+            ),
+        };
+        let own = [
+            fact(self.home_volume(&settings.name, role).as_ref(), HOME.as_ref(), Grant::ReadWrite),
+            fact(&folders.artifacts, ARTIFACTS.as_ref(), Grant::ReadWrite),
+        ];
+        let gateway = folders.gateway.iter().map(|folder| fact(folder, GATEWAY.as_ref(), Grant::ReadOnly));
+        Access {
+            runtime: Place::Container,
+            user: User::NAME.into(),
+            uid: User::current().uid,
+            rootless: client.info.rootless,
+            host_home: match role {
+                Role::Standard => Grant::None,
+                Role::Reader => Grant::ReadOnly,
+                Role::Admin => Grant::ReadWrite,
+            },
+            mounts: folders.shared().map(shared).chain(own).chain(gateway).collect(),
+            limits: settings.limits,
+            role: Some(role),
+            image_id: Some(image.0.clone()),
+            network: Some(settings.network.clone()),
+        }
     }
 
     fn body(&self, client: &Client, settings: &Settings, image: &ImageId, role: Role) -> Value {
@@ -167,6 +219,8 @@ impl Local {
         // Without a delegated cgroup, rootless Podman cannot even be asked for a process limit.
         let has_cgroup = !client.info.rootless
             || (client.host.cgroup_version == "2" && client.host.cgroup_driver == "systemd");
+        let bridge =
+            (settings.network.mode == NetworkMode::Bridge).then(|| self.network_name(client, &settings.name));
         let no_limit = if client.is_podman() { -1 } else { 0 };
         json!({
             "Image": image,
@@ -180,9 +234,9 @@ impl Local {
             // The supervisor handles no signal that a run could forge. Berth asks it to stop instead.
             "StopSignal": "SIGKILL",
             // Docker then skips most of a start's cost, and still gives a namespace with loopback up.
-            "NetworkDisabled": true,
+            "NetworkDisabled": bridge.is_none(),
             "HostConfig": {
-                "NetworkMode": "none",
+                "NetworkMode": bridge.as_deref().unwrap_or("none"),
                 "IpcMode": "private",
                 "UsernsMode": User::namespace(client),
                 "CapDrop": ["ALL"],
@@ -219,22 +273,27 @@ fn fingerprint(
     image: &ImageId,
     role: Role,
     folders: &Folders,
+    admins: &[Sender],
 ) -> Fingerprint {
     fn limit(limit: Option<impl ToString>) -> String {
         limit.map_or("unlimited".into(), |limit| limit.to_string())
     }
     // A folder that was deleted and made again is another folder, which a running container would not see.
     let folder = |mounts: &[Checked]| {
-        let each: Vec<_> = mounts
-            .iter()
-            .map(|it| (it.source(), it.target(), it.is_read_only(), it.expected().inode))
-            .collect();
+        let each: Vec<_> =
+            mounts.iter().map(|it| (it.source(), it.target(), it.is_read_only(), it.identity())).collect();
         digest(&[&to_json(&each)])[..12].to_owned()
     };
     let fields = [
         ("limits.memory", limit(settings.limits.memory)),
         ("limits.cpus", limit(settings.limits.cpus)),
         ("limits.pids", limit(settings.limits.pids)),
+        ("network.mode", settings.network.mode.to_string()),
+        ("admins", digest(&[&to_json(&admins.iter().collect::<BTreeSet<_>>())])[..12].to_owned()),
+        (
+            "gatewaySockets",
+            limit(folders.gateway.as_ref().and_then(|it| it.metadata().ok()).map(|it| it.ino())),
+        ),
         ("mounts", folder(&folders.mounts)),
         ("workspace", folder(std::slice::from_ref(&folders.workspace))),
     ];

@@ -38,6 +38,8 @@ const ORPHANED: Duration = Duration::from_secs(3600);
 pub enum News {
     Hello(Box<Hello>),
     Census(Census),
+    /// A run has connected to the proxy port.
+    Proxy(Stream),
     Gone,
 }
 
@@ -223,6 +225,7 @@ impl Session {
         while let Some(request) = incoming.next().await? {
             match request {
                 Request::Control(Control::Census(census)) if accepted => self.tell(News::Census(census)),
+                Request::Open(Purpose::Proxy, stream) if accepted => self.tell(News::Proxy(stream)),
                 Request::Control(_) | Request::Open(..) => {}
             }
         }

@@ -1,9 +1,9 @@
 //! One run's life: it queues, is launched, follows orders, and ends with a status.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use berth_controllers::{Blueprint, ContainerName, Held, Request, Standing};
-use berth_image::protocol::{Cause, Control, Exit, Finish, KILL_GRACE, Launch};
+use berth_controllers::{Blueprint, ContainerName, Held, Hold, Request, Standing, not_an_admin};
+use berth_image::protocol::{Control, Finish, KILL_GRACE};
 use berth_specs::*;
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -13,15 +13,12 @@ use tokio::{
 
 use super::{
     Live, Mode, Runs,
+    ending::Ending,
     live::{Order, Reply},
     log,
+    site::Site,
 };
-use crate::{
-    engine::ARTIFACTS,
-    links::Presence,
-    store::Body,
-    util::{digest, to_json},
-};
+use crate::{links::Presence, store::Body, util::to_json};
 
 /// How long a killed run gets to report its status. A client that has stopped reading would hold it back.
 const KILL_PATIENCE: Duration = KILL_GRACE.saturating_add(Duration::from_secs(3));
@@ -35,53 +32,12 @@ pub(super) struct Note {
     pub env: String,
 }
 
-/// How a run ended.
-struct Ending {
-    phase: RunPhase,
-    code: u8,
-    why: Option<(String, String)>,
-    remedy: Option<String>,
-}
-
-impl Ending {
-    fn new(phase: RunPhase, code: u8, reason: &str, message: impl Into<String>) -> Self {
-        Self { phase, code, why: Some((reason.into(), message.into())), remedy: None }
-    }
-
-    fn refused(Refusal { reason, message, remedy }: Refusal) -> Self {
-        Self { remedy, ..Self::new(RunPhase::Refused, RunStatus::FAILED, reason.as_str(), message) }
-    }
-
-    fn lost(why: impl Into<String>) -> Self {
-        Self::new(RunPhase::Lost, RunStatus::FAILED, "Lost", why)
-    }
-
-    fn killed(signal: i32, why: &str) -> Self {
-        Self::new(RunPhase::Killed, 128 + signal as u8, "Killed", why)
-    }
-
-    fn of(Exit { code, cause }: Exit) -> Self {
-        match cause {
-            Cause::Itself => Self { phase: RunPhase::Exited, code, why: None, remedy: None },
-            Cause::Ended => Self { phase: RunPhase::Killed, code, why: None, remedy: None },
-            Cause::TimedOut => {
-                Self::new(RunPhase::TimedOut, RunStatus::TIMED_OUT, "TimedOut", "the run reached its timeout")
-            }
-            Cause::OutOfMemory => {
-                Self::new(RunPhase::Exited, code, "OutOfMemory", "the container has reached limits.memory")
-            }
-            Cause::OutOfProcesses => {
-                Self::new(RunPhase::Exited, code, "OutOfProcesses", "the container has reached limits.pids")
-            }
-        }
-    }
-}
-
 pub(super) struct Driver {
     runs: Arc<Runs>,
     live: Arc<Live>,
     orders: mpsc::UnboundedReceiver<Order>,
     mode: Mode,
+    place: Place,
     env: String,
     /// `None` while the run is parked.
     lease: Option<Held>,
@@ -102,6 +58,7 @@ impl Driver {
             live,
             orders,
             mode,
+            place: Place::Container,
             env: String::new(),
             lease: None,
             resumer: None,
@@ -110,27 +67,49 @@ impl Driver {
         }
     }
 
-    pub fn start(mut self, mut request: RunRequest) {
+    /// `thread` is the name of the run's thread, and where that sends it.
+    pub fn start(mut self, mut request: RunRequest, thread: Option<(Name, Place)>) {
+        let (thread, place) = thread.unzip();
+        self.place = place.unwrap_or_default();
         let wait = request.wait_timeout.map(|span| span.0);
         self.lease = Some(self.runs.controller.request(Request { wait, ..self.lease_request(None) }));
         tokio::spawn(async move {
-            let ending = match self.queue(&mut request).await {
-                Ok(blueprint) => match self.launch(&blueprint, request).await {
-                    Ok(()) => self.follow().await,
-                    Err(ending) => ending,
-                },
+            let launched = async {
+                let site = match self.queue(&mut request).await? {
+                    Some(blueprint) => Site::in_container(&blueprint),
+                    None => self.on_host(thread.as_ref()).await.map_err(Ending::refused)?,
+                };
+                self.launch(site, request).await
+            };
+            let ending = match launched.await {
+                Ok(()) => {
+                    thread.iter().for_each(|thread| self.runs.thread_has_run(thread));
+                    self.follow().await
+                }
                 Err(ending) => ending,
             };
             self.conclude(ending).await;
         });
     }
 
+    async fn on_host(&self, thread: Option<&Name>) -> Result<Site, Refusal> {
+        let (policy, claim) = (self.runs.store.catalog().policy(), self.lease_request(None).claim);
+        let (admin, thread) =
+            claim.as_ref().and_then(|claim| policy.sudoer(claim)).zip(thread).ok_or_else(not_an_admin)?;
+        self.runs.host_site(admin, &self.live.run(), thread).await
+    }
+
     /// Takes over a run that an earlier daemon launched.
     pub fn adopt(mut self, env: String) -> Arc<Live> {
         let live = self.live.clone();
-        self.env = env;
+        (self.env, self.place) =
+            (env, live.run().status.access.as_ref().map(|it| it.runtime).unwrap_or_default());
         if live.run().status.parked.is_none() {
-            self.lease = Some(self.runs.controller.adopt(self.lease_request(None), self.container()));
+            self.lease = Some(
+                self.runs
+                    .controller
+                    .adopt(self.lease_request(None), self.container().filter(|it| !it.is_on_host())),
+            );
         }
         self.keep_log();
         tokio::spawn(async move {
@@ -142,10 +121,11 @@ impl Driver {
 
     fn lease_request(&self, sender: Option<&Sender>) -> Request {
         let Run { metadata, spec, .. } = &*self.live.run();
+        let hold = if self.place == Place::Host { Hold::Host } else { self.mode.hold() };
         Request {
             claim: Claim::of(sender.or(spec.sender.as_ref()), &spec.owner),
             priority: spec.priority,
-            ..Request::new(format!("run/{}", metadata.name), &spec.conversation, self.mode.hold())
+            ..Request::new(format!("run/{}", metadata.name), &spec.conversation, hold)
         }
     }
 
@@ -178,11 +158,13 @@ impl Driver {
         to_json(&Note { run: run.clone(), mode: self.mode, env: self.env.clone() })
     }
 
-    async fn queue(&mut self, request: &mut RunRequest) -> Result<Arc<Blueprint>, Ending> {
+    /// Waits to be admitted: to a container, or with `None` to the host.
+    async fn queue(&mut self, request: &mut RunRequest) -> Result<Option<Arc<Blueprint>>, Ending> {
         loop {
             tokio::select! {
                 standing = standing(&mut self.lease) => match standing {
-                    Standing::Granted(blueprint) => return Ok(blueprint),
+                    Standing::Granted(blueprint) => return Ok(Some(blueprint)),
+                    Standing::Permitted => return Ok(None),
                     Standing::Refused(refusal) => return Err(Ending::refused(refusal)),
                     Standing::Revoked => return Err(Ending::killed(15, "the conversation was stopped by force")),
                     Standing::Lost(why) => return Err(Ending::lost(why)),
@@ -198,41 +180,23 @@ impl Driver {
         }
     }
 
-    async fn launch(&mut self, blueprint: &Blueprint, request: RunRequest) -> Result<(), Ending> {
-        self.env = env_digest(blueprint);
+    async fn launch(&mut self, site: Site, request: RunRequest) -> Result<(), Ending> {
+        self.env.clone_from(&site.env_digest);
         let run = self.changed(|status| {
-            *status = RunStatus::new(RunPhase::Running);
-            (status.container, status.started_at) =
-                (Some(blueprint.name.to_string()), Some(Timestamp::now()));
+            let (container, access) = (Some(site.supervisor.to_string()), Some(site.access.clone()));
+            *status = RunStatus {
+                container,
+                access,
+                started_at: Some(Timestamp::now()),
+                ..RunStatus::new(RunPhase::Running)
+            };
         });
         if self.mode == Mode::Detached {
             self.runs.store.put_durably(Body::Run(run.clone())).await.map_err(Ending::refused)?;
         }
-        let artifacts = Path::new(ARTIFACTS).join(self.name());
-        let own = [
-            ("BERTH_CONVERSATION", run.spec.conversation.to_string()),
-            ("BERTH_RUN", self.name()),
-            ("BERTH_WORKSPACE", blueprint.workspace.display().to_string()),
-            ("BERTH_ARTIFACTS", artifacts.display().to_string()),
-        ];
-        let mut env = BTreeMap::from(own.map(|(name, value)| (name.to_owned(), value)));
-        env.extend(request.terminal.map(|_| ("TERM".into(), "xterm-256color".into())));
-        let given = blueprint.settings.env.iter().chain(request.env.iter().flatten());
-        env.extend(given.map(|(name, value)| (name.to_string(), value.to_string())));
-
         let link =
-            self.runs.links.link(&blueprint.name).ok_or_else(|| Ending::lost("its container stopped"))?;
-        link.send(Control::Launch(Box::new(Launch {
-            run: self.name(),
-            note: self.note(&run),
-            command: request.command.iter().map(ToString::to_string).collect(),
-            env,
-            directory: blueprint.workspace.clone(),
-            artifacts: Some(artifacts),
-            stdin: run.spec.stdin,
-            terminal: request.terminal.map(|size| (size.columns, size.rows)),
-            timeout: request.timeout.map(|span| span.0),
-        })));
+            self.runs.links.link(&site.supervisor).ok_or_else(|| Ending::lost("its container stopped"))?;
+        link.send(Control::Launch(Box::new(site.launch(&run, request, self.note(&run)))));
         self.show(run);
         self.keep_log();
         Ok(())
@@ -263,12 +227,19 @@ impl Driver {
                     }
                     order => self.obey(order),
                 },
-                () = container_gone, if parked => return Ending::killed(15, "its container stopped while it was parked"),
+                () = container_gone, if parked || self.place == Place::Host => return match parked {
+                    true => Ending::killed(15, "its container stopped while it was parked"),
+                    false => Ending::lost("its supervisor on the host has gone"),
+                },
                 standing = standing(&mut self.lease) => match standing {
                     Standing::Lost(why) => return Ending::lost(why),
                     Standing::Revoked => self.obey(Order::Kill(15)),
-                    Standing::Granted(blueprint) => self.finish_resuming(Ok(blueprint)),
-                    Standing::Refused(refusal) => self.finish_resuming(Err(refusal)),
+                    Standing::Granted(blueprint) => self.finish_resuming(Ok(Some(Site::in_container(&blueprint)))),
+                    Standing::Permitted => self.finish_resuming(Ok(None)),
+                    Standing::Refused(refusal) => {
+                        self.audit_if_forbidden(&refusal.reason.to_string(), &refusal.message).await;
+                        self.finish_resuming(Err(refusal));
+                    }
                     other => self.show(self.changed(|status| status.queue_position = other.place())),
                 },
                 () = sleep_until(give_up.map_or_else(Instant::now, |(_, at)| at)), if give_up.is_some() => {
@@ -304,12 +275,10 @@ impl Driver {
         }
     }
 
-    fn finish_resuming(&mut self, admitted: Result<Arc<Blueprint>, Refusal>) {
+    fn finish_resuming(&mut self, admitted: Result<Option<Site>, Refusal>) {
         let Some(reply) = self.resumer.take() else { return };
-        let fits = |blueprint: &Blueprint| {
-            Some(&blueprint.name) == self.container().as_ref() && env_digest(blueprint) == self.env
-        };
-        let resumed = admitted.and_then(|blueprint| match fits(&blueprint) {
+        let fits = |site: Site| Some(site.supervisor) == self.container() && site.env_digest == self.env;
+        let resumed = admitted.and_then(|site| match site.is_none_or(fits) {
             true => Ok(()),
             false => Err(Refusal::new(
                 Reason::NewRunNeeded,
@@ -330,16 +299,22 @@ impl Driver {
         self.show(run);
     }
 
+    async fn audit_if_forbidden(&self, reason: &str, message: &str) {
+        if self.place == Place::Host && reason == Reason::Forbidden.as_str() {
+            let entry = Audited::of(&self.live.run(), "", String::new());
+            self.runs.store.audit_refusal(entry, Refusal::new(Reason::Forbidden, message)).await;
+        }
+    }
+
     /// Records the end, and only then lets the supervisor and the container go.
-    async fn conclude(mut self, Ending { phase, code, why, remedy }: Ending) {
-        let size = self.output.as_ref().map(|(size, _)| *size);
-        let run = self.changed(|status| {
-            (status.phase, status.exit_code, status.finished_at) =
-                (phase, Some(code), Some(Timestamp::now()));
-            (status.reason, status.message) = why.unzip();
-            (status.remedy, status.output_bytes, status.queue_position, status.parked) =
-                (remedy, size, None, None);
-        });
+    async fn conclude(mut self, ending: Ending) {
+        let run = ending.close(&self.live.run(), self.output.as_ref().map(|(size, _)| *size));
+        let RunStatus { phase, exit_code: code, reason, message, .. } = &run.status;
+        self.audit_if_forbidden(
+            reason.as_deref().unwrap_or_default(),
+            message.as_deref().unwrap_or_default(),
+        )
+        .await;
         let body = Body::Run(run.clone());
         if self.mode != Mode::Detached || self.runs.store.put_durably(body.clone()).await.is_err() {
             self.runs.store.put(body);
@@ -351,11 +326,10 @@ impl Driver {
             tokio::time::timeout(KILL_PATIENCE, passed_on).await.ok();
         }
         self.send(Control::Release { run: self.name() });
+        if self.place == Place::Host {
+            self.runs.dismiss_host_supervisor(&ContainerName::on_host(&run.metadata.name));
+        }
     }
-}
-
-fn env_digest(blueprint: &Blueprint) -> String {
-    digest(&[&to_json(&blueprint.settings.env)])[..16].to_owned()
 }
 
 async fn standing(lease: &mut Option<Held>) -> Standing {
@@ -365,7 +339,7 @@ async fn standing(lease: &mut Option<Held>) -> Standing {
     }
 }
 
-/// Waits until the container's supervisor is not connected. A parked run has no lease to tell it so.
+/// Waits until the container's supervisor is not connected. No lease tells a parked or a host run so.
 async fn container_gone(runs: Arc<Runs>, container: Option<ContainerName>) {
     if let Some(container) = container {
         runs.links

@@ -4,29 +4,38 @@
 //! through that task: an [`Output`] reads them from the supervisor, for a client or for the run's log.
 
 mod driver;
+mod ending;
 mod input;
 mod live;
 mod log;
 mod output;
 mod recover;
+mod site;
 mod sweep;
+mod threads;
+mod tool;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use berth_controllers::{Controller, Hold};
 use berth_specs::*;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use self::driver::Driver;
+use self::{driver::Driver, threads::Locked};
 pub use self::{
     input::Input,
     live::{Live, signal_number},
     output::{Expired, Output, Piece},
+    threads::{Route, Switch},
 };
 use crate::{
     layout::Layout,
-    links::Links,
+    links::{Installed, Links},
     store::{Body, Resource, Store},
     util::{digest, name_from, unique_name},
 };
@@ -58,6 +67,10 @@ pub enum RunError {
     Claimed(Name),
     #[error("run/{0} has ended")]
     Ended(Name),
+    #[error("{}", .0.status.explanation().unwrap_or_default())]
+    Failed(Arc<Run>),
+    #[error("{why}")]
+    Tool { why: String, is_missing: bool },
     #[error(transparent)]
     Expired(#[from] Expired),
     #[error(transparent)]
@@ -69,11 +82,13 @@ pub struct Runs {
     store: Arc<Store>,
     controller: Controller,
     links: Arc<Links>,
+    supervisor: Installed,
     /// How long after a restart a run's client gets to come back.
     grace: Duration,
     live: Mutex<HashMap<Name, Arc<Live>>>,
     /// Held while a keyed run is looked for and stored, so that a retry cannot slip between the two.
     keying: tokio::sync::Mutex<()>,
+    thread_locks: Mutex<HashMap<Name, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Runs {
@@ -82,6 +97,7 @@ impl Runs {
         store: Arc<Store>,
         controller: Controller,
         links: Arc<Links>,
+        supervisor: Installed,
         grace: Duration,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -91,69 +107,64 @@ impl Runs {
             links,
             grace,
             live: Mutex::default(),
+            supervisor,
             keying: Default::default(),
+            thread_locks: Mutex::default(),
         })
     }
 
-    /// Queues a run, and returns it before it has waited for anything but, if it is detached, the disk.
+    /// Queues a run, and returns it before it has waited for a slot. A detached one is on disk by then.
     pub async fn start(
         self: &Arc<Self>,
         settings: &Settings,
         request: RunRequest,
         owner: Principal,
         mode: Mode,
+        route: Route,
     ) -> Result<Arc<Run>, RunError> {
-        let conversation = &settings.name;
-        let (name, mode) = match &request.idempotency_key {
-            // A retry has to find the output again, so a keyed run keeps a log.
-            Some(key) => (
-                name_from(
-                    conversation,
-                    &digest(&[&owner.to_string(), conversation, &settings.identity.id, key])[..20],
-                ),
-                Mode::Detached,
-            ),
-            None => (unique_name(conversation), mode),
+        let thread = match &request.thread {
+            Some(id) => Some((self.lock_thread(settings, id).await, route)),
+            None => None,
         };
-        let run = Arc::new(Run {
-            metadata: Metadata {
-                labels: request.labels.clone(),
-                creation_timestamp: Some(Timestamp::now()),
-                ..Metadata::named(name.clone())
-            },
-            spec: RunSpec {
-                conversation: conversation.clone(),
-                platform: settings.identity.platform.clone(),
-                owner,
-                command: shorten(&request.command),
-                detached: mode == Mode::Detached,
-                stdin: request.stdin.unwrap_or_default(),
-                terminal: request.terminal.is_some(),
-                priority: request.priority.unwrap_or(Priority::Interactive),
-                timeout: request.timeout,
-                sender: request.sender.clone(),
-                thread: request.thread.clone(),
-            },
-            status: RunStatus::new(RunPhase::Queued),
-        });
+        self.start_in(settings, request, owner, mode, thread).await
+    }
+
+    async fn start_in(
+        self: &Arc<Self>,
+        settings: &Settings,
+        mut request: RunRequest,
+        owner: Principal,
+        mode: Mode,
+        thread: Option<(Locked, Route)>,
+    ) -> Result<Arc<Run>, RunError> {
+        // A retry has to find the output again, so a keyed run keeps a log.
+        let mode = if request.idempotency_key.is_some() { Mode::Detached } else { mode };
+        let run = Arc::new(queued(settings, &request, owner, mode));
+        let (lock, thread) = match thread {
+            Some(((lock, thread), route)) => (
+                Some(lock),
+                Some((thread.metadata.name.clone(), self.route(thread, route, &run, &mut request).await?)),
+            ),
+            None => {
+                request.context = None;
+                (None, None)
+            }
+        };
         if mode != Mode::Detached {
             self.store.show_history(Body::Run(run.clone()));
-            Driver::new(self, run.clone(), mode).start(request);
+            Driver::new(self, run.clone(), mode).start(request, thread);
             return Ok(run);
         }
         // A task of its own, so that a caller who hangs up cannot leave a stored run that never starts.
         let runs = self.clone();
         let stored = tokio::spawn(async move {
-            let _keying = runs.keying.lock().await;
-            if let Some(earlier) = runs.get(&name) {
-                return if earlier.spec.command == run.spec.command {
-                    Ok(earlier)
-                } else {
-                    Err(RunError::KeyReused(name))
-                };
+            let _locks = (lock, runs.keying.lock().await);
+            match runs.get(&run.metadata.name) {
+                Some(earlier) if earlier.spec.command == run.spec.command => return Ok(earlier),
+                Some(_) => return Err(RunError::KeyReused(run.metadata.name.clone())),
+                None => runs.store.put_durably(Body::Run(run.clone())).await?,
             }
-            runs.store.put_durably(Body::Run(run.clone())).await?;
-            Driver::new(&runs, run.clone(), mode).start(request);
+            Driver::new(&runs, run.clone(), mode).start(request, thread);
             Ok(run)
         });
         stored.await.map_err(crate::store::storage_failed)?
@@ -187,6 +198,39 @@ impl Runs {
             (Ok(_), false) => Err(RunError::Claimed(name.clone())),
             (Err(_), false) => Output::after_the_end(run.clone(), offset.unwrap_or(0)),
         }
+    }
+}
+
+/// The record of a run that has just been asked for. A key gives the same name each time.
+fn queued(settings: &Settings, request: &RunRequest, owner: Principal, mode: Mode) -> Run {
+    let conversation = &settings.name;
+    let keyed = |key: &PlatformId| {
+        name_from(
+            conversation,
+            &digest(&[&owner.to_string(), conversation, &settings.identity.id, key])[..20],
+        )
+    };
+    let name = request.idempotency_key.as_ref().map_or_else(|| unique_name(conversation), keyed);
+    Run {
+        metadata: Metadata {
+            labels: request.labels.clone(),
+            creation_timestamp: Some(Timestamp::now()),
+            ..Metadata::named(name)
+        },
+        spec: RunSpec {
+            conversation: conversation.clone(),
+            platform: settings.identity.platform.clone(),
+            owner,
+            command: shorten(&request.command),
+            detached: mode == Mode::Detached,
+            stdin: request.stdin.unwrap_or_default(),
+            terminal: request.terminal.is_some(),
+            priority: request.priority.unwrap_or(Priority::Interactive),
+            timeout: request.timeout,
+            sender: request.sender.clone(),
+            thread: request.thread.clone(),
+        },
+        status: RunStatus::new(RunPhase::Queued),
     }
 }
 

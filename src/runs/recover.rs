@@ -10,6 +10,7 @@ use tokio::time::sleep;
 use super::{
     Live, Mode, Output, Runs,
     driver::{Driver, Note},
+    ending::Ending,
 };
 use crate::store::{Body, Resource};
 
@@ -17,19 +18,17 @@ impl Runs {
     /// Refuses the stored runs that were queued. Those that were running wait for their supervisor.
     pub fn refuse_queued(&self) {
         for run in self.unfinished().filter(|run| run.status.phase == RunPhase::Queued) {
-            self.end_stored(
-                &run,
-                RunPhase::Refused,
-                Reason::Restarted.as_str(),
-                "the daemon restarted while the run was queued",
-            );
+            let refusal = Refusal::new(Reason::Restarted, "the daemon restarted while the run was queued");
+            self.store.put(Body::Run(Ending::refused(refusal).close(&run, None)));
         }
     }
 
     /// Gives up on the stored runs that no supervisor has claimed. Call it once all have had their chance.
     pub fn lose_unclaimed(&self) {
         for run in self.unfinished().filter(|run| self.live(&run.metadata.name).is_err()) {
-            self.end_stored(&run, RunPhase::Lost, "Lost", "its container stopped while the daemon was away");
+            self.store.put(Body::Run(
+                Ending::lost("its supervisor went while the daemon was away").close(&run, None),
+            ));
         }
     }
 
@@ -43,21 +42,14 @@ impl Runs {
         runs.filter(|run| !run.status.phase.is_final())
     }
 
-    fn end_stored(&self, run: &Run, phase: RunPhase, reason: &str, message: &str) {
-        let status = RunStatus {
-            phase,
-            queue_position: None,
-            exit_code: Some(RunStatus::FAILED),
-            finished_at: Some(Timestamp::now()),
-            reason: Some(reason.into()),
-            message: Some(message.into()),
-            ..run.status.clone()
-        };
-        self.store.put(Body::Run(Arc::new(Run { status, ..run.clone() })));
-    }
-
     /// Takes over the runs that a supervisor reports, so that their leases stand before anything is planned.
     pub fn adopt(self: &Arc<Self>, container: &ContainerName, notes: BTreeMap<String, String>) {
+        if container.is_on_host()
+            && notes.is_empty()
+            && self.live.lock().keys().all(|run| ContainerName::on_host(run) != *container)
+        {
+            self.dismiss_host_supervisor(container);
+        }
         for (name, note) in notes {
             let note = serde_json::from_str::<Note>(&note).ok();
             let note = note.filter(|note| {
@@ -84,6 +76,11 @@ impl Runs {
                 }),
             }
         }
+    }
+
+    /// A supervisor on the host exits once its folder has gone and its run has ended.
+    pub(super) fn dismiss_host_supervisor(&self, supervisor: &ContainerName) {
+        self.links.close(supervisor).ok();
     }
 
     async fn await_client(self: Arc<Self>, live: Arc<Live>, mode: Mode) {

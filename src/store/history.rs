@@ -1,4 +1,4 @@
-//! Runs, leases, events and activity: shown at once, and stored at once or within a second.
+//! Runs, leases, threads, events and activity: shown at once, and stored at once or within a second.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -64,6 +64,7 @@ fn stored_form(body: &Body) -> Option<String> {
     match body {
         Body::Run(run) => Some(to_json(run)),
         Body::Lease(lease) => Some(to_json(lease)),
+        Body::Thread(thread) => Some(to_json(thread)),
         Body::Event(event) => Some(to_json(event)),
         Body::Record(..) => None,
     }
@@ -76,6 +77,9 @@ impl Store {
         }
         for body in bodies(connection, Resource::Leases)? {
             self.show_history(Body::Lease(serde_json::from_str(&body)?));
+        }
+        for body in bodies(connection, Resource::Threads)? {
+            self.show_history(Body::Thread(serde_json::from_str(&body)?));
         }
         let runs = bodies(connection, Resource::Runs)?.map(|body| serde_json::from_str(&body));
         let mut runs: Vec<Arc<Run>> = runs.collect::<Result<_, _>>()?;

@@ -3,6 +3,7 @@
 //! A write that is acknowledged is committed first. Status and history follow within a second, so a
 //! warm turn waits for no disk.
 
+mod audit;
 mod database;
 mod history;
 mod homes;

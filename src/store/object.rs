@@ -11,12 +11,18 @@ pub enum Resource {
     Records(Kind),
     Runs,
     Leases,
+    Threads,
     Events,
 }
 
 impl Resource {
     pub fn all() -> impl Iterator<Item = Self> {
-        Kind::ALL.iter().copied().map(Self::Records).chain([Self::Runs, Self::Leases, Self::Events])
+        Kind::ALL.iter().copied().map(Self::Records).chain([
+            Self::Runs,
+            Self::Leases,
+            Self::Threads,
+            Self::Events,
+        ])
     }
 
     pub fn kind(self) -> &'static str {
@@ -24,6 +30,7 @@ impl Resource {
             Self::Records(kind) => kind.as_str(),
             Self::Runs => "Run",
             Self::Leases => "Lease",
+            Self::Threads => "Thread",
             Self::Events => "Event",
         }
     }
@@ -68,6 +75,7 @@ pub enum Body {
     Record(Arc<Record>, Option<Arc<Status>>),
     Run(Arc<Run>),
     Lease(Arc<LeaseRecord>),
+    Thread(Arc<Thread>),
     Event(Arc<EventRecord>),
 }
 
@@ -77,6 +85,7 @@ impl Body {
             Self::Record(record, _) => Resource::Records(record.kind()),
             Self::Run(_) => Resource::Runs,
             Self::Lease(_) => Resource::Leases,
+            Self::Thread(_) => Resource::Threads,
             Self::Event(_) => Resource::Events,
         }
     }
@@ -86,6 +95,7 @@ impl Body {
             Self::Record(record, _) => &record.metadata,
             Self::Run(run) => &run.metadata,
             Self::Lease(lease) => &lease.metadata,
+            Self::Thread(thread) => &thread.metadata,
             Self::Event(event) => &event.metadata,
         }
     }
@@ -96,6 +106,7 @@ impl Body {
             Self::Record(record, _) => record.conversation().map(|spec| &spec.platform),
             Self::Run(run) => Some(&run.spec.platform),
             Self::Lease(lease) => Some(&lease.status.platform),
+            Self::Thread(thread) => Some(&thread.spec.platform),
             Self::Event(event) => event.platform.as_ref(),
         }
     }
@@ -130,6 +141,10 @@ impl Serialize for Object {
             Body::Lease(lease) => {
                 map.serialize_entry("spec", &lease.spec)?;
                 map.serialize_entry("status", &lease.status)?;
+            }
+            Body::Thread(thread) => {
+                map.serialize_entry("spec", &thread.spec)?;
+                map.serialize_entry("status", &thread.status)?;
             }
             Body::Event(record) => {
                 let Event { time, r#type, object, reason, message } = &record.event;

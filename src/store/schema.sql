@@ -31,3 +31,9 @@ CREATE TABLE tokens (
     hash TEXT PRIMARY KEY,
     principal TEXT NOT NULL
 ) STRICT, WITHOUT ROWID;
+
+-- Every change, refusal and host run of a sudo thread, as JSON. Rows are never deleted.
+CREATE TABLE audit (
+    id INTEGER PRIMARY KEY,
+    body TEXT NOT NULL
+) STRICT;

@@ -11,7 +11,7 @@ fn start(engine: &Engine) -> Berth<'_> {
 }
 
 /// Every route that a connector may call, with what it gets for a slack conversation, run or lease: when
-/// those are its own, when they are another connector's, and when its platform is another. All other
+/// those are its own, when they are another's and it does not speak for admins, and when its platform is another. All other
 /// routes are the operator's. `ok` is any answer but 401, 403 and 404.
 const CONNECTORS: &str = "
     GET /version ok ok ok
@@ -37,6 +37,13 @@ const CONNECTORS: &str = "
     GET conversations/{name}/ssh ok ok 404
     GET conversations/{name}/files ok ok 404
     PUT conversations/{name}/files ok ok 404
+    GET conversations/{name}/thread ok 403 404
+    POST conversations/{name}/thread/sudo ok 403 404
+    POST conversations/{name}/thread/exec ok 403 404
+    POST conversations/{name}/thread/runs ok 403 404
+    GET conversations/{name}/thread/run ok 403 404
+    GET threads ok ok ok
+    GET threads/{name} ok ok 404
     GET runs ok ok ok
     GET runs/{name} ok ok 404
     GET runs/{name}/attach ok 403 404
@@ -69,14 +76,15 @@ fn call(api: &Api, method: &str, route: &str, owner: &Api) -> String {
             )["run"],
         ),
         "leases" => text(&owner.post("leases", lease.clone())["metadata"]["name"]),
-        "events" => text(&owner.get("events")["items"][0]["metadata"]["name"]),
+        list @ ("events" | "threads") => text(&owner.get(list)["items"][0]["metadata"]["name"]),
         other => BTreeMap::from([("runtimes", "default"), ("connectors", "owner")])
             .get(other)
             .unwrap_or(&"chat")
             .to_string(),
     };
     let body = match route.rsplit('/').next().unwrap() {
-        "exec" | "runs" => json!({"command": ["true"]}),
+        "exec" | "runs" => json!({"command": ["true"], "thread": "1"}),
+        "sudo" => json!({"thread": "1", "sender": "slack:ADMIN", "sudo": false}),
         "ensure" => json!({"platform": "slack", "id": "chat"}),
         "leases" => lease,
         "conversations" => record("Conversation", "new", json!({"platform": "slack"})),
@@ -86,6 +94,7 @@ fn call(api: &Api, method: &str, route: &str, owner: &Api) -> String {
     let query = match route.rsplit('/').next().unwrap() {
         "files" | "artifact" => "path=file",
         "forward" => "port=1",
+        "thread" => "thread=1",
         _ if route.ends_with("ssh") || method == "GET" => "",
         _ => "dryRun=All",
     };
@@ -111,13 +120,17 @@ fn call(api: &Api, method: &str, route: &str, owner: &Api) -> String {
 fn every_route_against_every_kind_of_caller() {
     let berth = start(Engine::shared(Kind::Docker));
     let [owner, peer, stranger, revoked] =
-        [("owner", "slack"), ("peer", "slack"), ("stranger", "teams"), ("revoked", "slack")]
-            .map(|(name, platform)| berth.connector(name, json!({"platforms": [platform]})));
+        [("owner", "slack"), ("peer", "slack"), ("stranger", "teams"), ("revoked", "slack")].map(
+            |(name, platform)| {
+                berth.connector(name, json!({"platforms": [platform], "speaksForAdmins": name != "peer"}))
+            },
+        );
     berth.cli("token revoke revoked").ok();
     let (nobody, operator) =
         (berth.api_with("wrong"), berth.api_with(&berth.cli("token create --operator").ok()));
     owner.post("conversations", record("Conversation", "chat", json!({"platform": "slack"})));
-    berth.sh("chat", "touch file").ok();
+    berth.runtime(json!({"admins": ["slack:ADMIN"]}));
+    berth.sh("chat --thread 1 --claude 00000000-0000-0000-0000-000000000000", "touch file").ok();
 
     let mut table: BTreeMap<String, Vec<&str>> = CONNECTORS
         .trim()
@@ -159,7 +172,7 @@ fn every_route_against_every_kind_of_caller() {
             });
         }
     });
-    for list in ["conversations", "runs", "leases", "events"] {
+    for list in ["conversations", "runs", "leases", "threads", "events"] {
         assert_eq!(
             (stranger.get(list)["items"].take(), peer.get(list)["items"][0].is_object()),
             (json!([]), true),

@@ -73,13 +73,7 @@ fn a_run_cannot_kill_or_trace_the_supervisor(engine: &Engine) {
     for path in ["mem", "environ", "maps", "fd/0", "root/etc/passwd"] {
         assert_contains!(berth.sh("one", &format!("cat /proc/1/{path}")).fails(1), "Permission denied");
     }
-    // The supervisor's folder has the C library, so this machine's programs run with it.
-    fs::copy("/usr/bin/prlimit", berth.workspace("one").join("prlimit")).unwrap();
-    let libraries = std::process::Command::new("sh")
-        .args(["-c", "ldd /usr/bin/prlimit | grep -o '/[^ ]*libsmartcols[^ ]*'"])
-        .ok();
-    fs::copy(&libraries, berth.workspace("one").join(Path::new(&libraries).file_name().unwrap())).unwrap();
-    let prlimit = "/.berth/bin/ld-* --library-path /.berth/bin:. ./prlimit --nofile=64:64 --pid";
+    let prlimit = engine.lend("prlimit", &berth.workspace("one")) + " --nofile=64:64 --pid";
     berth.sh("one", &format!("{prlimit} $$")).ok();
     assert_contains!(berth.sh("one", &format!("{prlimit} 1")).fails(1), "not permitted");
     assert_eq!(bystander.finish(), "alive");

@@ -4,6 +4,7 @@
 //! that nobody is waiting for ([`tidy`]). Work whose turn has come but whose facts are too old keeps its
 //! share in reserve while they are renewed ([`facts`]), so renewing never changes the order.
 
+mod bare;
 mod facts;
 mod serve;
 mod slots;
@@ -15,6 +16,7 @@ use std::collections::{HashMap, HashSet};
 
 use berth_specs::*;
 
+pub use self::bare::not_an_admin;
 pub(crate) use self::{serve::stopped, slots::outdated};
 use crate::*;
 
@@ -25,6 +27,8 @@ pub fn plan(world: &World, now: Timestamp) -> Plan {
         planner.shrink_to_cap();
         planner.serve_all();
         planner.tidy_all();
+    } else {
+        planner.serve_host_runs();
     }
     planner.plan
 }
@@ -40,6 +44,7 @@ struct Planner<'a> {
     /// Run permits that are left, if they are limited.
     permits: Option<usize>,
     pinned: HashSet<&'a ContainerName>,
+    held_still: HashSet<&'a Name>,
     /// The conversations to keep warm, each with the claim of its latest warm lease.
     warm: HashMap<&'a Name, Option<&'a Claim>>,
     /// Those that have a container or a slot in this pass. It cannot be taken from them.
@@ -74,6 +79,7 @@ impl<'a> Planner<'a> {
                 .map(|name| (name, None))
                 .chain(leased.map(|it| (&it.conversation, it.claim.as_ref())))
                 .collect(),
+            held_still: world.held_still().collect(),
             served: HashSet::new(),
             victims: HashMap::new(),
             operating: HashSet::new(),
@@ -130,7 +136,8 @@ impl<'a> Planner<'a> {
         let engine = &self.world.engine;
         let mut ask = engine.valid().is_none();
         if let Some(Seen { asked, result: Err(refusal), .. }) = engine.latest() {
-            for (id, lease) in self.world.queue() {
+            for (id, lease) in self.world.queue().into_iter().filter(|(_, it)| it.request.hold != Hold::Host)
+            {
                 match *asked >= lease.arrived {
                     true => self.act(Action::Refuse(id, refusal.clone())),
                     false => ask = true,

@@ -18,7 +18,7 @@ struct Demand<'a> {
     reason: StartReason,
 }
 
-enum Progress {
+pub(super) enum Progress {
     /// It has what it needs, or will have without waiting for other work.
     Moving,
     Waiting(&'static str),
@@ -42,14 +42,23 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// These need no engine, so they go on without one.
+    pub(super) fn serve_host_runs(&mut self) {
+        for (id, lease) in self.world.queue().into_iter().filter(|(_, it)| it.request.hold == Hold::Host) {
+            self.serve_lease(id, lease, &HashSet::new());
+        }
+    }
+
     fn serve_lease(&mut self, id: LeaseId, lease: &'a Lease, wanted: &HashSet<&Name>) {
         let Request { conversation: name, hold, claim, wait, .. } = &lease.request;
         let conversation = self.world.conversations.get(name);
         let progress = match conversation.and_then(|it| Some((it, it.settings.as_deref()?))) {
+            _ if *hold == Hold::Exclusive => self.serve_exclusive(id, name),
             None => {
                 Progress::Refused(Refusal::new(Reason::NotFound, format!("there is no conversation {name}")))
             }
             Some((_, Settings { state: State::Stopped, .. })) => Progress::Refused(stopped()),
+            Some(_) if *hold == Hold::Host => self.serve_host(id, &lease.request),
             Some((conversation, settings)) => {
                 let (role, reason) = (
                     self.world.role(settings, claim.as_ref()),
@@ -63,7 +72,7 @@ impl<'a> Planner<'a> {
         };
         let wait = wait.unwrap_or(self.world.policy.wait_timeout.0);
         match progress {
-            Progress::Moving if *hold == Hold::Run => {
+            Progress::Moving if hold.takes_permit() => {
                 self.permits = self.permits.map(|left| left.saturating_sub(1))
             }
             Progress::Moving => {}
@@ -121,6 +130,9 @@ impl<'a> Planner<'a> {
 
     fn serve(&mut self, demand: &Demand<'a>, wanted: &HashSet<&Name>) -> Progress {
         let &Demand { name, conversation, settings, role, lease, .. } = demand;
+        if self.held_still.contains(name) {
+            return Progress::Waiting("its storage to be copied");
+        }
         let since = lease.map_or(Timestamp::EPOCH, |(_, lease)| lease.arrived);
         let fresh = match self.facts(conversation, settings, since) {
             Facts::Refused(refusal) => return Progress::Refused(refusal.clone()),

@@ -103,7 +103,7 @@ impl Machine {
         host.unanswered.push(name.clone());
         let (machine, version) = (self.clone(), host.specs.version());
         host.spawn(async move {
-            let answer = held.admitted().await;
+            let answer = held.granted().await.map(Option::unwrap);
             machine.host().answer(&request.name);
             let Ok(blueprint) = answer else { return };
             let container = (request.hold != Hold::Warm).then(|| blueprint.name.clone());

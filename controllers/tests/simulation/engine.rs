@@ -83,7 +83,14 @@ impl Engine for Machine {
             let name = container_name(&settings, role, &image);
             let fingerprint =
                 Fingerprint { hash: name.to_string(), image: image.clone(), fields: Default::default() };
-            Blueprint { name, role, fingerprint, settings: settings.clone(), workspace: "/workspace".into() }
+            Blueprint {
+                name,
+                role,
+                fingerprint,
+                settings: settings.clone(),
+                workspace: "/workspace".into(),
+                access: Arc::default(),
+            }
         };
         self.call("design", |_| match is_enforceable(&settings) {
             true => Ok(roles.iter().map(blueprint).collect()),

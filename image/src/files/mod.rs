@@ -46,6 +46,14 @@ pub fn folder_beneath(root: impl AsFd, relative: &Path) -> io::Result<OwnedFd> {
     steps(relative)?.into_iter().try_fold(root.as_fd().try_clone_to_owned()?, open_folder)
 }
 
+/// Like [`folder_beneath`], and makes the folders that are missing, for their owner alone.
+pub fn make_beneath(root: impl AsFd, relative: &Path) -> io::Result<OwnedFd> {
+    steps(relative)?.into_iter().try_fold(root.as_fd().try_clone_to_owned()?, |parent, name| {
+        rustix::fs::mkdirat(&parent, name, Mode::RWXU).ok();
+        open_folder(parent, name)
+    })
+}
+
 /// Opens the plain file at `relative` under `root`, for reading.
 pub fn file_beneath(root: impl AsFd, relative: &Path) -> io::Result<File> {
     steps(relative)?;

@@ -7,6 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
     },
+    task::{Context, Poll},
 };
 
 use bytes::{Buf, BytesMut};
@@ -184,9 +185,12 @@ impl Stream {
 
     /// The next message, or `None` once the peer has dropped the stream or the connection has ended.
     pub async fn recv(&mut self) -> Option<Message> {
-        let message = self.messages.recv().await?;
-        self.unread.fetch_sub(weight(&message), Relaxed);
-        Some(message)
+        std::future::poll_fn(|context| self.poll_recv(context)).await
+    }
+
+    pub(super) fn poll_recv(&mut self, context: &mut Context) -> Poll<Option<Message>> {
+        let taken = |message: &Message| _ = self.unread.fetch_sub(weight(message), Relaxed);
+        self.messages.poll_recv(context).map(|message| message.inspect(taken))
     }
 
     /// Like [`recv`](Self::recv) on a stream that may be absent. A stream that ends is taken away.

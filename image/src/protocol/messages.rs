@@ -16,6 +16,12 @@ pub const TICKET: &str = "ticket";
 /// A copy of the host's `/etc/localtime`, in the same folder.
 pub const LOCALTIME: &str = "localtime";
 
+/// Ports on a container's loopback.
+pub const PROXY_PORT: u16 = 3128;
+pub const GATEWAY_PORT: u16 = 3129;
+/// How many connections each of them carries at once.
+pub const MAX_TUNNELS: usize = 256;
+
 /// What a supervisor reads as it starts. The daemon deletes it before the first run, so no run ever
 /// sees the key, and a container that someone else starts finds no ticket and exits.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,6 +35,14 @@ pub struct Ticket {
     pub mounts: Vec<Inode>,
     /// The host's time zone, such as `Europe/Zurich`.
     pub zone: Option<String>,
+    /// Whether [`PROXY_PORT`] is to lead to the daemon's proxy.
+    pub proxy: bool,
+    /// Whether runs are kept from opening Unix sockets, which a read-only mount does not protect.
+    pub no_unix_sockets: bool,
+    /// The socket that [`GATEWAY_PORT`] is to lead to.
+    pub gateway: Option<PathBuf>,
+    /// Whether the supervisor is on the host, for one run, and not a container's PID 1.
+    pub on_host: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +85,10 @@ pub enum Control {
     /// The daemon has all of a finished run, so the supervisor may forget it.
     Release {
         run: String,
+    },
+    /// Stops every process, or lets them go on, as losing the connection also does.
+    Freeze {
+        frozen: bool,
     },
     /// Ends every process, and then the container.
     Shutdown,
@@ -121,6 +139,8 @@ pub struct Launch {
     pub note: String,
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// Text for the file that `$BERTH_CONTEXT` names, which lasts as long as the run.
+    pub context: Option<String>,
     pub directory: PathBuf,
     /// Made before the run starts, and removed after it if it is empty.
     pub artifacts: Option<PathBuf>,
@@ -145,6 +165,8 @@ pub enum Purpose {
     Output { run: String, offset: u64 },
     /// A run's input. The first answer acknowledges what the run has had so far.
     Input { run: String },
+    /// From the supervisor: a connection to the proxy.
+    Proxy,
 }
 
 /// What follows a stream's last byte.

@@ -9,8 +9,10 @@ mod frame;
 mod link;
 mod messages;
 mod outbox;
+mod tunnel;
 
 pub use frame::{Channel, Chunk, ChunkBuffer, Codec, Frame, MAX_CHUNK, Message};
 pub use link::{Incoming, Link, Request, Stream, connect};
 pub use messages::*;
 pub use outbox::Outbox;
+pub use tunnel::Tunnel;

@@ -5,6 +5,7 @@
 
 mod kernel;
 mod pipe;
+mod ports;
 mod run;
 mod shield;
 mod spawn;
@@ -13,7 +14,7 @@ mod tree;
 use std::{
     collections::HashMap,
     fs, io,
-    os::unix::fs::MetadataExt,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -23,10 +24,12 @@ use tokio::{
     io::AsyncWriteExt,
     net::UnixStream,
     signal::unix::{SignalKind, signal},
+    sync::watch,
     time::{Instant, sleep, sleep_until},
 };
 
 use self::run::{Order, Run};
+pub use self::tree::may_be_a_run;
 use crate::protocol::{self, *};
 
 /// The argument that makes the `berth` binary a supervisor.
@@ -43,29 +46,37 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 /// Supervises until the daemon says to stop. `folder` holds the ticket and the daemon's socket.
 pub fn main(folder: &Path) -> io::Result<()> {
-    shield::raise()?;
     let ticket = fs::read(folder.join(TICKET)).map_err(|error| {
         io::Error::other(format!("no ticket ({error}): only Berth can start this container"))
     })?;
     let ticket: Ticket = serde_json::from_slice(&ticket)?;
-    ticket.limits.nproc.into_iter().for_each(kernel::limit_processes);
-    let supervisor = Supervisor::new(folder, ticket);
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(supervisor.serve())
+    if ticket.on_host {
+        // It outlives the daemon, and its run may use sudo, which the shield would rule out.
+        rustix::process::setsid()?;
+    } else {
+        shield::raise()?;
+        ticket.limits.nproc.into_iter().for_each(kernel::limit_processes);
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async { Supervisor::new(folder, ticket)?.serve().await })
 }
 
 struct Supervisor {
-    socket: PathBuf,
+    folder: PathBuf,
     key: String,
     /// What every greeting says. It is found out before any run could tamper with it.
     hello: Hello,
-    zone: String,
+    /// `None` on the host.
+    zone: Option<String>,
+    filter: Option<shield::Filter>,
     runs: HashMap<String, Run>,
-    link: Option<Link>,
+    link: watch::Sender<Option<Link>>,
+    is_frozen: bool,
     census_due: Option<Instant>,
 }
 
 impl Supervisor {
-    fn new(folder: &Path, ticket: Ticket) -> Self {
+    fn new(folder: &Path, ticket: Ticket) -> io::Result<Self> {
         let is_wrong = |mount: &Inode| {
             !fs::metadata(&mount.target)
                 .is_ok_and(|found| (found.dev(), found.ino()) == (mount.device, mount.inode))
@@ -80,15 +91,24 @@ impl Supervisor {
         // Some programs need the zone's name; an image without zone files needs the file.
         let named = ticket.zone.filter(|zone| Path::new("/usr/share/zoneinfo").join(zone).exists());
         let zone = named.unwrap_or_else(|| format!(":{}", folder.join(LOCALTIME).display()));
-        Self {
-            socket: folder.join(SOCKET),
+        let link = watch::Sender::default();
+        if ticket.proxy {
+            tokio::spawn(ports::to_proxy(ports::bind(PROXY_PORT)?, link.subscribe()));
+        }
+        if let Some(socket) = ticket.gateway {
+            tokio::spawn(ports::to_socket(ports::bind(GATEWAY_PORT)?, socket));
+        }
+        Ok(Self {
+            folder: folder.to_owned(),
             key: ticket.key,
             hello,
-            zone,
+            zone: Some(zone).filter(|_| !ticket.on_host),
+            filter: ticket.no_unix_sockets.then(shield::without_unix_sockets),
             runs: HashMap::new(),
-            link: None,
+            link,
+            is_frozen: false,
             census_due: None,
-        }
+        })
     }
 
     async fn serve(mut self) -> io::Result<()> {
@@ -103,10 +123,17 @@ impl Supervisor {
                     Some(Request::Control(Control::Shutdown)) => break,
                     Some(Request::Control(control)) => self.obey(control),
                     Some(Request::Open(purpose, stream)) => self.attach(purpose, stream),
-                    None => incoming = None,
+                    None => {
+                        incoming = None;
+                        self.link.send_replace(None);
+                        self.freeze(false);
+                    }
                 },
                 () = until(dial_at), if incoming.is_none() => {
                     incoming = self.dial().await;
+                    if incoming.is_none() && self.is_abandoned() {
+                        break;
+                    }
                     dial_at = Instant::now() + REDIAL;
                 }
             }
@@ -116,22 +143,29 @@ impl Supervisor {
     }
 
     async fn dial(&mut self) -> Option<Incoming> {
-        let mut socket = UnixStream::connect(&self.socket).await.ok()?;
+        // A socket's path holds 107 bytes, so the folder is named by its descriptor.
+        let folder = fs::File::open(&self.folder).ok()?;
+        let mut socket =
+            UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())).await.ok()?;
         socket.write_all(self.key.as_bytes()).await.ok()?;
         rustix::net::sockopt::set_socket_send_buffer_size(&socket, Outbox::WINDOW as usize).ok();
         let (reader, writer) = socket.into_split();
         let (link, incoming) = protocol::connect(reader, writer, true);
         let runs = self.runs.iter().map(|(name, run)| (name.clone(), run.note.clone())).collect();
         link.send(Control::Hello(Box::new(Hello { runs, ..self.hello.clone() })));
-        self.link = Some(link);
+        self.link.send_replace(Some(link));
         Some(incoming)
     }
 
     fn obey(&mut self, control: Control) {
         match control {
             Control::Launch(mut launch) => {
-                launch.env.entry("TZ".into()).or_insert_with(|| self.zone.clone());
-                self.runs.entry(launch.run.clone()).or_insert_with(|| Run::start(*launch));
+                self.zone
+                    .iter()
+                    .for_each(|zone| _ = launch.env.entry("TZ".into()).or_insert_with(|| zone.clone()));
+                self.runs
+                    .entry(launch.run.clone())
+                    .or_insert_with(|| Run::start(*launch, self.filter.clone()));
                 self.count_soon(CENSUS_PERIOD);
             }
             Control::Signal { run, signal, tree } => self.order(&run, Order::Signal { signal, tree }),
@@ -144,6 +178,7 @@ impl Supervisor {
                 self.runs.remove(&run);
                 self.count_soon(CENSUS_DELAY);
             }
+            Control::Freeze { frozen } => self.freeze(frozen),
             Control::Hello(_) | Control::Census(_) | Control::Shutdown => {}
         }
     }
@@ -153,12 +188,27 @@ impl Supervisor {
     }
 
     fn attach(&self, purpose: Purpose, stream: Stream) {
-        let (Purpose::Output { run, .. } | Purpose::Input { run }) = &purpose;
-        match (self.runs.get(run), &purpose) {
-            (Some(run), Purpose::Output { offset, .. }) => run.attach_output(stream, *offset),
-            (Some(run), Purpose::Input { .. }) => run.attach_input(stream),
-            (None, _) => stream.send(Message::Finish(Finish::NoSuchRun)),
+        let attached = match purpose {
+            Purpose::Output { run, offset } => self.runs.get(&run).map(|run| (run, Some(offset))),
+            Purpose::Input { run } => self.runs.get(&run).map(|run| (run, None)),
+            Purpose::Proxy => None,
+        };
+        match attached {
+            Some((run, Some(offset))) => run.attach_output(stream, offset),
+            Some((run, None)) => run.attach_input(stream),
+            None => stream.send(Message::Finish(Finish::NoSuchRun)),
         }
+    }
+
+    fn freeze(&mut self, frozen: bool) {
+        if std::mem::replace(&mut self.is_frozen, frozen) != frozen {
+            signal_all(if frozen { Signal::STOP } else { Signal::CONT });
+        }
+    }
+
+    /// Whether this is a supervisor on the host whose run is over and whose daemon has cleared it away.
+    fn is_abandoned(&self) -> bool {
+        !is_init() && !self.folder.exists() && self.runs.values().all(|run| run.pid.is_none())
     }
 
     fn reap(&mut self) {
@@ -177,21 +227,18 @@ impl Supervisor {
 
     fn count(&mut self) {
         let live: Vec<_> = self.runs.values().filter(|run| run.pid.is_some()).map(|run| run.tree).collect();
-        let census = tree::census(&live);
+        let census = if is_init() { tree::census(&live) } else { Census::default() };
         self.census_due = (census.leftovers > 0).then(|| Instant::now() + CENSUS_PERIOD);
         if census != std::mem::replace(&mut self.hello.census, census) {
-            self.link.iter().for_each(|link| link.send(Control::Census(census)));
+            self.link.borrow().iter().for_each(|link| link.send(Control::Census(census)));
         }
     }
 
     /// Asks every other process to end. The kernel kills those that are left when PID 1 exits.
     async fn shut_down(&mut self) {
-        if rustix::process::getpid() != Pid::INIT {
-            return;
-        }
         let deadline = Instant::now() + SHUTDOWN_GRACE;
-        // The "group" of PID 1 is every process but itself.
-        rustix::process::kill_process_group(Pid::INIT, Signal::TERM).ok();
+        signal_all(Signal::TERM);
+        self.freeze(false);
         while Instant::now() < deadline {
             match rustix::process::wait(WaitOptions::NOHANG) {
                 Ok(Some(_)) => {}
@@ -199,6 +246,17 @@ impl Supervisor {
                 Err(_) => break,
             }
         }
+    }
+}
+
+fn is_init() -> bool {
+    rustix::process::getpid() == Pid::INIT
+}
+
+/// Signals every other process in the container, which is what the "group" of PID 1 means. Never on the host.
+fn signal_all(signal: Signal) {
+    if is_init() {
+        rustix::process::kill_process_group(Pid::INIT, signal).ok();
     }
 }
 

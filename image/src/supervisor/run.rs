@@ -11,6 +11,7 @@ use tokio::{
 use super::{
     kernel,
     pipe::{self, Reader, Writer},
+    shield::Filter,
     spawn::{self, Ends},
     tree::Tree,
 };
@@ -43,7 +44,7 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn start(launch: Launch) -> Self {
+    pub fn start(launch: Launch, filter: Option<Filter>) -> Self {
         let (orders, ordered) = mpsc::unbounded_channel();
         let (outputs, output_streams) = mpsc::unbounded_channel();
         let (inputs, input_streams) = mpsc::unbounded_channel();
@@ -51,7 +52,7 @@ impl Run {
         let tree = Tree::new();
         let mut outbox = Outbox::with_history(HISTORY);
 
-        let (pid, ends) = match spawn::spawn(&launch, tree) {
+        let (pid, ends) = match spawn::spawn(&launch, tree, filter) {
             Ok((pid, mut ends)) => {
                 spawn::expose_to_oom_killer(pid);
                 let life = Life { pid, tree, terminal: ends.terminal.take(), orders: ordered };
@@ -69,9 +70,11 @@ impl Run {
                 (None, Ends::default())
             }
         };
+        let context = spawn::context_file(&launch);
         let (artifacts, terminal) = (launch.artifacts, launch.terminal.is_some());
         let exited = async move {
             let exit = exited.await.ok();
+            context.map(fs::remove_file);
             artifacts.map(fs::remove_dir);
             exit
         };

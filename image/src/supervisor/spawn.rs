@@ -3,6 +3,7 @@
 use std::{
     fs, io,
     os::{fd::OwnedFd, unix::process::CommandExt},
+    path::PathBuf,
     process::{Command, Stdio},
 };
 
@@ -15,6 +16,7 @@ use rustix::{
 
 use super::{
     pipe::{self, Reader, Writer},
+    shield::{self, Filter},
     tree::Tree,
 };
 use crate::protocol::{Channel, Launch};
@@ -28,7 +30,12 @@ pub struct Ends {
     pub terminal: Option<OwnedFd>,
 }
 
-pub fn spawn(launch: &Launch, tree: Tree) -> io::Result<(Pid, Ends)> {
+/// Where the text that comes with a run is kept.
+pub fn context_file(launch: &Launch) -> Option<PathBuf> {
+    launch.context.as_ref().and(launch.artifacts.as_ref()).map(|folder| folder.join(".context"))
+}
+
+pub fn spawn(launch: &Launch, tree: Tree, filter: Option<Filter>) -> io::Result<(Pid, Ends)> {
     let (program, arguments) = launch.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     if !launch.directory.is_dir() {
         return Err(io::Error::other(format!(
@@ -41,12 +48,21 @@ pub fn spawn(launch: &Launch, tree: Tree) -> io::Result<(Pid, Ends)> {
         fs::create_dir(artifacts).ok();
     }
     let mut command = Command::new(program);
+    if let Some((file, text)) = context_file(launch).zip(launch.context.as_ref()) {
+        fs::write(&file, text)
+            .map_err(|error| io::Error::other(format!("cannot write its context: {error}")))?;
+        command.env("BERTH_CONTEXT", file);
+    }
+    // Engines pass the host's proxy on, credentials and all.
+    for name in ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"] {
+        command.env_remove(name).env_remove(name.to_uppercase());
+    }
     command.args(arguments).envs(&launch.env).current_dir(&launch.directory);
     let ends = match launch.terminal {
         Some(size) => give_terminal(&mut command, size)?,
         None => give_pipes(&mut command, launch.stdin)?,
     };
-    set_apart(&mut command, tree, launch.terminal.is_some());
+    set_apart(&mut command, tree, launch.terminal.is_some(), filter);
     // The supervisor's loop reaps every child.
     Ok((Pid::from_child(&command.spawn()?), ends))
 }
@@ -82,13 +98,14 @@ fn give_terminal(command: &mut Command, size: (u16, u16)) -> io::Result<Ends> {
 
 /// Gives the process a session and a tree of its own.
 #[expect(unsafe_code, reason = "these calls have to be made between fork and exec")]
-fn set_apart(command: &mut Command, tree: Tree, terminal: bool) {
+fn set_apart(command: &mut Command, tree: Tree, terminal: bool, filter: Option<Filter>) {
     let prepare = move || {
         rustix::process::setsid()?;
         if terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
-        tree.enter()
+        tree.enter()?;
+        filter.as_deref().map_or(Ok(()), shield::install)
     };
     // SAFETY: `prepare` makes system calls and nothing else: it neither allocates nor takes a lock.
     unsafe { command.pre_exec(prepare) };

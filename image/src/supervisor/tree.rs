@@ -43,6 +43,11 @@ pub fn census(live: &[Tree]) -> Census {
     })
 }
 
+/// Whether a process bears a run's mark, which it can change but not shed, or has gone and cannot be asked.
+pub fn may_be_a_run(pid: i32) -> bool {
+    Pid::from_raw(pid).is_none_or(|pid| tree_of(pid).is_some() || threads(pid).is_none())
+}
+
 fn processes() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))

@@ -59,6 +59,8 @@ pub struct Berth<'a> {
     /// Further arguments and variables for the daemon.
     pub arguments: Vec<String>,
     pub env: Vec<(&'static str, OsString)>,
+    /// A command that the daemon is started through.
+    pub wrapper: Vec<String>,
     home: TempDir,
     daemon: Option<Child>,
     install: String,
@@ -68,12 +70,13 @@ impl<'a> Berth<'a> {
     /// An install whose daemon is yet to be started.
     pub fn new(engine: &'a Engine) -> Self {
         let home = tempfile::tempdir_in(&engine.dir).unwrap();
-        chown(home.path(), Some(engine.uid), Some(engine.gid)).unwrap();
+        chown(home.path(), Some(engine.container_user()), Some(engine.gid)).unwrap();
         let env = vec![("CONTAINER_HOST", format!("unix://{}", engine.socket.display()).into())];
         Self {
             engine,
             state: home.path().join(".berth"),
             arguments: Vec::new(),
+            wrapper: Vec::new(),
             env,
             home,
             daemon: None,
@@ -132,12 +135,13 @@ impl<'a> Berth<'a> {
 
     pub fn serve(&mut self) {
         let log = fs::File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
-        let mut daemon = self
-            .cli("serve --log-format json --log-level debug")
-            .args(&self.arguments)
-            .stderr(log)
-            .spawn()
-            .unwrap();
+        let mut daemon = self.command("/usr/bin/env");
+        daemon.args(&self.wrapper).arg(self.engine.binary()).args([
+            "serve",
+            "--log-format=json",
+            "--log-level=debug",
+        ]);
+        let mut daemon = daemon.args(&self.arguments).stderr(log).spawn().unwrap();
         let is_serving = || {
             self.logged("serving").last().is_some()
                 && UnixStream::connect(self.state.join("berth.sock")).is_ok()

@@ -21,6 +21,7 @@ pub enum Kind {
     Podman,
     PodmanAsRoot,
     DockerWithBridge,
+    PodmanWithBridge,
 }
 
 #[derive(Deserialize)]
@@ -39,7 +40,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn shared(kind: Kind) -> &'static Self {
-        static ENGINES: [OnceLock<Engine>; 4] = [const { OnceLock::new() }; 4];
+        static ENGINES: [OnceLock<Engine>; 2] = [const { OnceLock::new() }; 2];
         ENGINES[kind as usize].get_or_init(|| Self::start(kind))
     }
 
@@ -49,7 +50,7 @@ impl Engine {
             rustix::process::geteuid().is_root(),
             "these tests start engines, which takes root: run ./dev test"
         );
-        let name = ["docker", "podman", "podman-root", "docker-bridge"][kind as usize];
+        let name = ["docker", "podman", "podman-root", "docker-bridge", "podman-bridge"][kind as usize];
         let mut command = Command::new(repository().join("scripts/engine"));
         let mut script =
             command.arg(name).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -110,6 +111,13 @@ impl Engine {
 
     pub fn import(&self, tar: &Path, reference: &str) {
         self.cli(&format!("import - {reference}")).stdin(fs::File::open(tar).unwrap()).ok();
+    }
+
+    /// One of this machine's programs, as a script that runs it in any container that has `workspace`.
+    pub fn lend(&self, program: &str, workspace: &Path) -> String {
+        let copy = format!("cp $0 $(ldd $0 | grep -o '=> /[^ ]*' | cut -c4-) {}", workspace.display());
+        Command::new("sh").args(["-c", &copy, &format!("/usr/bin/{program}")]).ok();
+        format!("/.berth/bin/ld-* --library-path {0} {0}/{program}", workspace.display())
     }
 
     /// Ends the engine's process. Its script starts another.

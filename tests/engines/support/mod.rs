@@ -5,6 +5,7 @@ mod engine;
 mod http;
 mod job;
 pub mod relay;
+mod server;
 
 use std::time::{Duration, Instant};
 pub use std::{fs, path::Path, thread};
@@ -16,6 +17,7 @@ pub use self::{
     engine::{BUSYBOX, Engine, Kind},
     http::Api,
     job::Job,
+    server::Server,
 };
 
 /// Makes a test on Docker and one on rootless Podman of each function, which takes the engine.
@@ -78,4 +80,11 @@ pub fn noise(size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];
     fastrand::Rng::with_seed(7).fill(&mut bytes);
     bytes
+}
+
+/// Runs a server of the test's own until the tests exit.
+pub fn in_background(serve: impl Future<Output = ()> + Send + 'static) {
+    thread::spawn(|| {
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(serve)
+    });
 }

@@ -65,9 +65,7 @@ impl Relay {
                 );
             }
         };
-        thread::spawn(|| {
-            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(serve)
-        });
+        in_background(serve);
         self
     }
 

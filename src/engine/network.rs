@@ -1,0 +1,68 @@
+//! The engine networks of `Bridge` mode, on which conversations cannot reach each other.
+
+use std::collections::HashMap;
+
+use berth_specs::*;
+use bollard::models::NetworkCreateRequest;
+use serde::Deserialize;
+
+use super::{Client, Failure, Local, label};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Inspected {
+    labels: Option<HashMap<String, String>>,
+    options: Option<HashMap<String, String>>,
+}
+
+/// The option that keeps conversations apart. Docker can do that within one network, and has addresses
+/// for only about thirty. Podman can do it only between networks.
+fn isolation(client: &Client) -> (&'static str, &'static str) {
+    if client.is_podman() { ("isolate", "true") } else { ("com.docker.network.bridge.enable_icc", "false") }
+}
+
+impl Local {
+    pub(super) fn network_name(&self, client: &Client, conversation: &Name) -> String {
+        let own = if client.is_podman() { format!("{conversation}-") } else { String::new() };
+        format!("berth-{own}{}", self.store.install)
+    }
+
+    pub(super) async fn provide_network(&self, client: &Client, conversation: &Name) -> Result<(), Refusal> {
+        let (name, (option, value)) = (self.network_name(client, conversation), isolation(client));
+        let path = format!("/networks/{name}");
+        let inspect =
+            async || Failure::allow_missing(client.get::<Inspected>("inspect a network", &path).await);
+        let refuse = |why: String| {
+            Refusal::new(Reason::StartFailed, why)
+                .remedy("Use network mode Proxy, which needs no engine network")
+        };
+        let _one_at_a_time = self.networking.lock().await;
+        if inspect().await?.is_none() {
+            let request = NetworkCreateRequest {
+                name: name.clone(),
+                driver: Some("bridge".into()),
+                labels: Some([(label::INSTALL.to_owned(), self.store.install.clone())].into()),
+                options: Some([(option.to_owned(), value.to_owned())].into()),
+                ..Default::default()
+            };
+            client
+                .call("create a network", client.api.create_network(request))
+                .await
+                .map_err(|failure| refuse(failure.message))?;
+        }
+        let holds = |map: &Option<HashMap<String, String>>, key: &str, value: &str| {
+            map.as_ref().and_then(|map| map.get(key)).is_some_and(|it| it == value)
+        };
+        match inspect().await? {
+            Some(it)
+                if holds(&it.labels, label::INSTALL, &self.store.install)
+                    && holds(&it.options, option, value) =>
+            {
+                Ok(())
+            }
+            _ => Err(refuse(format!(
+                "the network {name} is not Berth's own, or does not keep conversations apart"
+            ))),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The ways in which a run ends.
+
+use berth_image::protocol::{Cause, Exit};
+use berth_specs::*;
+
+/// How a run ended.
+pub struct Ending {
+    phase: RunPhase,
+    code: u8,
+    why: Option<(String, String)>,
+    remedy: Option<String>,
+}
+
+impl Ending {
+    pub fn new(phase: RunPhase, code: u8, reason: &str, message: impl Into<String>) -> Self {
+        Self { phase, code, why: Some((reason.into(), message.into())), remedy: None }
+    }
+
+    pub fn refused(Refusal { reason, message, remedy }: Refusal) -> Self {
+        Self { remedy, ..Self::new(RunPhase::Refused, RunStatus::FAILED, reason.as_str(), message) }
+    }
+
+    pub fn lost(why: impl Into<String>) -> Self {
+        Self::new(RunPhase::Lost, RunStatus::FAILED, "Lost", why)
+    }
+
+    pub fn killed(signal: i32, why: &str) -> Self {
+        Self::new(RunPhase::Killed, 128 + signal as u8, "Killed", why)
+    }
+
+    pub fn of(Exit { code, cause }: Exit) -> Self {
+        match cause {
+            Cause::Itself => Self { phase: RunPhase::Exited, code, why: None, remedy: None },
+            Cause::Ended => Self { phase: RunPhase::Killed, code, why: None, remedy: None },
+            Cause::TimedOut => {
+                Self::new(RunPhase::TimedOut, RunStatus::TIMED_OUT, "TimedOut", "the run reached its timeout")
+            }
+            Cause::OutOfMemory => {
+                Self::new(RunPhase::Exited, code, "OutOfMemory", "the container has reached limits.memory")
+            }
+            Cause::OutOfProcesses => {
+                Self::new(RunPhase::Exited, code, "OutOfProcesses", "the container has reached limits.pids")
+            }
+        }
+    }
+
+    /// `run`, as it stands after this.
+    pub fn close(self, run: &Run, output_bytes: Option<u64>) -> std::sync::Arc<Run> {
+        let (reason, message) = self.why.unzip();
+        let status = RunStatus {
+            phase: self.phase,
+            exit_code: Some(self.code),
+            finished_at: Some(Timestamp::now()),
+            reason,
+            message,
+            remedy: self.remedy,
+            output_bytes,
+            queue_position: None,
+            parked: None,
+            ..run.status.clone()
+        };
+        Run { status, ..run.clone() }.into()
+    }
+}

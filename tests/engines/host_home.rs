@@ -1,0 +1,171 @@
+//! Admin conversations, and the reader container for everyone who is not an admin.
+
+use std::os::unix::{fs::PermissionsExt, net::UnixListener};
+
+use crate::support::*;
+
+on_both_engines!(
+    both_switches_are_needed,
+    a_member_reads_the_host_home_and_writes_nothing_that_an_admin_reads,
+    berths_state_is_hidden_from_members_and_admins,
+    a_member_reaches_no_socket_in_the_host_home,
+    withdrawn_access_ends_with_the_next_turn_and_shows_until_then,
+    an_admins_turn_waits_for_standard_containers_to_drain,
+);
+
+const ADMIN: &str = "one --as slack:ADMIN";
+const MEMBER: &str = "one --as slack:MEMBER";
+
+fn grant(berth: &Berth, more: Value) {
+    berth.runtime(merged(json!({"adminHostHome": true, "admins": ["slack:ADMIN"]}), more));
+}
+
+fn start(engine: &Engine) -> (Berth<'_>, String) {
+    let berth = Berth::start(engine);
+    grant(&berth, json!({}));
+    berth.declare(
+        "one",
+        json!({"admin": true, "mounts": [{"source": berth.shared("docs"), "target": "/mnt/docs"}]}),
+    );
+    fs::write(berth.path("notes"), "personal").unwrap();
+    let home = berth.path("").display().to_string();
+    (berth, home)
+}
+
+fn host_home(berth: &Berth, how: &str) -> String {
+    text(&serde_json::from_str::<Value>(&berth.sh(how, "echo $BERTH_ACCESS").ok()).unwrap()["hostHome"])
+}
+
+fn both_switches_are_needed(engine: &Engine) {
+    let (berth, home) = start(engine);
+    berth.declare("two", json!({}));
+    let reads = |how| berth.sh(how, &format!("cat {home}notes")).outcome().code == 0;
+    assert_eq!([reads(ADMIN), reads("two --as slack:ADMIN")], [true, false]);
+    grant(&berth, json!({"adminHostHome": false}));
+    assert_eq!((reads(ADMIN), host_home(&berth, ADMIN)), (false, "none".into()));
+}
+
+fn a_member_reads_the_host_home_and_writes_nothing_that_an_admin_reads(engine: &Engine) {
+    let (berth, home) = start(engine);
+    let touch = format!(
+        "for it in {home} . /mnt/docs ~ /tmp $BERTH_ARTIFACTS; do touch $it/$NAME 2>/dev/null && echo $it; done; true"
+    );
+    for how in [MEMBER, "one", "one --as teams:ADMIN"] {
+        assert_eq!(
+            (berth.sh(how, &format!("cat {home}notes")).ok(), host_home(&berth, how)),
+            ("personal".into(), "read-only".into())
+        );
+        let written = berth.sh(&format!("{how} -e NAME=planted"), &touch).ok();
+        assert!(
+            written.starts_with("/home/agent\n/tmp\n/.berth/artifacts/") && written.lines().count() == 3,
+            "{written}"
+        );
+    }
+    assert_eq!(
+        berth
+            .sh(
+                ADMIN,
+                "find / -path /proc -prune -o -path /sys -prune -o -name planted -print 2>/dev/null; true"
+            )
+            .ok(),
+        ""
+    );
+    assert_eq!(berth.sh(&format!("{ADMIN} -e NAME=made"), &touch).ok().lines().count(), 6);
+    assert!(berth.path("made").exists());
+
+    let run = berth.detach(ADMIN, "true");
+    assert_contains!(
+        berth.cli(&format!("describe run {run}")).ok(),
+        "Host home:",
+        "read-write",
+        "Image id:",
+        "Rootless:",
+        "Pids:",
+        "/mnt/docs",
+        "Proxy"
+    );
+}
+
+fn berths_state_is_hidden_from_members_and_admins(engine: &Engine) {
+    let (mut berth, home) = start(engine);
+    berth.command("mkdir").args(["-p", "specs", ".local/share/containers"]).ok();
+    fs::write(berth.path("specs/empty.yaml"), "# No records yet.").unwrap();
+    fs::write(berth.path(".local/share/containers/large"), noise(4 << 20)).unwrap();
+    berth.arguments = vec!["--specs=specs".into()];
+    berth.restart();
+    for how in [MEMBER, ADMIN] {
+        assert_eq!(
+            berth.sh(how, &format!("cd {home}; find .berth specs .local/share/containers -mindepth 1")).ok(),
+            ""
+        );
+        berth
+            .sh(
+                how,
+                &format!("cd {home}; touch .berth/x || touch specs/x || mv .berth moved || umount .berth"),
+            )
+            .fails(1);
+    }
+
+    // A folder that is replaced sheds its mask, so the next turn gets another container.
+    fs::remove_dir_all(berth.path("specs")).unwrap();
+    berth.command("sh").args(["-c", "mkdir other specs; echo '# New.' > specs/new.yaml"]).ok();
+    sleep(1.0);
+    assert_eq!(berth.sh(MEMBER, &format!("ls {home}specs")).ok(), "");
+}
+
+fn a_member_reaches_no_socket_in_the_host_home(engine: &Engine) {
+    let (berth, home) = start(engine);
+    grant(&berth, json!({"gatewaySockets": berth.path("gateway")}));
+    berth.cli("wake one").ok();
+    let [agent, gateway] = ["agent.sock", "gateway/one/gateway.sock"].map(|name| {
+        let listener = UnixListener::bind(berth.path(name)).unwrap();
+        fs::set_permissions(berth.path(name), fs::Permissions::from_mode(0o666)).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        listener
+    });
+    let call = format!(
+        "{} --max-time 1 --unix-socket {home}agent.sock http://agent",
+        engine.lend("curl", &berth.workspace("one"))
+    );
+    berth.sh(MEMBER, &call).fails(7);
+    assert!(agent.accept().is_err());
+    berth.sh(ADMIN, &call).fails(28);
+    assert!(agent.accept().is_ok());
+
+    berth
+        .sh(MEMBER, "nc -w 1 ${BERTH_GATEWAY_ADDRESS%:*} ${BERTH_GATEWAY_ADDRESS#*:} >/dev/null 2>&1 &")
+        .ok();
+    eventually("the gateway is reached through its port", || gateway.accept().is_ok());
+}
+
+#[test]
+fn what_is_mounted_in_the_host_home_is_read_only_for_a_member() {
+    let (berth, home) = start(Engine::shared(Kind::Docker));
+    let mount = |arguments: &str| berth.command("sh").args(["-c", arguments]).ok();
+    mount("mkdir disk && mount -t tmpfs -o mode=777 test disk");
+    let outcome = berth.sh(MEMBER, &format!("touch {home}disk/planted")).outcome();
+    mount("umount --lazy disk");
+    assert_contains!(outcome.stderr, "Read-only");
+}
+
+fn withdrawn_access_ends_with_the_next_turn_and_shows_until_then(engine: &Engine) {
+    let (berth, _) = start(engine);
+    let run = berth.detach(ADMIN, "sleep 900");
+    assert_eq!(berth.condition("one", "AccessCurrent"), Value::Null);
+    grant(&berth, json!({"admins": []}));
+    assert_eq!(host_home(&berth, ADMIN), "read-only");
+    assert_contains!(berth.condition("one", "AccessCurrent"), "False", run, "berth stop one --force");
+    berth.cli("stop one --force").ok();
+    assert_eq!(berth.status(&format!("runs/{run}"))["phase"], "Killed");
+    assert_eq!(berth.condition("one", "AccessCurrent"), Value::Null);
+}
+
+fn an_admins_turn_waits_for_standard_containers_to_drain(engine: &Engine) {
+    let berth = Berth::start(engine);
+    let members = Job::start(&berth, MEMBER, "echo finished");
+    grant(&berth, json!({}));
+    berth.declare("one", json!({"admin": true}));
+    assert_contains!(berth.refusal(&format!("{ADMIN} --wait-timeout 1s")), "standard container to drain");
+    assert_eq!(members.finish(), "finished");
+    assert_eq!(host_home(&berth, ADMIN), "read-write");
+}

@@ -157,10 +157,19 @@ fn to_openapi(value: &mut Value) {
             if let Some(only) = schema.shift_remove("const") {
                 schema.insert("enum".into(), json!([only]));
             }
+            for (exclusive, bound) in [("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")] {
+                if let Some(limit) = schema.get_mut(exclusive).filter(|limit| limit.is_number()) {
+                    let limit = std::mem::replace(limit, json!(true));
+                    schema.insert(bound.into(), limit);
+                }
+            }
             if let Some(Value::Object(patterns)) = schema.shift_remove("patternProperties") {
                 schema.extend(
                     patterns.into_iter().map(|(_, values)| ("additionalProperties".to_owned(), values)),
                 );
+            }
+            if let Some(members) = schema.shift_remove("prefixItems") {
+                schema.insert("items".into(), json!({"anyOf": members}));
             }
             if schema.get("items").is_some_and(|items| !items.is_object()) {
                 schema.insert("items".into(), json!({}));

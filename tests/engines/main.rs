@@ -9,6 +9,8 @@ mod access;
 mod api;
 mod boundary;
 mod capacity;
+mod clients;
+mod connector;
 mod engine_faults;
 mod files;
 mod healing;

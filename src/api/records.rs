@@ -106,9 +106,14 @@ async fn put(
         .ok()
         .and_then(|key| after.get(&key).cloned())
         .ok_or_else(|| Status::conflict("nothing was written"))?;
-    let shown =
-        api.store.view.get(Resource::Records(record.kind()), &record.metadata.name).filter(|_| !dry_run);
-    Ok(Json(shown.unwrap_or_else(|| unshown(record))))
+    Ok(Json(match api.store.view.get(Resource::Records(record.kind()), &record.metadata.name) {
+        Some(shown) if !dry_run => shown,
+        // `kubectl diff` compares this with what is shown, so only the write may differ.
+        Some(ref shown) if let Body::Record(_, status) = &shown.body => {
+            Arc::new(Object { version: shown.version, body: Body::Record(record, status.clone()) })
+        }
+        _ => unshown(record),
+    }))
 }
 
 fn unshown(record: Arc<Record>) -> Arc<Object> {

@@ -59,6 +59,7 @@ fn kubectl_writes_and_waits() {
     assert_eq!(apply(json!({"env": {"A": "1"}})).ok(), "conversation.berth/two created");
     assert_eq!(apply(json!({"idleTimeout": "1h"})).ok(), "conversation.berth/two configured");
     assert_eq!(apply(json!({"idleTimeout": "1h"})).ok(), "conversation.berth/two unchanged");
+    assert_eq!(kubectl("diff -f two.json").ok(), "");
     assert_contains!(apply(json!({"idleTimout": "2h"})).fails(1), "idleTimout", "idleTimeout");
     assert_eq!(two()["spec"], json!({"platform": "slack", "idleTimeout": "1h"}));
 
@@ -103,7 +104,7 @@ fn schemathesis_finds_no_server_error_and_no_answer_that_breaks_the_document() {
     let token = berth.cli("token create --operator").ok();
     let checks =
         "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance";
-    let report = berth
+    berth
         .command("schemathesis")
         .env("SCHEMATHESIS_HOOKS", folder.join("schemathesis_hooks.py"))
         .envs([("RUN", run), ("LEASE", text(&lease["metadata"]["name"]))])
@@ -117,7 +118,6 @@ fn schemathesis_finds_no_server_error_and_no_answer_that_breaks_the_document() {
             "--phases coverage,fuzzing --max-examples 40 --no-shrink --suppress-health-check all --no-color",
         ))
         .ok();
-    println!("{report}");
     // Had the run lost its token or its conversation, it would have passed on refusals alone.
     berth.sh("one", "true").ok();
     berth.api_with(&token).get("conversations/one");

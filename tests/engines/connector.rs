@@ -107,7 +107,7 @@ fn typing_warms_a_new_channel_and_a_message_gets_its_reply() {
     bot.expect_answer("secret:\n");
     bot.expect_text("secret:1\n");
     assert_eq!(bot.expect("done"), json!({"to": "2", "type": "done", "exitCode": 3}));
-    // An expired lease would be listed for a minute longer than this waits.
+    // Its time to live is longer than this waits.
     eventually("the lease is released", || count(&berth, "leases") == 0);
 }
 

@@ -21,6 +21,7 @@ use crate::{
     links::{Installed, Links, News},
     proxy::Proxy,
     runs::Runs,
+    storage::Storage,
     store::Store,
     util::blocking,
 };
@@ -48,7 +49,8 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     let links = Arc::new(Links::open(&layout, &store.secret, news).context("cannot listen for supervisors")?);
     let chooser = Chooser::new(layout.podman_socket(), options.engine_timeout);
     let engine = Arc::new(Local::new(&layout, store.clone(), links.clone(), supervisor.clone(), chooser));
-    let runs = Runs::new(&layout, store.clone(), controller.clone(), links, supervisor, options.grace);
+    let runs =
+        Runs::new(&layout, store.clone(), controller.clone(), links.clone(), supervisor, options.grace);
     runs.refuse_queued();
     let leases = Leases::restore(store.clone(), controller.clone(), options.grace);
     let (has_recovered, recovered) = watch::channel(false);
@@ -58,6 +60,8 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         controller: controller.clone(),
         runs: runs.clone(),
         leases,
+        links,
+        storage: Arc::new(Storage { layout: layout.clone(), engine: engine.clone() }),
         recovered,
         listening: Default::default(),
     };

@@ -33,7 +33,7 @@ const QUIET: Duration = Duration::from_millis(50);
 const IMPATIENCE: Duration = Duration::from_secs(1);
 /// A record is deleted only if it is still missing this much later: editors and git remove, then write.
 const DELETE_DELAY: Duration = Duration::from_secs(1);
-const CONDITION: &str = "SpecsApplied";
+const CONDITION: &str = RuntimeStatus::SPECS_APPLIED;
 
 type Stamp = (u64, u64, u64, i64, i64);
 

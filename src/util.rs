@@ -47,3 +47,8 @@ pub fn to_json(value: &impl serde::Serialize) -> String {
 pub fn raw_json(value: &impl serde::Serialize) -> Box<serde_json::value::RawValue> {
     serde_json::value::to_raw_value(value).expect("Berth's own types serialize")
 }
+
+/// A size for people, such as `1.5 GiB`.
+pub fn human_size(bytes: u64) -> String {
+    indicatif::HumanBytes(bytes).to_string()
+}

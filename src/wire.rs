@@ -167,6 +167,65 @@ pub struct Artifact {
     pub size: u64,
 }
 
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct PageRequest {
+    /// On loopback. By default, a free one.
+    pub port: u16,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Link {
+    pub url: String,
+}
+
+/// The host and its containers at this moment. Sizes are in bytes.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Health {
+    pub cpus: usize,
+    /// From 0 to 1, over all CPUs.
+    pub cpu_busy: f64,
+    pub memory: u64,
+    pub memory_used: u64,
+    pub disks: Vec<Disk>,
+    pub min_free_disk: u64,
+    pub running: usize,
+    pub max_running: usize,
+    pub runs: usize,
+    /// In order.
+    pub queue: Vec<Waiter>,
+    pub containers: Vec<ContainerHealth>,
+    /// Every image that is in use, by reference.
+    pub images: std::collections::BTreeMap<String, ImageStatus>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Disk {
+    pub path: std::path::PathBuf,
+    /// Which of `state`, `database`, `workspaces` and `engine` lie on it.
+    pub holds: Vec<String>,
+    pub size: u64,
+    pub free: u64,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Waiter {
+    pub conversation: Name,
+    /// As `run/NAME` or `lease/NAME`.
+    pub name: String,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct ContainerHealth {
+    pub conversation: Name,
+    pub container: String,
+    pub cpus: f64,
+    pub memory: u64,
+    pub pids: u32,
+    pub limits: Limits,
+}
+
 /// A text message from a run's WebSocket. Output comes in binary messages.
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase")]

@@ -51,6 +51,7 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                 let Some(lease) = self.world.leases.get_mut(&id) else { return };
                 lease.stage =
                     Stage::Granted((lease.request.hold != Hold::Warm).then(|| blueprint.name.clone()));
+                self.store.measure(Measure::Waited(lease.request.priority, now.since(lease.arrived)));
                 tracing::debug!(lease = lease.request.name, container = %blueprint.name, "admitted");
                 self.tell(id, Standing::Granted(blueprint));
             }
@@ -67,6 +68,7 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                 else {
                     return;
                 };
+                self.store.measure(Measure::Refused(refusal.reason));
                 let remedy = refusal.remedy.map(|remedy| format!(". {remedy}")).unwrap_or_default();
                 let message = format!("refused {}: {}{remedy}", request.name, refusal.message);
                 self.record(Severity::Warning, &request.conversation, refusal.reason.as_str(), message);
@@ -90,6 +92,9 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                     reason.word(),
                     format!("stopping {container}: {reason}"),
                 );
+                if matches!(reason, StopReason::EvictedFor(_) | StopReason::OverCap) {
+                    self.store.measure(Measure::Evicted);
+                }
                 let conversation = self.activate(&name);
                 if let Some(stopping) = conversation.container_mut(&container) {
                     stopping.state = ContainerState::Stopping;
@@ -135,10 +140,11 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             last_used: inherited.map_or(now, |(_, last_used)| last_used),
             dismissed: false,
         });
-        let engine = self.engine.clone();
-        self.operate(settings.name.clone(), container, Operation::Start, async move {
-            engine.start(&blueprint).await
-        });
+        let (engine, store, began) = (self.engine.clone(), self.store.clone(), tokio::time::Instant::now());
+        let start = async move {
+            engine.start(&blueprint).await.inspect(|()| store.measure(Measure::Woke(began.elapsed())))
+        };
+        self.operate(settings.name.clone(), container, Operation::Start, start);
     }
 
     fn operate(

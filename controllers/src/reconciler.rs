@@ -119,6 +119,7 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
 
     /// Plans and acts until the plan is empty, and says when to look again.
     fn reconcile(&mut self, now: Timestamp) -> Option<Timestamp> {
+        self.store.measure(Measure::Reconciled);
         let Plan { waiting, wake_at, .. } = loop {
             let mut plan = plan(&self.world, now);
             if plan.actions.is_empty() {

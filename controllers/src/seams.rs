@@ -1,6 +1,6 @@
 //! What the loop needs from an engine and from a store.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use berth_specs::*;
 use serde::{Deserialize, Serialize};
@@ -51,6 +51,18 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
+    /// The limits that the container was created with.
+    pub fn limits(&self) -> Limits {
+        fn read<T: std::str::FromStr>(fingerprint: &Fingerprint, field: &str) -> Option<T> {
+            fingerprint.fields.get(field)?.parse().ok()
+        }
+        Limits {
+            memory: read(self, "limits.memory"),
+            cpus: read(self, "limits.cpus"),
+            pids: read(self, "limits.pids"),
+        }
+    }
+
     /// The fields in which `other` differs, in words.
     pub fn differences(&self, other: &Self) -> String {
         let image = (self.image != other.image).then_some("image");
@@ -134,4 +146,16 @@ pub trait Store: Send + Sync + 'static {
     fn publish(&self, report: Report);
 
     fn record(&self, event: Event);
+
+    fn measure(&self, _: Measure) {}
+}
+
+/// What the loop counts and times.
+#[derive(Clone, Copy, Debug)]
+pub enum Measure {
+    Reconciled,
+    Evicted,
+    Refused(Reason),
+    Waited(Priority, Duration),
+    Woke(Duration),
 }

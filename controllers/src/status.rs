@@ -178,6 +178,8 @@ impl View<'_> {
             state: state.into(),
             image_id: container.fingerprint.image.0.clone(),
             fingerprint: container.fingerprint.hash.clone(),
+            outdated: self.conversation.is_outdated(container),
+            limits: container.fingerprint.limits(),
             leftover_processes: self.world.leftovers(container).processes,
         })
     }

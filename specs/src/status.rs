@@ -139,6 +139,9 @@ report! {
         state: String,
         image_id: String,
         fingerprint: String,
+        /// Whether it differs from the spec, and so takes no new work.
+        outdated: bool,
+        limits: Limits,
         /// Processes that finished runs left behind.
         leftover_processes: u32,
     }
@@ -206,6 +209,11 @@ report! {
     optional {
         engine: EngineInfo,
     }
+}
+
+impl RuntimeStatus {
+    /// The condition that says whether the watched folder is in force.
+    pub const SPECS_APPLIED: &str = "SpecsApplied";
 }
 
 keywords!(

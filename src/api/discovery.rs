@@ -18,6 +18,10 @@ pub async fn core() -> Json<Value> {
     Json(json!({"kind": "APIVersions", "versions": [], "serverAddressByClientCIDRs": []}))
 }
 
+pub async fn core_resources() -> Json<Value> {
+    Json(json!({"kind": "APIResourceList", "groupVersion": "v1", "resources": []}))
+}
+
 pub async fn groups() -> Json<Value> {
     Json(json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": [group().await.0]}))
 }

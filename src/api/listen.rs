@@ -63,7 +63,12 @@ pub async fn bind(api: Api, listen: Option<Listen>) -> Result<impl Future<Output
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
     Ok(async move {
         if let Some((listener, tls)) = remote {
-            tokio::spawn(serve_tls(listener, tls, api, router.clone()));
+            let identify = move |token: &str| {
+                api.store
+                    .authenticate(token)
+                    .map(|(principal, token)| Caller { principal, token: Some(token) })
+            };
+            tokio::spawn(serve_tcp(listener, Some(tls), router.clone(), Arc::new(identify)));
         }
         serve_local(local, router).await;
     })
@@ -98,7 +103,10 @@ fn is_contained(pid: Option<i32>) -> bool {
     })
 }
 
-async fn serve_tls(listener: TcpListener, tls: TlsAcceptor, api: Arc<Api>, router: Router) {
+/// Says whose a bearer token is.
+pub type Identify = Arc<dyn Fn(&str) -> Option<Caller> + Send + Sync>;
+
+pub async fn serve_tcp(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router, identify: Identify) {
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let (socket, place) = match (listener.accept().await, room.clone().try_acquire_owned()) {
@@ -110,19 +118,18 @@ async fn serve_tls(listener: TcpListener, tls: TlsAcceptor, api: Arc<Api>, route
             }
         };
         socket.set_nodelay(true).ok();
-        let (tls, api, router) = (tls.clone(), api.clone(), router.clone());
+        let (tls, identify, router) = (tls.clone(), identify.clone(), router.clone());
         let bearer = move |request: &Request<Incoming>| {
             let (scheme, token) =
                 request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-            let (principal, token) =
-                api.store.authenticate(token.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))?;
-            Some(Caller { principal, token: Some(token) })
+            identify(token.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))
         };
         tokio::spawn(async move {
+            let _place = place;
+            let Some(tls) = tls else { return serve(socket, router, Some(PATIENCE), bearer).await };
             if let Ok(Ok(socket)) = timeout(PATIENCE, tls.accept(socket)).await {
                 serve(socket, router, Some(PATIENCE), bearer).await;
             }
-            drop(place);
         });
     }
 }

@@ -6,9 +6,11 @@ mod discovery;
 mod error;
 mod extract;
 mod files;
+mod health;
 mod leases;
 mod listen;
 mod openapi;
+mod page;
 mod read;
 mod records;
 mod routes;
@@ -24,7 +26,9 @@ use berth_controllers::Controller;
 use tokio::sync::{Semaphore, watch};
 
 pub use self::listen::{Listen, bind};
-use crate::{layout::Layout, leases::Leases, runs::Runs, store::Store, wire::Address};
+use crate::{
+    layout::Layout, leases::Leases, links::Links, runs::Runs, storage::Storage, store::Store, wire::Address,
+};
 
 /// What the handlers work with.
 pub struct Api {
@@ -33,6 +37,8 @@ pub struct Api {
     pub controller: Controller,
     pub runs: Arc<Runs>,
     pub leases: Arc<Leases>,
+    pub links: Arc<Links>,
+    pub storage: Arc<Storage>,
     /// Whether every run from before the restart has been adopted or given up.
     pub recovered: watch::Receiver<bool>,
     pub listening: Listening,
@@ -41,6 +47,7 @@ pub struct Api {
 #[derive(Default)]
 pub struct Listening {
     address: OnceLock<Address>,
+    page: page::Page,
     /// What is left of each caller's share of open watches.
     watches: parking_lot::Mutex<std::collections::HashMap<berth_specs::Principal, Arc<Semaphore>>>,
 }

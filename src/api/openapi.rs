@@ -80,6 +80,7 @@ fn content(content: Content, generator: &mut SchemaGenerator) -> Option<Value> {
             "application/merge-patch+json": {"schema": {"type": "object"}},
             "application/json-patch+json": {"schema": {"type": "array", "items": {"type": "object"}}},
         }),
+        Content::Text => json!({"text/plain": {"schema": {"type": "string"}}}),
         Content::Bytes => {
             json!({"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}})
         }

@@ -31,6 +31,7 @@ pub enum Content {
     One(Resource),
     List(Resource),
     Patch,
+    Text,
     Bytes,
     WebSocket,
 }
@@ -86,7 +87,7 @@ impl Route {
     }
 }
 
-use Content::{Bytes, List, One, WebSocket};
+use Content::{Bytes, List, One, Text, WebSocket};
 const GET: Method = Method::GET;
 const POST: Method = Method::POST;
 
@@ -134,6 +135,11 @@ pub fn all() -> Vec<Route> {
     let thread = One(Resource::Threads);
     let open = [
         route(GET, "/version", "Berth's version", discovery::version),
+        route(GET, "/livez", "Whether the daemon's loop answers", health::live).gives(Text),
+        route(GET, "/readyz", "Whether work would be taken", health::ready).gives(Text),
+        route(GET, "/metrics", "Prometheus metrics", health::metrics).gives(Text),
+        route(GET, "/api/v1", "Discovery: the core group's resources", discovery::core_resources),
+        route(GET, "/openapi/v2", "Nothing: kubectl asks before it applies a list", async || Vec::<u8>::new()).gives(Bytes),
         route(GET, "/api", "Discovery: the core group", discovery::core),
         route(GET, "/apis", "Discovery: all groups", discovery::groups),
         route(GET, "/apis/berth", "Discovery: Berth's group", discovery::group),
@@ -183,6 +189,8 @@ pub fn all() -> Vec<Route> {
             .takes(json::<TokenRequest>()).gives(json::<Revoked>()),
         route(GET, "audit", "Read the audit log of sudo threads", threads::audit)
             .query::<threads::AuditQuery>().gives(json::<Items<berth_specs::Audited>>()),
+        route(GET, "health", "The host and its containers", health::health).gives(json::<Health>()),
+        route(POST, "dashboard", "A link to the web page", page::link).takes(json::<PageRequest>()).gives(json::<Link>()),
         route(GET, "address", "Where the daemon serves TLS", tokens::address).gives(json::<Address>()),
     ];
     let starting = [RunRoute::General, RunRoute::Thread].into_iter().flat_map(that_start_runs);

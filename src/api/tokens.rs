@@ -13,6 +13,9 @@ pub async fn create(
 }
 
 pub async fn revoke(api: State, Payload(request): Payload<TokenRequest>) -> Result<Json<Revoked>> {
+    if request.principal == berth_specs::Principal::Operator {
+        api.listening.page.sign_out_all();
+    }
     Ok(Json(Revoked { revoked: api.store.revoke_tokens(request.principal).await? }))
 }
 

@@ -82,9 +82,8 @@ pub struct DiffArgs {
     /// Compare with this file or folder instead of the daemon's records
     #[arg(long, value_name = "OLD")]
     base: Option<PathBuf>,
-    /// Print JSON
-    #[arg(short, long, value_parser = ["text", "json"], default_value = "text")]
-    output: String,
+    #[command(flatten)]
+    form: output::Form,
 }
 
 impl DiffArgs {
@@ -106,7 +105,7 @@ impl DiffArgs {
             }
             None => self.specs.send(true).await?.1.diff.ok_or_else(|| anyhow!("the daemon sent no diff"))?,
         };
-        if self.output == "json" { output::json(&diff) } else { output::print(&diff) }?;
+        self.form.print(&diff, || diff.to_string())?;
         Ok(u8::from(!diff.changes.is_empty()))
     }
 }

@@ -103,8 +103,10 @@ impl Get {
 async fn warn_of_unapplied_specs(client: &Client) -> Result<()> {
     let runtime: Value = client.get("runtimes/default").await?;
     let status: RuntimeStatus = serde_json::from_value(runtime["status"].clone())?;
-    for Condition { message, remedy, .. } in
-        status.conditions.iter().filter(|it| it.r#type == "SpecsApplied" && it.status == Truth::False)
+    for Condition { message, remedy, .. } in status
+        .conditions
+        .iter()
+        .filter(|it| it.r#type == RuntimeStatus::SPECS_APPLIED && it.status == Truth::False)
     {
         eprintln!(
             "berth: the spec folder is not applied: {}. {}",

@@ -29,9 +29,8 @@ pub enum Image {
     Status {
         #[command(flatten)]
         which: Which,
-        /// Print JSON
-        #[arg(short, long, value_parser = ["text", "json"], default_value = "text")]
-        output: String,
+        #[command(flatten)]
+        form: output::Form,
     },
 }
 
@@ -97,7 +96,7 @@ impl Image {
                 }
                 Ok(0)
             }
-            Self::Status { which, output } => {
+            Self::Status { which, form } => {
                 let (engine, all) = which.resolve().await?;
                 let mut states = Vec::new();
                 for inputs in all {
@@ -116,18 +115,11 @@ impl Image {
                     };
                     [recipe.name.clone(), recipe.reference.to_string(), state, detail]
                 };
-                let rows = states.iter().map(row);
-                if output == "json" {
-                    let item = |[name, reference, state, detail]: [String; 4]| json!({"name": name, "reference": reference, "state": state, "detail": detail});
-                    output::json(&json!({"items": rows.map(item).collect::<Vec<_>>()}))?;
-                } else {
-                    output::line(output::columns(
-                        [["NAME", "REFERENCE", "STATE", "DETAIL"].map(String::from)]
-                            .into_iter()
-                            .chain(rows)
-                            .map(Vec::from),
-                    ))?;
-                }
+                let item = |[name, reference, state, detail]: [String; 4]| json!({"name": name, "reference": reference, "state": state, "detail": detail});
+                let heading = ["NAME", "REFERENCE", "STATE", "DETAIL"].map(String::from);
+                let table =
+                    || output::columns([heading].into_iter().chain(states.iter().map(row)).map(Vec::from));
+                form.print(&json!({"items": states.iter().map(row).map(item).collect::<Vec<_>>()}), table)?;
                 Ok(u8::from(states.iter().any(|(_, state)| state.is_err())))
             }
         }

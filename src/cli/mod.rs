@@ -5,6 +5,7 @@ mod client;
 mod copy;
 mod describe;
 mod get;
+mod health;
 mod hold;
 mod image;
 mod init;
@@ -85,6 +86,10 @@ enum Command {
     /// Build images, or see whether they are current
     #[command(subcommand)]
     Image(image::Image),
+    /// Show the host's and each container's use of CPU, memory and disk
+    Health(health::HealthArgs),
+    /// Print a link to the web page
+    Dashboard(health::Dashboard),
     /// Create or revoke tokens for --listen
     #[command(subcommand)]
     Token(tokens::TokenCommand),
@@ -132,6 +137,8 @@ impl Command {
             Self::Cp(command) => command.run().await,
             Self::Forward(command) => command.run().await,
             Self::Sudo(command) => command.run().await,
+            Self::Health(command) => command.run().await,
+            Self::Dashboard(command) => command.run().await,
             Self::Token(command) => command.run().await,
             Self::Kubeconfig(command) => command.run().await,
             Self::Schema(command) => command.run(),

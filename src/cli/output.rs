@@ -26,6 +26,23 @@ pub enum Format {
     Name,
 }
 
+/// `-o`, for a verb that prints one report.
+#[derive(clap::Args)]
+pub struct Form {
+    /// How to print it
+    #[arg(short, long, value_parser = ["text", "json"], default_value = "text")]
+    output: String,
+}
+
+impl Form {
+    pub fn print(&self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        match self.output.as_str() {
+            "json" => json(value),
+            _ => print(text().lines().flat_map(|line| [line, "\n"]).collect::<String>()),
+        }
+    }
+}
+
 pub fn json(value: &impl Serialize) -> Result<()> {
     line(serde_json::to_string_pretty(value)?)
 }

@@ -15,13 +15,16 @@ use std::{
 use berth_specs::*;
 use bollard::{API_DEFAULT_VERSION, BollardRequest, Docker, errors::Error};
 use http_body_util::BodyExt;
-use hyper::{Request, Response, body::Incoming};
+use hyper::{Method, Request, Response, body::Incoming};
 use hyper_util::{
     client::legacy,
     rt::{TokioExecutor, TokioTimer},
 };
 use hyperlocal::UnixConnector;
 use serde::{Deserialize, de::DeserializeOwned};
+
+/// Where the paths of Podman's own API start.
+pub const LIBPOD: &str = "/v4.0.0/libpod";
 
 type Transport = Arc<dyn Fn(BollardRequest) -> legacy::ResponseFuture + Send + Sync>;
 
@@ -162,8 +165,24 @@ impl Client {
 
     /// Asks in the engine's own API version, and returns the answer as it starts to arrive.
     pub async fn open(&self, path: &str) -> Result<Response<Incoming>, Error> {
-        let request = Request::get(hyperlocal::Uri::new(&self.info.socket, path))
-            .body(bollard::body_full(Default::default()))?;
+        self.request(Method::GET, path, String::new()).await
+    }
+
+    /// Calls Podman's own API, for what its Docker-compatible one drops.
+    pub async fn post_to_podman(
+        &self,
+        step: &str,
+        path: &str,
+        body: serde_json::Value,
+    ) -> Result<(), Failure> {
+        self.call(step, self.request(Method::POST, &format!("{LIBPOD}{path}"), body.to_string()))
+            .await
+            .map(drop)
+    }
+
+    async fn request(&self, method: Method, path: &str, body: String) -> Result<Response<Incoming>, Error> {
+        let request = Request::builder().method(method).uri(hyperlocal::Uri::new(&self.info.socket, path));
+        let request = request.body(bollard::body_full(body.into()))?;
         let response = (self.send)(request).await?;
         if response.status().is_success() {
             return Ok(response);

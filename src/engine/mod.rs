@@ -85,6 +85,11 @@ impl Local {
         }
     }
 
+    /// Where the engine keeps images and volumes, once it has answered.
+    pub fn storage(&self) -> Option<std::path::PathBuf> {
+        self.client.lock().as_ref().map(|client| client.host.storage.clone())
+    }
+
     /// The engine, connected to anew if the last connection broke or the Runtime now names another.
     pub async fn client(&self) -> Result<Arc<Client>, Refusal> {
         let choice =

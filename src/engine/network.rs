@@ -6,12 +6,13 @@ use berth_specs::*;
 use bollard::models::NetworkCreateRequest;
 use serde::Deserialize;
 
-use super::{Client, Failure, Local, label};
+use super::{Client, Failure, Local, client::LIBPOD, label};
 
 #[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
 struct Inspected {
+    #[serde(alias = "Labels")]
     labels: Option<HashMap<String, String>>,
+    #[serde(alias = "Options")]
     options: Option<HashMap<String, String>>,
 }
 
@@ -29,7 +30,11 @@ impl Local {
 
     pub(super) async fn provide_network(&self, client: &Client, conversation: &Name) -> Result<(), Refusal> {
         let (name, (option, value)) = (self.network_name(client, conversation), isolation(client));
-        let path = format!("/networks/{name}");
+        let path = if client.is_podman() {
+            format!("{LIBPOD}/networks/{name}/json")
+        } else {
+            format!("/networks/{name}")
+        };
         let inspect =
             async || Failure::allow_missing(client.get::<Inspected>("inspect a network", &path).await);
         let refuse = |why: String| {
@@ -45,10 +50,14 @@ impl Local {
                 options: Some([(option.to_owned(), value.to_owned())].into()),
                 ..Default::default()
             };
-            client
-                .call("create a network", client.api.create_network(request))
-                .await
-                .map_err(|failure| refuse(failure.message))?;
+            let created = match client.is_podman() {
+                true => {
+                    let request = serde_json::json!({"name": name, "labels": request.labels, "options": request.options});
+                    client.post_to_podman("create a network", "/networks/create", request).await
+                }
+                false => client.call("create a network", client.api.create_network(request)).await.map(drop),
+            };
+            created.map_err(|failure| refuse(failure.message))?;
         }
         let holds = |map: &Option<HashMap<String, String>>, key: &str, value: &str| {
             map.as_ref().and_then(|map| map.get(key)).is_some_and(|it| it == value)

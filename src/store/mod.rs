@@ -17,7 +17,7 @@ mod view;
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
-use berth_controllers::{Controller, Report};
+use berth_controllers::{Controller, Measure, Report};
 use berth_specs::*;
 use parking_lot::Mutex;
 use rusqlite::Connection;
@@ -31,7 +31,7 @@ pub use self::{
     records::{Edit, Manager, Outcome, Write, WriteError},
     view::{Change, TooOld, View},
 };
-use crate::{layout::Layout, util};
+use crate::{layout::Layout, metrics::Metrics, util};
 
 pub struct Store {
     /// A random id that every container and volume of this install carries.
@@ -39,6 +39,7 @@ pub struct Store {
     /// What the keys of supervisors are derived from.
     pub secret: String,
     pub view: View,
+    pub metrics: Metrics,
     database: Database,
     controller: Controller,
     catalog: Mutex<Catalog>,
@@ -110,6 +111,7 @@ impl Store {
                 view: View::new(
                     catalog.iter().map(|record| records::written_at(record)).max().unwrap_or_default(),
                 ),
+                metrics: Metrics::default(),
                 database: database.clone(),
                 controller,
                 catalog: Mutex::new(catalog),
@@ -167,5 +169,9 @@ impl berth_controllers::Store for Store {
 
     fn record(&self, event: Event) {
         self.record(event);
+    }
+
+    fn measure(&self, measure: Measure) {
+        self.metrics.take(measure);
     }
 }

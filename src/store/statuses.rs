@@ -30,6 +30,15 @@ impl Store {
         before != Some(condition)
     }
 
+    pub fn is_failing(&self, condition: &str) -> bool {
+        self.statuses.lock().conditions.get(condition).is_some_and(|it| it.status == Truth::False)
+    }
+
+    /// What the loop last published.
+    pub fn report(&self) -> Report {
+        self.statuses.lock().report.clone()
+    }
+
     /// Whether the conversation has a container or a lease, as a deleted one has while it drains.
     pub fn is_active(&self, conversation: &Name) -> bool {
         self.statuses

@@ -15,7 +15,12 @@ fn start(engine: &Engine) -> Berth<'_> {
 /// routes are the operator's. `ok` is any answer but 401, 403 and 404.
 const CONNECTORS: &str = "
     GET /version ok ok ok
+    GET /livez ok ok ok
+    GET /readyz ok ok ok
+    GET /metrics ok ok ok
     GET /api ok ok ok
+    GET /api/v1 ok ok ok
+    GET /openapi/v2 ok ok ok
     GET /apis ok ok ok
     GET /apis/berth ok ok ok
     GET /apis/berth/v1 ok ok ok

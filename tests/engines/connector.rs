@@ -196,7 +196,6 @@ fn a_message_that_is_delivered_again_runs_once() {
 }
 
 #[test]
-#[ignore = "needs the thread routes"]
 fn sudo_takes_an_admins_thread_to_the_host_and_back() {
     let berth = start(json!({"speaksForAdmins": true}));
     berth.runtime(json!({"admins": ["slack:U1"]}));

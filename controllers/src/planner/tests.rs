@@ -11,6 +11,7 @@ fn describe(plan: &Plan) -> String {
         Action::Resolve(_) => "resolve".into(),
         Action::Design(name, _) => format!("design {name}"),
         Action::Admit(id, blueprint) => format!("admit {} to {}", id.0, blueprint.name),
+        Action::Permit(id) => format!("permit {}", id.0),
         Action::Place(id) => format!("place {}", id.0),
         Action::Refuse(id, refusal) => format!("refuse {} ({})", id.0, refusal.reason),
         Action::Lose(id, why) => format!("lose {} ({why})", id.0),

@@ -167,6 +167,8 @@ pub enum Purpose {
     Input { run: String },
     /// From the supervisor: a connection to the proxy.
     Proxy,
+    /// Answered with the container's [`Usage`].
+    Usage,
 }
 
 /// What follows a stream's last byte.
@@ -175,6 +177,7 @@ pub enum Purpose {
 pub enum Finish {
     Done,
     Exit(Exit),
+    Usage(Usage),
     /// The offset that was asked for is not among those kept.
     Expired {
         oldest: u64,
@@ -201,4 +204,15 @@ pub enum Cause {
     #[default]
     #[serde(other)]
     Itself,
+}
+
+/// What a container's processes use, counted without cgroups, which not every engine has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    /// Since the container started.
+    pub cpu: Duration,
+    /// In bytes, with shared pages split among their users.
+    pub memory: u64,
+    pub tasks: u32,
 }

@@ -191,6 +191,7 @@ impl Supervisor {
         let attached = match purpose {
             Purpose::Output { run, offset } => self.runs.get(&run).map(|run| (run, Some(offset))),
             Purpose::Input { run } => self.runs.get(&run).map(|run| (run, None)),
+            Purpose::Usage => return stream.send(Message::Finish(Finish::Usage(tree::usage()))),
             Purpose::Proxy => None,
         };
         match attached {

@@ -4,11 +4,11 @@
 //! limits, though, so each run is marked with a number of its own in `RLIMIT_LOCKS`, a limit that Linux
 //! has not enforced since 2.4.25.
 
-use std::{fs, io};
+use std::{fs, io, time::Duration};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 
-use crate::protocol::Census;
+use crate::protocol::{Census, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tree(u64);
@@ -59,11 +59,32 @@ fn tree_of(pid: Pid) -> Option<Tree> {
     locks.split_whitespace().nth(1)?.parse().ok().map(Tree)
 }
 
-/// How many threads a process has; `None` if it has ended.
-fn threads(pid: Pid) -> Option<u32> {
+/// The fields of `/proc/PID/stat` from the third on, which is the first after the name.
+fn stat(pid: Pid) -> Option<Vec<String>> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let after_name = String::from_utf8_lossy(stat.rsplit(|&byte| byte == b')').next()?);
-    let mut fields = after_name.split_whitespace();
-    let (state, threads) = (fields.next()?, fields.nth(16)?.parse().ok()?);
-    (state != "Z" || threads > 1).then_some(threads)
+    Some(after_name.split_whitespace().map(str::to_owned).collect())
+}
+
+/// How many threads a process has; `None` if it has ended.
+fn threads(pid: Pid) -> Option<u32> {
+    let stat = stat(pid)?;
+    stat.get(17)?.parse().ok().filter(|threads| stat[0] != "Z" || *threads > 1)
+}
+
+pub fn usage() -> Usage {
+    // A process's own time and that of its reaped children, in hundredths of a second.
+    let ticks =
+        |pid| Some(stat(pid)?.get(11..15)?.iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum::<u64>());
+    let kibibytes = |pid| {
+        let memory = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
+        memory
+            .lines()
+            .find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse::<u64>().ok())
+    };
+    Usage {
+        cpu: Duration::from_millis(10 * processes().filter_map(ticks).sum::<u64>()),
+        memory: processes().filter_map(kibibytes).sum::<u64>() << 10,
+        tasks: processes().filter_map(threads).sum(),
+    }
 }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use berth_controllers::{ContainerName, Controller, Leftovers, Timing};
 use berth_image::protocol::Census;
-use berth_specs::Timestamp;
+use berth_specs::{Event, Key, Kind, Name, Severity, Timestamp};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
@@ -16,14 +16,17 @@ use crate::{
     api::{self, Api, Listen},
     engine::{Chooser, Local},
     folder,
-    layout::{Layout, private_folder},
+    layout::{Layout, private_folder, unless_missing},
     leases::Leases,
     links::{Installed, Links, News},
     proxy::Proxy,
     runs::Runs,
-    storage::Storage,
+    storage::{
+        Storage, disk,
+        markers::{self, Marker},
+    },
     store::Store,
-    util::blocking,
+    util::{blocking, to_json},
 };
 
 /// How often expired logs and artifacts are removed.
@@ -35,15 +38,35 @@ pub struct Options {
     /// How long supervisors, clients and lease holders get to come back after a restart.
     pub grace: Duration,
     pub engine_timeout: Duration,
+    /// Starts even if the paths hold parts of another install.
+    pub new_install: bool,
 }
 
 /// Returns only on a signal or a failure to start. Containers and their runs are left as they are.
 pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     raise_file_limit();
+    disk::make_room(&layout);
+    markers::check(&layout).or_else(|error| {
+        if options.new_install && !layout.state.join(markers::JOURNAL).exists() { Ok(()) } else { Err(error) }
+    })?;
+    let is_new = !layout.database.exists();
     private_folder(&layout.state).with_context(|| format!("cannot create {}", layout.state.display()))?;
     let (controller, mailbox) = Controller::new();
     let store = Store::open(&layout, controller.clone())?;
+    let marker = Marker::of(&layout, &store.install);
+    unless_missing(std::fs::remove_file(layout.state.join(markers::MOVED)))?;
+    store.set_fact(markers::FACT, to_json(&marker)).await?;
+    marker.write()?;
+    if is_new {
+        let message = format!("created a new, empty install: {}", marker.settings());
+        store.record(Event::new(
+            Severity::Normal,
+            &Key::new(Kind::Runtime, &Name::runtime()),
+            "Installed",
+            message,
+        ));
+    }
     let supervisor = Installed::copy_to(&layout.supervisor()).context("cannot install the supervisor")?;
     let (news, supervisors) = mpsc::unbounded_channel();
     let links = Arc::new(Links::open(&layout, &store.secret, news).context("cannot listen for supervisors")?);
@@ -54,6 +77,16 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     runs.refuse_queued();
     let leases = Leases::restore(store.clone(), controller.clone(), options.grace);
     let (has_recovered, recovered) = watch::channel(false);
+    let storage = Arc::new(Storage {
+        layout: layout.clone(),
+        store: store.clone(),
+        controller: controller.clone(),
+        engine: engine.clone(),
+        links: links.clone(),
+        runs: runs.clone(),
+        largest: Default::default(),
+        rearranging: Default::default(),
+    });
     let api = Api {
         layout: layout.clone(),
         store: store.clone(),
@@ -61,7 +94,7 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         runs: runs.clone(),
         leases,
         links,
-        storage: Arc::new(Storage { layout: layout.clone(), engine: engine.clone() }),
+        storage: storage.clone(),
         recovered,
         listening: Default::default(),
     };
@@ -87,11 +120,13 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         }
     };
     tracing::info!(socket = %layout.socket().display(), install = store.install, "serving");
+    sd_notify::notify(&[sd_notify::NotifyState::Ready]).ok();
     tokio::select! {
         () = mailbox.reconcile(engine.clone(), store.clone(), timing) => {}
         () = servers => {}
         () = engine.follow_events(&controller) => {}
         () = store.keep_flushing() => {}
+        () = storage.watch_disks(options.resync) => {}
         () = recover => {}
         () = follow => {}
         _ = terminate.recv() => {}

@@ -44,14 +44,17 @@ impl Layout {
             state,
             home,
         };
-        let length = layout.podman_socket().as_os_str().len();
+        layout.check_length().map(|()| layout)
+    }
+
+    pub fn check_length(&self) -> Result<()> {
+        let (excess, state) =
+            (self.podman_socket().as_os_str().len().saturating_sub(SOCKET_PATH), self.state.display());
         ensure!(
-            length <= SOCKET_PATH,
-            "BERTH_DIR ({}) is {} bytes too long to hold a Unix socket; choose a shorter path",
-            layout.state.display(),
-            length.saturating_sub(SOCKET_PATH)
+            excess == 0,
+            "BERTH_DIR ({state}) is {excess} bytes too long to hold a Unix socket; choose a shorter path"
         );
-        Ok(layout)
+        Ok(())
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -92,6 +95,15 @@ impl Layout {
             Some(Role::Admin) => format!("{conversation}.admin"),
             None => format!("{conversation}.host"),
         })
+    }
+
+    pub fn every_artifacts(&self, conversation: &Name) -> [PathBuf; 3] {
+        [Some(Role::Standard), Some(Role::Admin), None].map(|role| self.artifacts(conversation, role))
+    }
+
+    /// Where a restore unpacks workspaces, on the disk on which they will be.
+    pub fn staging(&self) -> PathBuf {
+        self.workspaces.join(".berth-restore")
     }
 
     /// Where a sudo thread's runs start. No container can write it.

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::{reconciler::Reconciler, *};
 
 pub(crate) type Condition = Box<dyn Fn(&World) -> bool + Send>;
-pub(crate) type StopReply = oneshot::Sender<Result<(), StopError>>;
+pub(crate) type StopReply = oneshot::Sender<Result<(), Refusal>>;
 
 pub(crate) enum Message {
     Changed(Vec<Key>),
@@ -25,14 +25,6 @@ pub(crate) enum Message {
     When(Condition, oneshot::Sender<()>),
     Preview(Catalog, oneshot::Sender<Effects>),
     Publish(oneshot::Sender<()>),
-}
-
-/// Why a conversation was not stopped.
-#[derive(Debug, PartialEq)]
-pub enum StopError {
-    /// The names of its leases.
-    Busy(Vec<String>),
-    Failed(Refusal),
 }
 
 #[derive(Clone, Debug)]
@@ -99,10 +91,10 @@ impl Controller {
     }
 
     /// Stops a conversation's containers and waits for that. With `force`, its leases are revoked first.
-    pub async fn stop(&self, conversation: &Name, force: bool) -> Result<(), StopError> {
+    pub async fn stop(&self, conversation: &Name, force: bool) -> Result<(), Refusal> {
         let (reply, stopped) = oneshot::channel();
         self.send(Message::Stop(conversation.clone(), force, reply));
-        stopped.await.unwrap_or_else(|_| Err(StopError::Failed(shutting_down())))
+        stopped.await.unwrap_or_else(|_| Err(shutting_down()))
     }
 
     /// Waits until nothing is being done to the conversation's containers.

@@ -28,7 +28,7 @@ mod status;
 mod world;
 
 pub use action::{Action, Plan, StartReason, StopReason};
-pub use controller::{Controller, Held, Mailbox, StopError};
+pub use controller::{Controller, Held, Mailbox};
 pub use lease::*;
 pub use planner::{not_an_admin, plan};
 pub use probe::{Probe, Seen};

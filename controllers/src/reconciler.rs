@@ -263,7 +263,7 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
         self.reload_all(&self.store.catalog());
     }
 
-    fn dismiss(&mut self, name: &Name, force: bool) -> Result<(), StopError> {
+    fn dismiss(&mut self, name: &Name, force: bool) -> Result<(), Refusal> {
         // Nothing works in a conversation that is held still, so stopping it ends nobody's lease.
         let is_held_still = !force && self.world.held_still().any(|held| held == name);
         let leases: Vec<_> = self
@@ -273,9 +273,10 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             .filter(|(_, lease)| lease.request.conversation == *name && !is_held_still)
             .collect();
         if !force && !leases.is_empty() {
-            return Err(StopError::Busy(
-                leases.iter().map(|(_, lease)| lease.request.name.clone()).collect(),
-            ));
+            let names: Vec<&str> =
+                leases.iter().take(10).map(|(_, lease)| lease.request.name.as_str()).collect();
+            let refusal = Refusal::new(Reason::Busy, format!("{name} has work ({})", names.join(", ")));
+            return Err(refusal.remedy(format!("Wait for it, or end it with: berth stop {name} --force")));
         }
         for (id, pins) in leases.iter().map(|(id, lease)| (**id, lease.pins().is_some())).collect::<Vec<_>>()
         {
@@ -303,7 +304,7 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                 .filter(|it| it.containers.iter().any(|container| container.dismissed));
             let trouble = pending.and_then(|it| it.trouble.as_ref()).filter(|trouble| trouble.at > since);
             match world.engine.refusal().or(trouble.map(|trouble| &trouble.refusal)) {
-                Some(refusal) => Some(Err(StopError::Failed(refusal.clone()))),
+                Some(refusal) => Some(Err(refusal.clone())),
                 None => pending.is_none().then_some(Ok(())),
             }
         };

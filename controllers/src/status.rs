@@ -67,6 +67,10 @@ impl Report {
         report
     }
 
+    pub fn containers(&self) -> Vec<(&Name, &ContainerStatus)> {
+        self.active.iter().flat_map(|(name, it)| it.status.containers.iter().map(move |container| (name, container))).collect()
+    }
+
     pub fn image_status(&self, reference: &ImageRef) -> ImageStatus {
         let image = self.images.get(&reference.canonical());
         let image_id = image.and_then(|image| image.as_ref().ok()).map(|id| id.0.clone());

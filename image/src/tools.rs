@@ -47,6 +47,13 @@ pub fn main(arguments: &[String]) -> io::Result<()> {
         ["pack", path] => pack(&expand(path), output),
         ["unpack", path, name] => unpack(&expand(path), name, input),
         ["connect", port] => connect(port.parse().map_err(io::Error::other)?, input, output),
+        ["measure", folder, answer] => {
+            let size = |entry: fs::DirEntry| {
+                (entry.file_name().to_string_lossy().into_owned(), crate::files::size(&entry.path()))
+            };
+            let sizes: std::collections::BTreeMap<_, _> = fs::read_dir(folder)?.flatten().map(size).collect();
+            fs::write(answer, serde_json::to_vec(&sizes)?)
+        }
         ["sshd"] => sshd(),
         [verb @ ("export-history" | "import-history"), claude, codex] => {
             let side = Side { home: &expand("~"), working_folder: &std::env::current_dir()?, claude, codex };

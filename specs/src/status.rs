@@ -47,7 +47,7 @@ keywords!(
         StorageFailed = "StorageFailed",
         DiskLow = "DiskLow",
         Forbidden = "Forbidden",
-        ThreadBusy = "ThreadBusy",
+        Busy = "Busy",
         NewRunNeeded = "NewRunNeeded",
     }
 );

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::{Extension, Json, http::StatusCode};
-use berth_controllers::{Hold, Request, StopError};
+use berth_controllers::{Hold, Request};
 use berth_image::protocol::Channel;
 use berth_specs::*;
 use schemars::JsonSchema;
@@ -33,6 +33,7 @@ pub async fn wake(
     Payload(OnBehalf { sender }): Payload<OnBehalf>,
 ) -> Result<Json<Arc<Object>>> {
     caller.workplace(&api, &name, sender.as_ref())?;
+    api.storage.admit(&caller.principal).await?;
     let request = Request {
         claim: Claim::of(sender.as_ref(), &caller.principal),
         ..Request::new("wake", &name, Hold::Pin)
@@ -57,14 +58,8 @@ pub async fn stop(
         .workplace(&api, &name, None)
         .map(drop)
         .or_else(|status| if is_draining { Ok(()) } else { Err(status) })?;
-    match api.controller.stop(&name, force).await {
-        Ok(()) => Ok(Json(serde_json::json!({"stopped": name}))),
-        Err(StopError::Failed(refusal)) => Err(refusal.into()),
-        Err(StopError::Busy(leases)) => Err(Status::conflict(format!(
-            "{name} has work ({}). Wait for it, or end it with: berth stop {name} --force",
-            leases.join(", ")
-        ))),
-    }
+    api.controller.stop(&name, force).await?;
+    Ok(Json(serde_json::json!({"stopped": name})))
 }
 
 /// The one way in which the API starts a run.
@@ -88,6 +83,7 @@ pub async fn start(
     if request.command.first().is_none_or(|program| program.is_empty()) {
         return Err(Status::invalid("", Fault::at("command", "names no program")));
     }
+    api.storage.admit(&caller.principal).await?;
     Ok(api.runs.start(&settings, request, caller.principal.clone(), mode, route).await?)
 }
 

@@ -44,10 +44,7 @@ async fn usage(api: &Api, container: &str) -> Option<(Usage, Instant)> {
 pub async fn health(api: State) -> Json<Health> {
     api.controller.publish().await;
     let (report, catalog) = (api.store.report(), api.store.catalog());
-    let containers = report
-        .active
-        .iter()
-        .flat_map(|(name, it)| it.status.containers.iter().map(move |container| (name, container)));
+    let containers = report.containers().into_iter();
     let measure = async |(conversation, container): (&Name, &ContainerStatus)| {
         let (before, then) = usage(&api, &container.name).await?;
         sleep(SAMPLE).await;

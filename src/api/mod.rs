@@ -15,6 +15,7 @@ mod read;
 mod records;
 mod routes;
 mod runs;
+mod storage;
 mod stream;
 mod table;
 mod threads;

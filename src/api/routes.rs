@@ -189,6 +189,16 @@ pub fn all() -> Vec<Route> {
             .takes(json::<TokenRequest>()).gives(json::<Revoked>()),
         route(GET, "audit", "Read the audit log of sudo threads", threads::audit)
             .query::<threads::AuditQuery>().gives(json::<Items<berth_specs::Audited>>()),
+        route(GET, "storage/usage", "What each conversation keeps on disk", storage::usage).gives(json::<Items<Used>>()),
+        route(POST, "storage/prune", "Remove what is no longer needed", storage::prune)
+            .takes(json::<Clear>()).gives(json::<Items<Removal>>()),
+        route(POST, "conversations/{name}/purge", "Delete its storage, or reset its HOME", storage::purge)
+            .takes(json::<Clear>()).gives(json::<Items<Removal>>()),
+        route(GET, "backup", "A backup, as a tar archive", storage::backup).query::<storage::BackupQuery>().gives(Bytes),
+        route(POST, "restore/survey", "What the backup with this manifest would overwrite", storage::survey)
+            .query::<storage::RestoreQuery>().takes(json::<Value>()).gives(json::<Restored>()),
+        route(POST, "restore", "Restore a backup", storage::restore)
+            .query::<storage::RestoreQuery>().takes(Bytes).gives(json::<Restored>()),
         route(GET, "health", "The host and its containers", health::health).gives(json::<Health>()),
         route(POST, "dashboard", "A link to the web page", page::link).takes(json::<PageRequest>()).gives(json::<Link>()),
         route(GET, "address", "Where the daemon serves TLS", tokens::address).gives(json::<Address>()),

@@ -47,7 +47,7 @@ impl Which {
     /// The engine, and the inputs of each image that is meant.
     async fn resolve(&self) -> Result<(Direct, Vec<Result<Inputs, (Recipe, Refusal)>>)> {
         let layout = Layout::from_env()?;
-        let Offline { mut catalog, facts } = Offline::read(&layout)?;
+        let Offline { mut catalog, facts, .. } = Offline::read(&layout)?;
         if !self.files.is_empty() {
             let loaded = validate::read(&self.files);
             validate::refuse(&loaded.problems)?;

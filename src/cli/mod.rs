@@ -1,9 +1,11 @@
 //! The command line. Each verb has a file; all but the offline ones are clients of the API.
 
 mod apply;
+mod backup;
 mod client;
 mod copy;
 mod describe;
+mod doctor;
 mod get;
 mod health;
 mod hold;
@@ -15,6 +17,7 @@ mod run;
 mod schema;
 mod serve;
 mod session;
+mod storage;
 mod sudo;
 mod terminal;
 mod tokens;
@@ -86,6 +89,15 @@ enum Command {
     /// Build images, or see whether they are current
     #[command(subcommand)]
     Image(image::Image),
+    /// Measure, clear or move what Berth keeps on disk
+    #[command(subcommand)]
+    Storage(storage::StorageCommand),
+    /// Write the records, HOMEs and workspaces to an archive
+    Backup(backup::Backup),
+    /// Bring back what a backup holds
+    Restore(backup::Restore),
+    /// Check this host, and say how to fix what is wrong. Exits 1 if something would refuse work
+    Doctor(doctor::Doctor),
     /// Show the host's and each container's use of CPU, memory and disk
     Health(health::HealthArgs),
     /// Print a link to the web page
@@ -122,6 +134,10 @@ impl Command {
             Self::Attach(command) => return command.run().await,
             Self::Ssh(command) => return command.run().await,
             Self::Image(command) => return command.run().await,
+            Self::Doctor(command) => return command.run().await,
+            Self::Storage(command) => command.run().await,
+            Self::Backup(command) => command.run().await,
+            Self::Restore(command) => command.run().await,
             Self::Init(command) => command.run(),
             Self::Serve(command) => command.run().await,
             Self::Apply(command) => command.run().await,

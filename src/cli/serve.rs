@@ -28,6 +28,9 @@ pub struct Serve {
     /// The key of --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Start an empty install although the paths hold parts of another
+    #[arg(long)]
+    new_install: bool,
     /// How logs are written to stderr
     #[arg(long, value_enum, default_value = "text", env = "BERTH_LOG_FORMAT")]
     log_format: LogFormat,
@@ -88,6 +91,7 @@ impl Serve {
                 resync: self.resync.0,
                 grace: self.grace.0,
                 engine_timeout: self.engine_timeout.0,
+                new_install: self.new_install,
             },
         )
         .await

@@ -120,7 +120,7 @@ pub async fn remove_by_force(client: &Client, id: &str) -> Result<(), Failure> {
 }
 
 impl Local {
-    fn image_folder(&self, image: &ImageId) -> PathBuf {
+    pub(super) fn image_folder(&self, image: &ImageId) -> PathBuf {
         self.layout.image_files().join(image.0.trim_start_matches("sha256:"))
     }
 
@@ -130,7 +130,7 @@ impl Local {
         if is_prepared() {
             return Ok(());
         }
-        let _preparing = self.preparing.lock().await;
+        let _alone = (self.preparing.lock().await, self.helpers.read().await);
         if !is_prepared() {
             let texts = warm_up(client, image, Some(&self.store.install)).await?;
             private_folder(&folder).map_err(storage_failed)?;

@@ -25,8 +25,8 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Summary {
-    id: String,
+pub struct Summary {
+    pub id: String,
     #[serde(default)]
     state: String,
     labels: Option<HashMap<String, String>>,
@@ -84,7 +84,7 @@ async fn inspect(client: &Client, id: &str) -> Result<Option<InspectedState>, Fa
 }
 
 /// Whether the engine came to count the container as stopped in time. Podman's own `wait` polls slowly.
-async fn has_stopped(client: &Client, id: &str, patience: Duration) -> Result<bool, Failure> {
+pub async fn has_stopped(client: &Client, id: &str, patience: Duration) -> Result<bool, Failure> {
     let began = Instant::now();
     while !inspect(client, id).await?.is_none_or(|state| state.is_stopped()) {
         if began.elapsed() > patience {
@@ -101,7 +101,12 @@ impl Local {
     }
 
     /// The containers that have `label`. An image can pass labels on, but never this install's id.
-    async fn summaries(&self, client: &Client, label: &str, value: &str) -> Result<Vec<Summary>, Failure> {
+    pub(super) async fn summaries(
+        &self,
+        client: &Client,
+        label: &str,
+        value: &str,
+    ) -> Result<Vec<Summary>, Failure> {
         let path = format!("/containers/json?all=true&{}", filter("label", &[&format!("{label}={value}")]));
         let mut all: Vec<Summary> = client.get("list containers", &path).await?;
         all.retain(|it| {
@@ -111,7 +116,7 @@ impl Local {
     }
 
     pub(super) async fn list_containers(&self, client: &Client) -> Result<Vec<Listed>, Refusal> {
-        let summaries = self.summaries(client, label::INSTALL, &self.store.install).await?;
+        let summaries = self.summaries(client, label::OWNER, &self.store.install).await?;
         let mut ids = self.ids.lock();
         let remember = |summary: Summary| {
             summary.listed().inspect(|listed| drop(ids.insert(listed.name.clone(), summary.id)))
@@ -123,10 +128,10 @@ impl Local {
 
     /// Removes the helper containers that a crash left behind.
     pub(super) async fn remove_helpers(&self, client: &Client) {
-        let Ok(_no_helper_in_use) = self.preparing.try_lock() else { return };
+        let Ok(_no_helper_in_use) = self.helpers.try_write() else { return };
         let summaries = self.summaries(client, label::INSTALL, &self.store.install).await.unwrap_or_default();
         for helper in
-            summaries.iter().filter(|it| it.label(label::CONVERSATION).is_none() && it.state != "running")
+            summaries.iter().filter(|it| it.label(label::CONVERSATION).or(it.label(label::KEEPS)).is_none())
         {
             remove_by_force(client, &helper.id).await.ok();
         }
@@ -254,10 +259,7 @@ impl Local {
         let mut asked = false;
         if let Some(link) = self.links.link(container) {
             link.send(Control::Shutdown);
-            let mut presence = self.links.presence(container);
-            asked = timeout(STOP_TIMEOUT, presence.wait_for(|it| !matches!(it, Presence::Connected(_))))
-                .await
-                .is_ok();
+            asked = timeout(STOP_TIMEOUT, self.links.gone(container)).await.is_ok();
         }
         let Some(id) = self.id(container) else { return Ok(()) };
         if asked && has_stopped(client, &id, STOP_TIMEOUT).await? {

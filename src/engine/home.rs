@@ -4,14 +4,10 @@ use std::collections::HashMap;
 
 use berth_controllers::Blueprint;
 use berth_specs::*;
-use bollard::{models::VolumeCreateRequest, query_parameters::UploadToContainerOptions};
 use serde::Deserialize;
 
-use super::{Client, Failure, HOME_ENGINE, Known, Local, accounts::User, label};
-use crate::{
-    store::{Home, storage_failed},
-    util::to_json,
-};
+use super::{Client, Failure, HOME_ENGINE, Known, Local, label, volumes::hand_over};
+use crate::{store::Home, util::to_json};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -20,14 +16,27 @@ struct Volume {
 }
 
 impl Local {
-    /// An admin's turns have a HOME that no member has ever written.
     pub(super) fn home_volume(&self, conversation: &Name, role: Role) -> String {
-        let kind = if role == Role::Admin { "admin" } else { "home" };
-        format!("berth-{conversation}-{kind}-{}", self.store.install)
+        let admin = role == Role::Admin;
+        let recorded = self.store.homes_of(conversation).into_iter().find(|home| home.admin == admin);
+        recorded.map_or_else(
+            || {
+                format!(
+                    "berth-{conversation}-{}-{}",
+                    if admin { "admin" } else { "home" },
+                    self.store.install
+                )
+            },
+            |home| home.volume,
+        )
     }
 
     fn home_of(&self, Blueprint { settings, role, .. }: &Blueprint) -> Home {
-        Home { volume: self.home_volume(&settings.name, *role), identity: settings.identity.clone() }
+        Home {
+            volume: self.home_volume(&settings.name, *role),
+            admin: *role == Role::Admin,
+            identity: settings.identity.clone(),
+        }
     }
 
     /// Whether the HOME has been made. Fails if it has, and is no longer there.
@@ -49,7 +58,7 @@ impl Local {
     }
 
     /// `None` if there is no such volume.
-    async fn is_ours(&self, client: &Client, volume: &str) -> Result<Option<bool>, Failure> {
+    pub(super) async fn is_ours(&self, client: &Client, volume: &str) -> Result<Option<bool>, Failure> {
         let found = Failure::allow_missing(
             client.get::<Volume>("inspect a volume", &format!("/volumes/{volume}")).await,
         )?;
@@ -69,12 +78,7 @@ impl Local {
     pub(super) async fn provide_home(&self, client: &Client, blueprint: &Blueprint) -> Result<(), Refusal> {
         let volume = self.home_of(blueprint).volume;
         if !self.has_home(client, blueprint).await? && self.is_ours(client, &volume).await?.is_none() {
-            let labels =
-                [(label::INSTALL, &*self.store.install), (label::CONVERSATION, &blueprint.settings.name)];
-            let labels =
-                Some(labels.into_iter().map(|(label, value)| (label.to_owned(), value.to_owned())).collect());
-            let request = VolumeCreateRequest { name: Some(volume), labels, ..Default::default() };
-            client.call("create a volume", client.api.create_volume(request)).await?;
+            self.create_volume(client, &volume, &blueprint.settings.name, false).await?;
         }
         Ok(())
     }
@@ -91,35 +95,32 @@ impl Local {
         container: &str,
     ) -> Result<(), Refusal> {
         if self.has_home(client, blueprint).await? {
-            return Ok(());
+            // Podman gives a volume the owner of the container's own folder at its first start.
+            return if client.is_podman() { hand_over(client, container).await } else { Ok(()) };
         }
         let home = self.home_of(blueprint);
         if self.is_ours(client, &home.volume).await? != Some(true) {
             let message = format!("the name {} is taken by a volume that Berth did not make", home.volume);
             return Err(Refusal::new(Reason::HomeMissing, message).remedy("Remove that volume"));
         }
-        let (parent, folder) = HOME.rsplit_once('/').unwrap_or_default();
-        let options = UploadToContainerOptions { path: parent.into(), ..Default::default() };
-        let archive = bollard::body_full(owned_folder(folder).map_err(storage_failed)?.into());
-        client
-            .call("hand over a HOME", client.api.upload_to_container(container, Some(options), archive))
-            .await?;
-        self.store.set_fact(HOME_ENGINE, to_json(&Known::from(&client.info))).await?;
-        self.store.add_home(&blueprint.settings.name, home).await
+        hand_over(client, container).await?;
+        let name = &blueprint.settings.name;
+        self.adopt_homes(client, name, [self.store.homes_of(name), vec![home.clone()]].concat(), &[home])
+            .await
     }
-}
 
-/// An archive of one empty folder that belongs to the container's user. A new volume belongs to root, and
-/// unpacking this over it is the one way to change that on both engines without a privileged container.
-fn owned_folder(name: &str) -> std::io::Result<Vec<u8>> {
-    let (user, mut header) = (User::current(), tar::Header::new_gnu());
-    header.set_entry_type(tar::EntryType::Directory);
-    header.set_mode(0o700);
-    header.set_uid(user.uid.into());
-    header.set_gid(user.gid.into());
-    header.set_mtime(Timestamp::now().since(Timestamp::EPOCH).as_secs());
-    header.set_size(0);
-    let mut archive = tar::Builder::new(Vec::new());
-    archive.append_data(&mut header, format!("{name}/"), std::io::empty())?;
-    archive.into_inner()
+    /// Records `all` as a conversation's HOMEs, of which those in `new` have just been made.
+    pub async fn adopt_homes(
+        &self,
+        client: &Client,
+        name: &Name,
+        all: Vec<Home>,
+        new: &[Home],
+    ) -> Result<(), Refusal> {
+        self.store.set_fact(HOME_ENGINE, to_json(&Known::from(&client.info))).await?;
+        for home in new {
+            self.shield_from_pruning(client, &home.volume).await;
+        }
+        self.store.set_homes(name, all).await
+    }
 }

@@ -2,6 +2,7 @@
 
 mod accounts;
 mod build;
+mod builds;
 mod choose;
 mod client;
 mod containers;
@@ -12,6 +13,7 @@ mod mounts;
 mod network;
 mod request;
 mod resolve;
+mod volumes;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -20,12 +22,14 @@ use berth_specs::*;
 use parking_lot::Mutex;
 
 pub use self::{
+    accounts::User,
     build::{build, tag},
     choose::{Chooser, Known},
     client::{Client, Failure},
     direct::Direct,
+    mounts::mount_points,
     request::{ARTIFACTS, BINARY, GATEWAY_SOCKET},
-    resolve::built,
+    resolve::{built, present},
 };
 use crate::{
     images::{Hasher, Recipe},
@@ -40,6 +44,12 @@ mod label {
     pub const INSTALL: &str = "berth.install";
     pub const CONVERSATION: &str = "berth.conversation";
     pub const CONTAINER: &str = "berth.container";
+    /// On a container that only keeps this volume from being pruned.
+    pub const KEEPS: &str = "berth.keeps";
+    /// On a volume that a restore made.
+    pub const RESTORED: &str = "berth.restored";
+    /// The install again, on conversations' containers alone, so that a listing can leave helpers out.
+    pub const OWNER: &str = "berth.owner";
     pub const ROLE: &str = "berth.role";
     pub const FINGERPRINT: &str = "berth.fingerprint";
 }
@@ -60,7 +70,11 @@ pub struct Local {
     ids: Mutex<HashMap<ContainerName, String>>,
     hasher: Arc<Hasher>,
     preparing: tokio::sync::Mutex<()>,
-    networking: tokio::sync::Mutex<()>,
+    /// Held while something is made that several conversations share.
+    creating_shared: tokio::sync::Mutex<()>,
+    /// Read by whoever uses a helper container, so that it is not taken for one that a crash left.
+    helpers: tokio::sync::RwLock<()>,
+    marked: Mutex<std::collections::HashSet<String>>,
 }
 
 impl Local {
@@ -81,13 +95,32 @@ impl Local {
             ids: Mutex::default(),
             hasher: Arc::default(),
             preparing: Default::default(),
-            networking: Default::default(),
+            creating_shared: Default::default(),
+            helpers: Default::default(),
+            marked: Mutex::default(),
         }
     }
 
     /// Where the engine keeps images and volumes, once it has answered.
     pub fn storage(&self) -> Option<std::path::PathBuf> {
         self.client.lock().as_ref().map(|client| client.host.storage.clone())
+    }
+
+    /// A conversation's workspace, as a container would get it. A run may have swapped a shared one for a link.
+    pub fn checked_workspace(&self, name: &Name, identity: &Identity) -> Result<std::path::PathBuf, Refusal> {
+        let (catalog, client) = (self.store.catalog(), self.client.lock().clone());
+        let (socket, storage) =
+            client.map(|it| (it.info.socket.clone(), it.host.storage.clone())).unwrap_or_default();
+        let policy = mounts::Policy {
+            layout: &self.layout,
+            catalog: &catalog,
+            engine_socket: socket.as_ref(),
+            engine_storage: &storage,
+        };
+        policy.workspace(
+            catalog.conversation(name).and_then(|spec| spec.workspace.as_ref()),
+            &self.layout.own_workspace(name, identity),
+        )
     }
 
     /// The engine, connected to anew if the last connection broke or the Runtime now names another.
@@ -130,7 +163,10 @@ impl Engine for Local {
             Some(recipe) => {
                 let (hasher, catalog, home) =
                     (self.hasher.clone(), self.store.catalog(), self.layout.home.clone());
-                built(&client, &blocking(move || hasher.inputs(&recipe, &catalog, &home)).await?).await?
+                let image =
+                    built(&client, &blocking(move || hasher.inputs(&recipe, &catalog, &home)).await?).await?;
+                self.mark_as_used(&client, reference, &image).await;
+                image
             }
             None => resolve::present(&client, reference).await?,
         };

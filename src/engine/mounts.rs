@@ -65,7 +65,7 @@ impl Checked {
     fn with_submounts(self, masks: &[Self]) -> io::Result<Vec<Self>> {
         let mut all = vec![self.clone()];
         if self.read_only {
-            for point in mount_points(&fs::read_to_string("/proc/self/mountinfo")?) {
+            for point in mount_points()? {
                 if let Some(inner) = point.strip_prefix(&self.source).ok().filter(|_| {
                     point != self.source && !masks.iter().any(|mask| point.starts_with(mask.target()))
                 }) {
@@ -77,11 +77,12 @@ impl Checked {
     }
 }
 
-fn mount_points(mountinfo: &str) -> std::collections::BTreeSet<PathBuf> {
+pub fn mount_points() -> io::Result<std::collections::BTreeSet<PathBuf>> {
+    let mountinfo = fs::read_to_string("/proc/self/mountinfo")?;
     let unescape = |text: &str| {
         text.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\")
     };
-    mountinfo.lines().filter_map(|line| Some(unescape(line.split(' ').nth(4)?).into())).collect()
+    Ok(mountinfo.lines().filter_map(|line| Some(unescape(line.split(' ').nth(4)?).into())).collect())
 }
 
 /// `path` with links resolved as far as it exists.
@@ -127,17 +128,10 @@ impl Policy<'_> {
     /// Checks a conversation's folders, and makes those that are Berth's to make.
     pub fn check(&self, settings: &Settings, role: Role) -> Result<Folders, Refusal> {
         let own = self.layout.own_workspace(&settings.name, &settings.identity);
-        let source = match &settings.workspace {
-            Some(path) => self.shared(path, &own)?,
-            None => give_to_user(&own)
-                .map_err(|why| unsafe_mount(own.display(), why, "Check BERTH_WORKSPACE_DIR"))?,
-        };
+        let source = self.workspace(settings.workspace.as_ref(), &own)?;
         let failed = |path: &Path, why: io::Error| {
             unsafe_mount(path.display(), why, "Correct the spec, or the folder")
         };
-        if settings.workspace.is_none() {
-            self.refuse_protected(&own.display().to_string(), &source)?;
-        }
         // Made before the host home is looked at, in which it has to be hidden.
         let gateway = settings
             .gateway_sockets
@@ -180,6 +174,16 @@ impl Policy<'_> {
         let mut targets = std::collections::HashSet::from([workspace.target().to_owned()]);
         mounts.retain(|mount| targets.insert(mount.target().to_owned()));
         Ok(Folders { workspace, artifacts, gateway, mounts })
+    }
+
+    /// The shared folder that a spec names, or else the conversation's `own`, which is made if need be.
+    pub fn workspace(&self, named: Option<&HostPath>, own: &Path) -> Result<PathBuf, Refusal> {
+        if let Some(path) = named {
+            return self.shared(path, own);
+        }
+        let source =
+            give_to_user(own).map_err(|why| unsafe_mount(own.display(), why, "Check BERTH_WORKSPACE_DIR"))?;
+        self.refuse_protected(&own.display().to_string(), &source).map(|()| source)
     }
 
     /// The daemon account's home, first, and then the masks that hide what no container may see in it.

@@ -28,6 +28,18 @@ impl Local {
         format!("berth-{own}{}", self.store.install)
     }
 
+    /// Removes a network that is one conversation's alone, if there is one.
+    pub async fn remove_network(&self, client: &Client, conversation: &Name) {
+        let name = self.network_name(client, conversation);
+        let path = format!("{LIBPOD}/networks/{name}/json");
+        if client.is_podman()
+            && let Ok(Inspected { labels: Some(labels), .. }) = client.get("inspect a network", &path).await
+            && labels.get(label::INSTALL) == Some(&self.store.install)
+        {
+            client.call("remove a network", client.api.remove_network(&name)).await.ok();
+        }
+    }
+
     pub(super) async fn provide_network(&self, client: &Client, conversation: &Name) -> Result<(), Refusal> {
         let (name, (option, value)) = (self.network_name(client, conversation), isolation(client));
         let path = if client.is_podman() {
@@ -41,7 +53,7 @@ impl Local {
             Refusal::new(Reason::StartFailed, why)
                 .remedy("Use network mode Proxy, which needs no engine network")
         };
-        let _one_at_a_time = self.networking.lock().await;
+        let _one_at_a_time = self.creating_shared.lock().await;
         if inspect().await?.is_none() {
             let request = NetworkCreateRequest {
                 name: name.clone(),

@@ -47,7 +47,7 @@ pub struct CreateRequest {
 ///
 /// Podman turns a structured mount into comma-separated text, so a path with a comma has to go in the
 /// other form, in which colons separate.
-fn bind(
+pub fn bind(
     client: &Client,
     host: &mut Value,
     source: &Path,
@@ -122,6 +122,7 @@ impl Local {
         // The rest follows from the fingerprint, or from how the daemon happened to be started.
         body["Labels"] = json!({
             label::INSTALL: self.store.install,
+            label::OWNER: self.store.install,
             label::CONVERSATION: settings.name,
             label::CONTAINER: name,
             label::ROLE: role,
@@ -140,9 +141,7 @@ impl Local {
         if !mount_points.is_empty() && folders.shared().all(|it| it.target() != Path::new("/root")) {
             bind(client, host, &link.join("root"), "/root".as_ref(), true)?;
         }
-        if client.is_podman() && !client.info.rootless {
-            host["Ulimits"] = podman_ulimits();
-        }
+        host["Ulimits"] = json!(ulimits(client));
 
         let Limits { memory, cpus, pids } = settings.limits;
         let pids = pids.map(|pids| u64::from(pids.0));
@@ -214,8 +213,6 @@ impl Local {
     fn body(&self, client: &Client, settings: &Settings, image: &ImageId, role: Role) -> Value {
         let User { uid, gid } = User::current();
         let Limits { memory, cpus, pids } = settings.limits;
-        // SELinux would keep the supervisor from the daemon's socket, whatever the socket's label.
-        let unlabelled = client.host.has_security_option("selinux").then_some("label=disable");
         // Without a delegated cgroup, rootless Podman cannot even be asked for a process limit.
         let has_cgroup = !client.info.rootless
             || (client.host.cgroup_version == "2" && client.host.cgroup_driver == "systemd");
@@ -240,7 +237,7 @@ impl Local {
                 "IpcMode": "private",
                 "UsernsMode": User::namespace(client),
                 "CapDrop": ["ALL"],
-                "SecurityOpt": Vec::from_iter(["no-new-privileges"].into_iter().chain(unlabelled)),
+                "SecurityOpt": security_options(client),
                 "Init": false,
                 "LogConfig": {"Type": "none"},
                 "Memory": memory.map(|memory| memory.0.0),
@@ -255,16 +252,25 @@ impl Local {
     }
 }
 
+pub fn security_options(client: &Client) -> Vec<&'static str> {
+    // SELinux would keep the supervisor from the daemon's socket, whatever the socket's label.
+    let unlabelled = client.host.has_security_option("selinux").then_some("label=disable");
+    ["no-new-privileges"].into_iter().chain(unlabelled).collect()
+}
+
 /// As root, Podman's default ulimits can be above what it may set, which fails the start.
-fn podman_ulimits() -> Value {
+pub fn ulimits(client: &Client) -> Option<Value> {
+    if !client.is_podman() || client.info.rootless {
+        return None;
+    }
     let within = |resource, wanted: u64| getrlimit(resource).maximum.map_or(wanted, |most| most.min(wanted));
     let pid_max =
         std::fs::read_to_string("/proc/sys/kernel/pid_max").ok().and_then(|most| most.trim().parse().ok());
     let processes = within(Resource::Nproc, pid_max.unwrap_or(32_768));
-    json!([
+    Some(json!([
         {"Name": "nofile", "Soft": within(Resource::Nofile, OPEN_FILES.0), "Hard": within(Resource::Nofile, OPEN_FILES.1)},
         {"Name": "nproc", "Soft": processes, "Hard": processes},
-    ])
+    ]))
 }
 
 fn fingerprint(

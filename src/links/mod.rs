@@ -97,6 +97,11 @@ impl Links {
         self.with_post(container, |post| post.presence.subscribe())
     }
 
+    /// Waits until the container's supervisor is not connected.
+    pub async fn gone(&self, container: &ContainerName) {
+        self.presence(container).wait_for(|it| !matches!(it, Presence::Connected(_))).await.map(drop).ok();
+    }
+
     pub fn link(&self, container: &ContainerName) -> Option<Link> {
         match &*self.posts.lock().get(container)?.presence.borrow() {
             Presence::Connected(link) => Some(link.clone()),

@@ -18,7 +18,7 @@ use super::{
     log,
     site::Site,
 };
-use crate::{links::Presence, store::Body, util::to_json};
+use crate::{store::Body, util::to_json};
 
 /// How long a killed run gets to report its status. A client that has stopped reading would hold it back.
 const KILL_PATIENCE: Duration = KILL_GRACE.saturating_add(Duration::from_secs(3));
@@ -342,11 +342,6 @@ async fn standing(lease: &mut Option<Held>) -> Standing {
 /// Waits until the container's supervisor is not connected. No lease tells a parked or a host run so.
 async fn container_gone(runs: Arc<Runs>, container: Option<ContainerName>) {
     if let Some(container) = container {
-        runs.links
-            .presence(&container)
-            .wait_for(|it| !matches!(it, Presence::Connected(_)))
-            .await
-            .map(drop)
-            .ok();
+        runs.links.gone(&container).await;
     }
 }

@@ -145,11 +145,8 @@ impl Runs {
         } else {
             let busy = runs.iter().map(|live| live.run()).find(|run| run.status.parked.is_none());
             busy.map(|run| {
-                Refusal::new(
-                    Reason::ThreadBusy,
-                    format!("run/{} is still going or queued", run.metadata.name),
-                )
-                .remedy("Wait for it, or kill it")
+                Refusal::new(Reason::Busy, format!("run/{} is still going or queued", run.metadata.name))
+                    .remedy("Wait for it, or kill it")
             })
         };
         if let Some(refusal) = refusal {

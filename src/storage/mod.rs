@@ -1,14 +1,47 @@
 //! What conversations keep on disk: measuring it, clearing it, and copying it.
 
+pub mod archive;
+mod backup;
+mod clear;
 pub mod disk;
+pub mod markers;
+pub mod relocate;
+mod restore;
+mod usage;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use crate::{engine::Local, layout::Layout, wire::Disk};
+use berth_controllers::{ContainerName, Controller, Held, Hold, Request};
+use berth_image::protocol::{Control, Link};
+use berth_specs::*;
+
+use crate::{
+    engine::Local, layout::Layout, links::Links, runs::Runs, store::Store, util::human_size, wire::Disk,
+};
 
 pub struct Storage {
     pub layout: Layout,
+    pub store: Arc<Store>,
+    pub controller: Controller,
     pub engine: Arc<Local>,
+    pub links: Arc<Links>,
+    pub runs: Arc<Runs>,
+    /// Who takes the most room, and when that was measured.
+    pub largest: tokio::sync::Mutex<Option<(Timestamp, String)>>,
+    /// Held by a restore, a purge or a prune. Each must be the only one that adds or removes volumes.
+    pub rearranging: tokio::sync::Mutex<()>,
+}
+
+/// A conversation in which nothing runs until this is dropped.
+struct Still {
+    _lease: Held,
+    frozen: Vec<Link>,
+}
+
+impl Drop for Still {
+    fn drop(&mut self) {
+        self.frozen.iter().for_each(|link| link.send(Control::Freeze { frozen: false }));
+    }
 }
 
 impl Storage {
@@ -16,5 +49,120 @@ impl Storage {
         let Layout { state, database, workspaces, .. } = &self.layout;
         let own = [("state", &**state), ("database", database), ("workspaces", workspaces)];
         disk::disks(own.into_iter().chain(self.engine.storage().as_deref().map(|path| ("engine", path))))
+    }
+
+    /// Why a connector's work is refused, if a disk is below `minFreeDisk`.
+    pub async fn shortage(self: &Arc<Self>) -> Option<Refusal> {
+        let least = self.store.catalog().policy().min_free_disk.0;
+        let Disk { path, free, .. } = self.disks().into_iter().find(|disk| disk.free < least)?;
+        // Measuring goes on if it takes longer, and the next refusal has the names.
+        let largest =
+            tokio::time::timeout(Duration::from_secs(5), tokio::spawn(self.clone().largest_users())).await;
+        let largest = largest.ok().and_then(Result::ok).unwrap_or_else(|| "still being measured".into());
+        let message = format!(
+            "{} has {} free, below minFreeDisk ({}). Largest: {largest}",
+            path.display(),
+            human_size(free),
+            human_size(least)
+        );
+        Some(
+            Refusal::new(Reason::DiskLow, message)
+                .remedy("Run: berth storage usage, then berth storage prune or purge"),
+        )
+    }
+
+    /// An operator's work is always admitted, since it may be what frees the disk.
+    pub async fn admit(self: &Arc<Self>, who: &Principal) -> Result<(), Refusal> {
+        if *who == Principal::Operator {
+            disk::make_room(&self.layout);
+            return Ok(());
+        }
+        let Some(refusal) = self.shortage().await else { return Ok(()) };
+        self.store.metrics.take(berth_controllers::Measure::Refused(refusal.reason));
+        Err(refusal)
+    }
+
+    /// Keeps the Runtime's `DiskSpace` condition, and the reserve.
+    pub async fn watch_disks(self: Arc<Self>, period: Duration) {
+        const CONDITION: &str = "DiskSpace";
+        loop {
+            disk::keep_reserve(&self.layout);
+            let (was_low, shortage) = (self.store.is_failing(CONDITION), self.shortage().await);
+            if let Some(refusal) = shortage.as_ref().filter(|_| !was_low) {
+                self.store.record(Event::new(
+                    Severity::Warning,
+                    &Key::new(Kind::Runtime, &Name::runtime()),
+                    "DiskLow",
+                    &refusal.message,
+                ));
+            }
+            let enough =
+                || Condition::new(CONDITION, Truth::True, "Enough", "every disk is above minFreeDisk");
+            self.store.set_condition(
+                shortage.map_or_else(enough, |refusal| Condition::refused(CONDITION, &refusal)),
+            );
+            tokio::time::sleep(period).await;
+        }
+    }
+
+    /// Waits until a conversation has no work, keeps new work out, and stops what finished runs left behind.
+    async fn hold_still(&self, name: &Name, purpose: &str, wait: Duration) -> Result<Still, Refusal> {
+        let mut lease = self
+            .controller
+            .request(Request { wait: Some(wait), ..Request::new(purpose, name, Hold::Exclusive) });
+        lease.granted().await.map_err(|refusal| match refusal.reason {
+            Reason::NoCapacity => Refusal::new(Reason::Busy, format!("{name} has work"))
+                .remedy(format!("Wait for it, or run: berth stop {name} --force")),
+            _ => refusal,
+        })?;
+        let frozen: Vec<Link> = self
+            .containers(name)
+            .await
+            .iter()
+            .filter_map(|(container, _)| self.links.link(container))
+            .collect();
+        frozen.iter().for_each(|link| link.send(Control::Freeze { frozen: true }));
+        Ok(Still { _lease: lease, frozen })
+    }
+
+    async fn containers(&self, name: &Name) -> Vec<(ContainerName, ContainerStatus)> {
+        self.controller.publish().await;
+        let containers = self.store.active(name).map(|active| active.status.containers).unwrap_or_default();
+        containers.into_iter().map(|it| (ContainerName(it.name.as_str().into()), it)).collect()
+    }
+
+    /// Stops and removes the containers of a conversation that is held still, so that its volumes can go.
+    async fn remove_containers(&self, name: &Name) -> Result<(), Refusal> {
+        self.controller.stop(name, false).await?;
+        for (container, _) in self.containers(name).await {
+            berth_controllers::Engine::remove(&*self.engine, &container).await?;
+        }
+        self.controller.containers_changed();
+        Ok(())
+    }
+
+    /// Every conversation that is declared or has a HOME, with its platform and id.
+    fn owners(&self) -> std::collections::BTreeMap<Name, Identity> {
+        let retained = self
+            .store
+            .all_homes()
+            .into_iter()
+            .filter_map(|(name, mut homes)| Some((name, homes.pop()?.identity)));
+        let catalog = self.store.catalog();
+        retained
+            .chain(
+                catalog
+                    .of_kind(Kind::Conversation)
+                    .filter_map(|it| Some((it.metadata.name.clone(), it.identity()?))),
+            )
+            .collect()
+    }
+
+    /// The conversation's workspace, and whether that is a shared folder and not Berth's own.
+    fn workspace(&self, name: &Name, identity: &Identity) -> (std::path::PathBuf, bool) {
+        match self.store.catalog().conversation(name).and_then(|spec| spec.workspace.clone()) {
+            Some(shared) => (shared.expand(&self.layout.home), true),
+            None => (self.layout.own_workspace(name, identity), false),
+        }
     }
 }

@@ -33,6 +33,18 @@ impl Store {
         refusal
     }
 
+    /// Adds those of a backup's entries that the log lacks.
+    pub async fn merge_audit(&self, entries: Vec<Audited>) -> Result<(), Refusal> {
+        let known: std::collections::HashSet<String> =
+            self.audited(0, u32::MAX).await?.iter().map(to_json).collect();
+        let mut new =
+            entries.into_iter().map(|entry| to_json(&entry)).filter(move |json| !known.contains(json));
+        let saved = self.database.commit(move |db| {
+            new.try_for_each(|json| db.execute("INSERT INTO audit (body) VALUES (?1)", [json]).map(drop))
+        });
+        saved.await.map_err(storage_failed)
+    }
+
     /// Up to `limit` entries, oldest first, passing over the first `skip`.
     pub async fn audited(&self, skip: u32, limit: u32) -> Result<Vec<Audited>, Refusal> {
         let database = self.database.clone();

@@ -10,19 +10,22 @@ use super::{Store, rows, storage_failed};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Home {
     pub volume: String,
+    /// An admin's turns have a HOME that no member has ever written.
+    pub admin: bool,
     pub identity: Identity,
 }
 
 pub(super) fn load(connection: &Connection) -> anyhow::Result<BTreeMap<Name, Vec<Home>>> {
     let mut homes = BTreeMap::<Name, Vec<Home>>::new();
-    for [conversation, volume, platform, id] in
-        rows(connection, "SELECT conversation, volume, platform, id FROM homes")?
+    for [conversation, volume, role, platform, id] in
+        rows(connection, "SELECT conversation, volume, role, platform, id FROM homes")?
     {
         let name = |text: String| text.parse::<Name>().map_err(anyhow::Error::msg);
-        homes
-            .entry(name(conversation)?)
-            .or_default()
-            .push(Home { volume, identity: Identity { platform: name(platform)?, id } });
+        homes.entry(name(conversation)?).or_default().push(Home {
+            volume,
+            admin: role == Role::Admin.as_str(),
+            identity: Identity { platform: name(platform)?, id },
+        });
     }
     Ok(homes)
 }
@@ -45,17 +48,28 @@ impl Store {
         !self.homes.lock().is_empty()
     }
 
-    pub async fn add_home(&self, conversation: &Name, home: Home) -> Result<(), Refusal> {
-        let Home { volume, identity } = home.clone();
-        let row = [conversation.to_string(), volume, identity.platform.to_string(), identity.id];
-        let saved = self
-            .database
-            .commit(move |db| db.execute("REPLACE INTO homes VALUES (?1, ?2, ?3, ?4)", row).map(drop));
+    pub fn all_homes(&self) -> BTreeMap<Name, Vec<Home>> {
+        self.homes.lock().clone()
+    }
+
+    /// Replaces all of a conversation's HOMEs, in one step.
+    pub async fn set_homes(&self, conversation: &Name, homes: Vec<Home>) -> Result<(), Refusal> {
+        let (name, rows) = (conversation.to_string(), homes.clone());
+        let saved = self.database.commit(move |db| {
+            db.execute("DELETE FROM homes WHERE conversation = ?1", [&name])?;
+            rows.iter().try_for_each(|Home { volume, admin, identity }| {
+                let role = if *admin { Role::Admin } else { Role::Standard };
+                let row = [&name, volume, role.as_str(), &identity.platform, &identity.id];
+                db.execute("INSERT INTO homes VALUES (?1, ?2, ?3, ?4, ?5)", row).map(drop)
+            })
+        });
         saved.await.map_err(storage_failed)?;
-        let mut homes = self.homes.lock();
-        let homes = homes.entry(conversation.clone()).or_default();
-        homes.retain(|other| other.volume != home.volume);
-        homes.push(home);
+        let mut all = self.homes.lock();
+        if homes.is_empty() {
+            all.remove(conversation)
+        } else {
+            all.insert(conversation.clone(), homes)
+        };
         Ok(())
     }
 }

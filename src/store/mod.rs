@@ -24,7 +24,7 @@ use rusqlite::Connection;
 
 use self::{database::Database, history::History, statuses::Statuses, tokens::Tokens};
 pub use self::{
-    database::Lock,
+    database::{Lock, with_suffix},
     homes::Home,
     object::{Body, Object, Resource, Status},
     offline::Offline,

@@ -1,4 +1,4 @@
-//! Reads the database from outside the daemon, whether one is running or not, and changes nothing.
+//! Reads the database from outside the daemon, whether one is running or not.
 
 use std::collections::BTreeMap;
 
@@ -12,15 +12,27 @@ use crate::layout::Layout;
 pub struct Offline {
     pub catalog: Catalog,
     pub facts: BTreeMap<String, String>,
+    pub has_homes: bool,
 }
 
 impl Offline {
+    /// Sets a fact and leaves the whole database in its one file, ready to be moved. No daemon may be running.
+    pub fn settle(path: &std::path::Path, fact: &str, value: &str) -> Result<()> {
+        let (database, _lock) = database::Database::open(path)?;
+        database.read(|connection| {
+            connection.execute("REPLACE INTO facts VALUES (?1, ?2)", [fact, value])?;
+            Ok(connection.pragma_update(None, "journal_mode", "DELETE")?)
+        })
+    }
+
     /// Empty if no daemon has run yet.
     pub fn read(layout: &Layout) -> Result<Self> {
         let read = || match database::open_to_read(&layout.database)? {
-            Some(connection) => {
-                anyhow::Ok(Self { catalog: records::load(&connection)?, facts: facts(&connection)? })
-            }
+            Some(connection) => anyhow::Ok(Self {
+                catalog: records::load(&connection)?,
+                facts: facts(&connection)?,
+                has_homes: !super::homes::load(&connection)?.is_empty(),
+            }),
             None => Ok(Self::default()),
         };
         read().with_context(|| format!("cannot read the database {}", layout.database.display()))

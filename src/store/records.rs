@@ -14,13 +14,15 @@ pub enum Manager {
     Folder,
     Cli,
     Connector(Name),
+    /// Gives each record back to the manager that it had.
+    Restore,
 }
 
 impl fmt::Display for Manager {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Folder => f.write_str("folder"),
-            Self::Cli => f.write_str("cli"),
+            Self::Cli | Self::Restore => f.write_str("cli"),
             Self::Connector(name) => write!(f, "connector:{name}"),
         }
     }
@@ -203,7 +205,12 @@ impl Store {
                 .map_or_else(|| Some(Timestamp::now()), |old| old.metadata.creation_timestamp),
             generation: Some(generation),
             resource_version: self.view.next_version().to_string().parse().ok(),
-            manager: manager.to_string().parse().ok(),
+            manager: new
+                .metadata
+                .manager
+                .clone()
+                .filter(|_| *manager == Manager::Restore)
+                .or(manager.to_string().parse().ok()),
             ..new.metadata
         };
         Record { metadata, spec: new.spec }

@@ -16,9 +16,12 @@ CREATE TABLE objects (
 CREATE TABLE homes (
     conversation TEXT NOT NULL,
     volume TEXT PRIMARY KEY,
+    -- `admin` for the HOME of admins' turns, else `standard`.
+    role TEXT NOT NULL,
     platform TEXT NOT NULL,
     id TEXT NOT NULL
 ) STRICT, WITHOUT ROWID;
+CREATE INDEX homes_by_conversation ON homes (conversation);
 
 -- When each conversation's last lease ended, for as long as it has a container.
 CREATE TABLE activity (

@@ -34,6 +34,10 @@ impl Store {
         self.statuses.lock().conditions.get(condition).is_some_and(|it| it.status == Truth::False)
     }
 
+    pub fn active(&self, conversation: &Name) -> Option<berth_controllers::Active> {
+        self.statuses.lock().report.active.get(conversation).cloned()
+    }
+
     /// What the loop last published.
     pub fn report(&self) -> Report {
         self.statuses.lock().report.clone()

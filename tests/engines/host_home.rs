@@ -141,11 +141,8 @@ fn a_member_reaches_no_socket_in_the_host_home(engine: &Engine) {
 #[test]
 fn what_is_mounted_in_the_host_home_is_read_only_for_a_member() {
     let (berth, home) = start(Engine::shared(Kind::Docker));
-    let mount = |arguments: &str| berth.command("sh").args(["-c", arguments]).ok();
-    mount("mkdir disk && mount -t tmpfs -o mode=777 test disk");
-    let outcome = berth.sh(MEMBER, &format!("touch {home}disk/planted")).outcome();
-    mount("umount --lazy disk");
-    assert_contains!(outcome.stderr, "Read-only");
+    let _disk = SmallDisk::at(berth.path("disk"), "1m");
+    assert_contains!(berth.sh(MEMBER, &format!("touch {home}disk/planted")).fails(1), "Read-only");
 }
 
 fn withdrawn_access_ends_with_the_next_turn_and_shows_until_then(engine: &Engine) {

@@ -1,6 +1,6 @@
 //! The mount policy.
 
-use std::{os::unix::fs::symlink, process::Command};
+use std::os::unix::fs::symlink;
 
 use crate::support::*;
 
@@ -33,12 +33,10 @@ fn odd_names_work_and_read_only_holds(engine: &Engine) {
 #[test]
 fn what_is_mounted_below_a_read_only_mount_is_read_only_too() {
     let berth = Berth::start(Engine::shared(Kind::Docker));
-    let inner = berth.shared("outer/inner disk");
-    Command::new("mount").args(["-t", "tmpfs", "-o", "mode=777", "test"]).arg(&inner).ok();
-    fs::write(inner.join("file"), "seen").unwrap();
+    let inner = SmallDisk::at(berth.shared("outer/inner disk"), "1m");
+    fs::write(inner.0.join("file"), "seen").unwrap();
     berth.declare("one", json!({"mounts": [mount(&berth.shared("outer"), "/mnt/outer", true)]}));
     let outcome = berth.sh("one", "cd '/mnt/outer/inner disk'; cat file; touch new").outcome();
-    Command::new("umount").arg("--lazy").arg(&inner).ok();
     assert_eq!(outcome.stdout, "seen");
     assert_contains!(outcome.stderr, "Read-only");
 }

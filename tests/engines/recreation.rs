@@ -100,7 +100,7 @@ fn a_vanished_home_is_never_replaced(engine: &Engine) {
     berth.cli("stop one").ok();
     let volume = berth.volumes().remove(0);
     engine.cli(&format!("rm {}", berth.containers("one", "")[0])).ok();
-    engine.cli(&format!("volume rm {volume}")).ok();
+    engine.cli(&format!("volume rm --force {volume}")).ok();
     assert_contains!(berth.refusal("one"), "HomeMissing", "berth storage purge one");
     assert_eq!(berth.volumes(), [""; 0]);
 

@@ -132,7 +132,7 @@ fn a_thread_with_work_cannot_be_switched_even_in_a_race(engine: &Engine) {
     let berth = start(engine);
     set_admins(&berth, json!({"maxConcurrentRuns": 1}));
     let job = Job::start(&berth, "one --thread other", "true");
-    assert_contains!(berth.cli("sudo on one --thread other --as slack:ADMIN").fails(1), "ThreadBusy");
+    assert_contains!(berth.cli("sudo on one --thread other --as slack:ADMIN").fails(1), "Busy");
     let queued = berth.detach(ADMIN, "true");
     assert_contains!(berth.cli(&format!("sudo on {ADMIN}")).fails(1), queued);
     job.finish();

@@ -15,7 +15,10 @@ use std::{
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
 
-pub use self::{pack::Packer, unpack::Unpacker};
+pub use self::{
+    pack::{Packer, append_symlink},
+    unpack::Unpacker,
+};
 
 /// How deep a tree may be. Each level holds a descriptor.
 const MAX_DEPTH: usize = 512;
@@ -117,6 +120,23 @@ fn names(folder: &OwnedFd) -> io::Result<Vec<std::ffi::OsString>> {
     names.retain(|name| name != "." && name != "..");
     names.sort_unstable();
     Ok(names)
+}
+
+/// How many bytes of disk a tree takes. What cannot be read is passed over.
+pub fn size(path: &Path) -> u64 {
+    let (mut size, mut linked) = (0, std::collections::HashSet::new());
+    let mut add = |found: &Found| {
+        if found.stat.st_nlink == 1 || found.kind() == FileType::Directory || linked.insert(found.stat.st_ino)
+        {
+            size += found.stat.st_blocks as u64 * 512;
+        }
+        Ok(found.kind() == FileType::Directory && open_folder(found.parent, found.name).is_ok())
+    };
+    let folder = path.parent().zip(path.file_name());
+    folder.map(|(parent, name)| {
+        open_root(parent).and_then(|parent| walk(&parent, name, "".as_ref(), &mut add))
+    });
+    size
 }
 
 /// Removes a file or a whole tree, also one whose folders are read-only, as package caches are.

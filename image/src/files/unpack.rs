@@ -23,6 +23,7 @@ pub struct Unpacker {
     strip: usize,
     /// Who is to own what is made, if not the caller.
     owner: Option<(Uid, Gid)>,
+    keeps_owners: bool,
     /// Folders get their modes and times last, so that read-only ones can be filled.
     folders: Vec<(PathBuf, Mode, Timestamps)>,
     last_folder: Option<(PathBuf, OwnedFd)>,
@@ -30,11 +31,24 @@ pub struct Unpacker {
 
 impl Unpacker {
     pub fn new(parent: OwnedFd, name: impl Into<OsString>, strip: usize) -> Self {
-        Self { parent, name: name.into(), strip, owner: None, folders: Vec::new(), last_folder: None }
+        Self {
+            parent,
+            name: name.into(),
+            strip,
+            owner: None,
+            keeps_owners: false,
+            folders: Vec::new(),
+            last_folder: None,
+        }
     }
 
     pub fn owned_by(self, uid: u32, gid: u32) -> Self {
         Self { owner: Some((Uid::from_raw(uid), Gid::from_raw(gid))), ..self }
+    }
+
+    /// Gives each entry the owner that the archive names, if the caller is root.
+    pub fn keeping_owners(self) -> Self {
+        Self { keeps_owners: rustix::process::geteuid().is_root(), ..self }
     }
 
     /// Unpacks a whole archive.
@@ -74,6 +88,12 @@ impl Unpacker {
 
     pub fn add(&mut self, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {
         let path = self.place(&entry.path()?)?;
+        if self.keeps_owners {
+            self.owner = Some((
+                Uid::from_raw(entry.header().uid()? as u32),
+                Gid::from_raw(entry.header().gid()? as u32),
+            ));
+        }
         self.make(&path, entry)
             .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
     }

@@ -88,3 +88,25 @@ pub fn in_background(serve: impl Future<Output = ()> + Send + 'static) {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(serve)
     });
 }
+
+/// A small disk of the test's own, at a folder that the engine's account may write.
+pub struct SmallDisk(pub std::path::PathBuf);
+
+impl SmallDisk {
+    pub fn at(folder: std::path::PathBuf, size: &str) -> Self {
+        fs::create_dir_all(&folder).unwrap();
+        std::process::Command::new("mount").args(["-t", "tmpfs", "-o", &format!("mode=777,size={size}"), "test"]).arg(&folder).ok();
+        Self(folder)
+    }
+
+    pub fn fill(&self) {
+        let mut filler = fs::File::options().create(true).append(true).open(self.0.join("filler")).unwrap();
+        std::io::copy(&mut std::io::repeat(0), &mut filler).unwrap_err();
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        std::process::Command::new("umount").arg("--lazy").arg(&self.0).outcome();
+    }
+}

@@ -1,0 +1,106 @@
+//! Usage, prune, purge, backup and restore.
+
+use std::{io, time::Duration};
+
+use axum::{Json, body::Body, extract::Request, response::Response};
+use berth_specs::*;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+
+use super::{
+    Result, State,
+    extract::{Named, Payload, Query, not_json, read_body},
+    runs::bytes_response,
+};
+use crate::{
+    storage::archive::BUFFER,
+    store::storage_failed,
+    util::blocking,
+    wire::{Clear, Items, Removal, Restored, Status, Used},
+};
+
+pub async fn usage(api: State) -> Result<Json<Items<Used>>> {
+    api.controller.publish().await;
+    crate::storage::disk::make_room(&api.layout);
+    Ok(Json(Items { items: api.storage.usage().await? }))
+}
+
+/// Each of these two has a task of its own, so that a caller who hangs up does not leave it half done.
+pub async fn prune(api: State, Payload(Clear { confirm }): Payload<Clear>) -> Result<Json<Items<Removal>>> {
+    Ok(Json(Items {
+        items: tokio::spawn(api.storage.clone().prune(!confirm)).await.map_err(storage_failed)??,
+    }))
+}
+
+pub async fn purge(
+    api: State,
+    Named(name): Named,
+    Payload(Clear { confirm }): Payload<Clear>,
+) -> Result<Json<Items<Removal>>> {
+    Ok(Json(Items {
+        items: tokio::spawn(api.storage.clone().purge(name, !confirm)).await.map_err(storage_failed)??,
+    }))
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct BackupQuery {
+    /// Only this one.
+    conversation: Option<Name>,
+    /// How long each busy conversation is waited for. By default a minute.
+    wait: Option<Span>,
+}
+
+pub async fn backup(api: State, Query(query): Query<BackupQuery>) -> Result<Response> {
+    let (manifest, storage) = (api.storage.manifest(query.conversation.as_ref()).await?, api.storage.clone());
+    let (reader, writer) = tokio::io::duplex(4 * BUFFER);
+    let (mut writer, wait) =
+        (SyncIoBridge::new(writer), query.wait.map_or(Duration::from_secs(60), |span| span.0));
+    let written = tokio::task::spawn_blocking(move || {
+        storage.back_up(&manifest, wait, &mut writer).inspect_err(|error| {
+            let runtime = Key::new(Kind::Runtime, &Name::runtime());
+            storage.store.record(Event::new(
+                Severity::Warning,
+                &runtime,
+                "BackupFailed",
+                format!("{error:#}"),
+            ));
+        })
+    });
+    // A failure breaks the body off, which no client takes for its end.
+    let verdict =
+        stream::once(async { written.await?.map(|()| Default::default()).map_err(io::Error::other) });
+    Ok(bytes_response(Body::from_stream(ReaderStream::with_capacity(reader, BUFFER).chain(verdict))))
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct RestoreQuery {
+    /// Only this one of those in the backup.
+    conversation: Option<Name>,
+    /// Whether records, HOMEs and workspaces that are there may be replaced.
+    #[serde(default)]
+    overwrite: Flag,
+}
+
+fn refused(error: anyhow::Error) -> Status {
+    Status::new(409, "RestoreRefused", format!("{error:#}"))
+}
+
+/// Says what restoring the backup with this manifest would do.
+pub async fn survey(
+    api: State,
+    Query(query): Query<RestoreQuery>,
+    request: Request,
+) -> Result<Json<Restored>> {
+    let mut manifest = serde_json::from_slice(&read_body(request, 256 << 20).await?).map_err(not_json)?;
+    Ok(Json(api.storage.survey(&mut manifest, query.conversation.as_ref()).await.map_err(refused)?.1))
+}
+
+pub async fn restore(api: State, Query(query): Query<RestoreQuery>, body: Body) -> Result<Json<Restored>> {
+    let archive = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
+    blocking(move || api.storage.restore(archive, query.conversation.as_ref(), query.overwrite.0))
+        .await
+        .map(Json)
+        .map_err(refused)
+}

@@ -1,0 +1,223 @@
+//! `berth backup` and `berth restore`. The daemon speaks plain tar, and this side compresses.
+
+use std::{
+    fs::File,
+    io::{self, BufReader, IsTerminal, Read, Write},
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use axum::body::Body;
+use berth_specs::*;
+use clap::Args;
+use futures_util::{StreamExt, stream};
+use hyper::Method;
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use super::{
+    client::{self, Client, flag, path},
+    output::confirm,
+};
+use crate::{
+    storage::archive::{self, BUFFER, Manifest, Part},
+    util::{blocking, human_size},
+    wire::{Items, Restored},
+};
+
+/// Shows only on a terminal.
+fn progress() -> Result<ProgressBar> {
+    Ok(ProgressBar::no_length()
+        .with_style(ProgressStyle::with_template("{spinner} {bytes} at {bytes_per_sec} {msg}")?))
+}
+
+/// Writes down what is read through it.
+struct Tee<R, W>(R, W);
+
+impl<R: Read, W: Write> Read for Tee<R, W> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        self.1.write_all(&buffer[..count]).map(|()| count)
+    }
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "The archive is tar with zstd, so `tar --zstd -tf FILE` lists it. It holds everything that agents have \
+                        kept, so encrypt it before it leaves the host."
+)]
+pub struct Backup {
+    /// Where to write it, or - for standard output
+    file: PathBuf,
+    /// Only this conversation
+    #[arg(short, long, value_name = "NAME")]
+    conversation: Option<Name>,
+    /// How long to wait for each busy conversation. One that stays busy is copied as it is, and named
+    #[arg(long, value_name = "DURATION", default_value = "1m")]
+    wait: Span,
+    /// Replace FILE without asking
+    #[arg(short, long)]
+    yes: bool,
+}
+
+impl Backup {
+    pub async fn run(self) -> Result<()> {
+        let (client, is_piped) = (Client::new()?, self.file == Path::new("-"));
+        ensure!(!(is_piped && io::stdout().is_terminal()), "an archive is not for a terminal; redirect it");
+        if !is_piped && self.file.exists() {
+            ensure!(self.file.is_file(), "{} is not a plain file; use - and redirect", self.file.display());
+            confirm(&format!("{} will be replaced.", self.file.display()), self.yes)?;
+        }
+        // The file takes its name only once it is whole, so a failure leaves an earlier backup as it was.
+        let folder = std::path::absolute(&self.file)?.with_file_name("");
+        let partial = (!is_piped)
+            .then(|| tempfile::Builder::new().prefix(".berth-backup.").tempfile_in(&folder))
+            .transpose();
+        let partial = partial.with_context(|| format!("cannot write in {}", folder.display()))?;
+        let to = File::from(partial.as_ref().map_or_else(
+            || io::stdout().as_fd().try_clone_to_owned(),
+            |it| it.as_fd().try_clone_to_owned(),
+        )?);
+
+        let query = [
+            ("conversation", self.conversation.as_ref().map(ToString::to_string)),
+            ("wait", Some(self.wait.to_string())),
+        ];
+        let (from, bar) =
+            (SyncIoBridge::new(client.stream(&path("backup", &query), "*/*").await?), progress()?);
+        let shown = bar.clone();
+        let compressed = blocking(move || compress(from, to, &shown)).await;
+        bar.finish_and_clear();
+        let (conversations, notes) = match compressed {
+            Ok(summary) => summary,
+            Err(error) if error.raw_os_error().is_some() => {
+                return Err(anyhow!("cannot write {}: {error}", self.file.display()));
+            }
+            Err(error) => {
+                return Err(why_it_failed(&client).await.unwrap_or(error.into()).context("the backup failed"));
+            }
+        };
+        if let Some(partial) = partial {
+            partial.as_file().sync_all()?;
+            partial.persist(&self.file)?;
+            File::open(folder)?.sync_all()?;
+        }
+        notes.iter().for_each(|note| eprintln!("berth: {}", printable(note)));
+        eprintln!(
+            "Backed up {} ({} before compression).",
+            counted(conversations, "conversation"),
+            human_size(bar.position())
+        );
+        Ok(())
+    }
+}
+
+/// A stream that breaks off cannot say why, so the daemon leaves an event.
+async fn why_it_failed(client: &Client) -> Option<anyhow::Error> {
+    let Items::<Event> { items } = client.get("events?fieldSelector=object%3Druntime/default").await.ok()?;
+    let is_ours =
+        |event: &Event| event.reason == "BackupFailed" && Timestamp::now().since(event.time).as_secs() < 10;
+    items.into_iter().rfind(is_ours).map(|event| anyhow!(event.message))
+}
+
+/// Returns how many conversations the archive holds, and its notes.
+fn compress(from: impl Read, to: File, bar: &ProgressBar) -> io::Result<(usize, Vec<String>)> {
+    let mut encoder = zstd::Encoder::new(to, zstd::DEFAULT_COMPRESSION_LEVEL)?;
+    encoder.include_checksum(true)?;
+    encoder.multithread(std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4) as u32))?;
+    let mut passing =
+        tar::Archive::new(BufReader::with_capacity(BUFFER, Tee(bar.wrap_read(from), &mut encoder)));
+    let mut entries = passing.entries()?;
+    let (manifest, mut notes, mut current) = (Manifest::read(entries.next())?, Vec::new(), None);
+    for entry in entries {
+        let entry = entry?;
+        match Part::of(&entry.path()?) {
+            Some((name, ..)) if current.as_ref() != Some(&name) => {
+                bar.set_message(current.insert(name).to_string())
+            }
+            None if entry.path()? == Path::new(archive::NOTES) => notes = serde_json::from_reader(entry)?,
+            _ => {}
+        }
+    }
+    io::copy(&mut passing.into_inner(), &mut io::sink())?;
+    encoder.finish().map(|_| (manifest.conversations.len(), notes))
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Nothing changes until the whole archive has been read and its checksum holds. Records that are not in \
+                        the backup stay. Tokens are not backed up; create new ones."
+)]
+pub struct Restore {
+    /// The backup, or - for standard input
+    file: PathBuf,
+    /// Only this conversation
+    #[arg(short, long, value_name = "NAME")]
+    conversation: Option<Name>,
+    /// Overwrite what is there without asking
+    #[arg(short, long)]
+    yes: bool,
+}
+
+impl Restore {
+    pub async fn run(self) -> Result<()> {
+        let restored =
+            self.restore().await.with_context(|| format!("{} was not restored", self.file.display()))?;
+        restored.notes.iter().for_each(|note| eprintln!("berth: {}", printable(note)));
+        super::output::line(format_args!(
+            "Restored {}.",
+            counted(restored.conversations.len(), "conversation")
+        ))
+    }
+
+    async fn restore(&self) -> Result<Restored> {
+        let client = Client::new()?;
+        let file = if self.file == Path::new("-") {
+            io::stdin().as_fd().try_clone_to_owned()?.into()
+        } else {
+            File::open(&self.file)?
+        };
+        let mut start = Tee(zstd::Decoder::new(file)?, Vec::new());
+        let manifest = Manifest::read(tar::Archive::new(&mut start).entries()?.next())?;
+        let conversation = ("conversation", self.conversation.as_ref().map(ToString::to_string));
+        let Restored { overwrites, .. } =
+            client.post(&path("restore/survey", std::slice::from_ref(&conversation)), &manifest).await?;
+        if let Some(first) = overwrites.chunks(20).next() {
+            let more = if overwrites.len() > first.len() {
+                format!(" and {} more", overwrites.len() - first.len())
+            } else {
+                String::new()
+            };
+            confirm(&format!("This overwrites {}{more}.", first.join(", ")), self.yes)?;
+        }
+
+        let ((reader, writer), bar) = (tokio::io::duplex(4 * BUFFER), progress()?);
+        let (mut writer, mut archive) = (
+            SyncIoBridge::new(writer),
+            BufReader::with_capacity(BUFFER, bar.wrap_read(io::Cursor::new(start.1).chain(start.0))),
+        );
+        let (failed, mut failure) = tokio::sync::oneshot::channel();
+        let sent = tokio::task::spawn_blocking(move || {
+            io::copy(&mut archive, &mut writer)
+                .inspect_err(|error| _ = failed.send((error.kind(), error.to_string())))
+        });
+        let verdict = stream::once(async { sent.await?.map(|_| Default::default()) });
+        let body = Body::from_stream(ReaderStream::with_capacity(reader, BUFFER).chain(verdict));
+        let answer = client
+            .send(
+                Method::POST,
+                &path("restore", &[conversation, ("overwrite", flag(!overwrites.is_empty()))]),
+                "*/*",
+                body,
+            )
+            .await;
+        bar.finish_and_clear();
+        match failure.try_recv() {
+            Ok((kind, why)) if kind != io::ErrorKind::BrokenPipe => {
+                Err(anyhow!("it is cut short or damaged: {why}"))
+            }
+            _ => client::read(answer?).await,
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Writes a backup. It runs on a thread of its own, and asks the daemon for each conversation in turn.
+
+use std::{
+    io::{self, BufReader, BufWriter, Write},
+    path::Path,
+    time::Duration,
+};
+
+use berth_image::files::{Packer, open_root};
+use berth_specs::*;
+use tokio::runtime::Handle;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use super::{Storage, archive::*};
+use crate::{
+    engine::User,
+    store::{Body, Home, Resource},
+    util::{raw_json, to_json},
+};
+
+impl Storage {
+    /// What a backup of everything, or of `only` one conversation, starts with.
+    pub async fn manifest(&self, only: Option<&Name>) -> Result<Manifest, Refusal> {
+        let (catalog, mut conversations) = (self.store.catalog(), self.owners());
+        conversations.retain(|name, _| only.is_none_or(|only| only == name));
+        if let Some(name) = only.filter(|_| conversations.is_empty()) {
+            return Err(Refusal::new(Reason::NotFound, format!("Berth keeps nothing for {name}")));
+        }
+        let needed = only.map(|name| super::restore::needed_by(&catalog, name));
+        let records =
+            catalog.iter().filter(|record| needed.as_ref().is_none_or(|keys| keys.contains(&record.key())));
+        let threads =
+            self.store.view.all(Resource::Threads).into_iter().filter_map(|object| match &object.body {
+                Body::Thread(thread) => {
+                    Some(Thread::clone(thread)).filter(|it| conversations.contains_key(&it.spec.conversation))
+                }
+                _ => None,
+            });
+        let (records, threads) = (records.map(raw_json).collect(), threads.collect());
+        let mut audit = self.store.audited(0, u32::MAX).await?;
+        audit.retain(|entry| only.is_none_or(|only| *only == entry.conversation));
+        Ok(Manifest { format: FORMAT, created: Timestamp::now(), conversations, records, threads, audit })
+    }
+
+    /// Each conversation gets `wait` to finish its work. One that does not is copied as it is, and named.
+    pub fn back_up(&self, manifest: &Manifest, wait: Duration, to: impl Write) -> anyhow::Result<()> {
+        let hashed = Hashed::new(BufWriter::with_capacity(BUFFER, to));
+        let (hash, mut packer, mut notes) = (hashed.1.clone(), Packer::new(hashed), Vec::new());
+        let add = |archive: &mut tar::Builder<_>, name, json: String| {
+            archive.append(&file_header(name, json.len())?, json.as_bytes())
+        };
+        add(&mut packer.archive, MANIFEST, to_json(manifest))?;
+        for (name, identity) in &manifest.conversations {
+            let (workspace, _) = self.workspace(name, identity);
+            if self.store.homes_of(name).is_empty() && !workspace.exists() {
+                continue;
+            }
+            let _still = match Handle::current().block_on(self.hold_still(name, "backup", wait)) {
+                Ok(still) => Some(still),
+                Err(refusal) if refusal.reason == Reason::Busy => {
+                    notes.push(format!("{name} was busy, so its files may be from different moments"));
+                    None
+                }
+                Err(refusal) => return Err(refusal.into()),
+            };
+            for home in self.store.homes_of(name) {
+                match self
+                    .add_home(&mut packer.archive, name, &home)
+                    .map_err(anyhow::Error::downcast::<Refusal>)
+                {
+                    Ok(()) => {}
+                    Err(Ok(refusal)) if refusal.reason == Reason::HomeMissing => {
+                        notes.push(format!("{name}: {}", refusal.message))
+                    }
+                    Err(failure) => {
+                        return Err(failure
+                            .map_or_else(|error| error, Into::into)
+                            .context(format!("the HOME of {name}")));
+                    }
+                }
+            }
+            if workspace.exists() {
+                let workspace = self.engine.checked_workspace(name, identity)?;
+                packer.add(&open_root(&workspace)?, ".".as_ref(), &Part::Workspace.path(name))?;
+            }
+        }
+        add(&mut packer.archive, NOTES, to_json(&notes))?;
+        let out = packer.archive.get_mut();
+        out.write_all(file_header(CHECKSUM, checksum(&hash).len())?.as_bytes())?;
+        out.write_all(format!("{:\0<512}", checksum(&hash)).as_bytes())?;
+        Ok(packer.archive.into_inner()?.flush()?)
+    }
+
+    fn add_home(&self, to: &mut tar::Builder<impl Write>, name: &Name, home: &Home) -> anyhow::Result<()> {
+        let client = Handle::current().block_on(self.engine.client())?;
+        let hatch = Handle::current().block_on(self.engine.hatch(&client, &home.volume))?;
+        let (top, User { uid, gid }) =
+            (if home.admin { Part::AdminHome } else { Part::Home }.path(name), User::current());
+        let rename = |path: &Path| Some(top.iter().chain(path.iter().skip(1)).collect::<std::path::PathBuf>());
+        let mut copy = || {
+            let from = BufReader::with_capacity(
+                BUFFER,
+                SyncIoBridge::new(StreamReader::new(Box::pin(hatch.read()))),
+            );
+            let mut from = tar::Archive::new(from);
+            for entry in from.entries()? {
+                let mut entry = entry?;
+                let path = rename(&entry.path()?).unwrap_or_default();
+                copy_entry(&mut entry, to, &path, (uid, gid), rename)?;
+            }
+            // An engine that fails half way just stops, and only a whole archive ends in a second empty block.
+            match io::copy(&mut from.into_inner(), &mut io::sink())? {
+                0 => Err(io::Error::other("the engine's copy ended early")),
+                _ => Ok(()),
+            }
+        };
+        let copied = copy();
+        Handle::current().block_on(hatch.close())?;
+        Ok(copied?)
+    }
+}

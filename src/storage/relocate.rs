@@ -1,0 +1,218 @@
+//! Moves the state folder, the database or the workspace root, with the daemon stopped.
+//!
+//! The destination appears in one step, whole and verified, and only then is the source removed. A journal
+//! keeps the daemon from starting in between, and every step can be repeated.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufReader, BufWriter, Write},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use berth_image::{
+    files::{self, Packer, Unpacker, open_root},
+    protocol::Control,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    archive::{BUFFER, Hashed, checksum},
+    disk::disks,
+    markers::{self, JOURNAL, MOVED, Marker},
+};
+use crate::{
+    layout::{Layout, replace_file, unless_missing},
+    links::{Links, News},
+    store::{Lock, Offline, with_suffix},
+    util::{human_size, to_json},
+};
+
+/// Every supervisor that is alive dials in several times within this.
+const ROLL_CALL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Part {
+    State,
+    Database,
+    Workspaces,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Move {
+    part: Part,
+    pub from: PathBuf,
+    pub to: PathBuf,
+    /// The install once the move is done.
+    pub after: Marker,
+}
+
+fn split(path: &Path) -> io::Result<(&Path, &std::ffi::OsStr)> {
+    path.parent().zip(path.file_name()).ok_or_else(|| io::ErrorKind::InvalidInput.into())
+}
+
+/// Writes a tree as an archive. Without owners, two trees give the same bytes if they are the same.
+fn pack(path: &Path, with_owners: bool, to: impl Write) -> io::Result<()> {
+    let ((parent, name), mut packer) = (split(path)?, Packer::new(BufWriter::with_capacity(BUFFER, to)));
+    packer.with_owners = with_owners;
+    packer.add(&open_root(parent)?, name, "top".as_ref())?;
+    packer.archive.into_inner()?.flush()
+}
+
+fn fingerprint(path: &Path) -> io::Result<String> {
+    let mut hashed = Hashed::new(io::sink());
+    pack(path, false, &mut hashed).map(|()| checksum(&hashed.1))
+}
+
+impl Move {
+    pub fn plan(layout: &Layout, part: Part, to: &Path) -> Result<Self> {
+        markers::check(layout)?;
+        let install = Offline::read(layout)?
+            .facts
+            .remove("install")
+            .with_context(|| format!("there is no install at {}", layout.state.display()))?;
+        let (mut after, to) = (Marker::of(layout, &install), std::path::absolute(to)?);
+        let from = match part {
+            Part::State => &layout.state,
+            Part::Database => &layout.database,
+            Part::Workspaces => &layout.workspaces,
+        };
+        for path in [&mut after.state, &mut after.database, &mut after.workspaces] {
+            *path = path.strip_prefix(from).map_or(path.clone(), |inner| to.iter().chain(inner).collect());
+        }
+        let is_vacant = !to.exists()
+            || (part != Part::Database
+                && fs::read_dir(&to).is_ok_and(|mut entries| entries.next().is_none()));
+        ensure!(is_vacant, "{} already exists, and is not an empty folder", to.display());
+        ensure!(!to.starts_with(from), "{} lies in {}", to.display(), from.display());
+        ensure!(
+            part == Part::State || after.state == layout.state,
+            "the state folder lies in it; move that out first"
+        );
+        ensure!(
+            !crate::engine::mount_points()?
+                .iter()
+                .any(|it| it.starts_with(&to) || from.canonicalize().is_ok_and(|from| it.starts_with(from))),
+            "a disk is mounted at one of the two; name a folder on the disk instead"
+        );
+        Layout { state: after.state.clone(), ..layout.clone() }.check_length()?;
+        Ok(Self { part, from: from.canonicalize()?, to, after })
+    }
+
+    pub fn interrupted(layout: &Layout) -> Result<Self> {
+        let state =
+            fs::read_to_string(layout.state.join(MOVED)).map_or(layout.state.clone(), |to| to.trim().into());
+        let journals = [&layout.state, &state].map(|state| fs::read(state.join(JOURNAL)));
+        Ok(serde_json::from_slice(&journals.into_iter().flatten().next().context("no move is under way")?)?)
+    }
+
+    /// What will happen, in a line. Fails if there is no room.
+    pub fn describe(&self) -> Result<String> {
+        let (size, disks) = (files::size(&self.from), disks([("", &*self.from), ("", &*self.to)]));
+        if let Some(disk) = disks.get(1).filter(|disk| disk.free < size) {
+            bail!(
+                "{} takes {}, and only {} is free there",
+                self.from.display(),
+                human_size(size),
+                human_size(disk.free)
+            );
+        }
+        let how = if disks.len() == 1 { "renamed" } else { "copied, verified and then removed" };
+        Ok(format!(
+            "{} ({}) goes to {}: it is {how}",
+            self.from.display(),
+            human_size(size),
+            self.to.display()
+        ))
+    }
+
+    pub async fn carry_out(&self, layout: &Layout) -> Result<()> {
+        let _lock =
+            Lock::take(&layout.state.join("daemon.lock"), &layout.state).context("stop the daemon first")?;
+        let journal = layout.state.join(JOURNAL);
+        if !journal.exists() && !layout.state.join(MOVED).exists() {
+            if self.part != Part::Database {
+                stop_containers(layout).await?;
+            }
+            Offline::settle(&layout.database, markers::FACT, &to_json(&self.after))?;
+            fs::remove_dir(&self.to).ok();
+            replace_file(&journal, to_json(self).as_bytes(), 0o600)
+                .and_then(|()| File::open(&journal)?.sync_all())?;
+        }
+        if !self.to.exists()
+            && let Err(error) = self.transfer()
+        {
+            // Nothing has been removed, so the install is as it was.
+            unless_missing(files::remove(&with_suffix(&self.to, ".partial")))?;
+            Offline::settle(
+                &layout.database,
+                markers::FACT,
+                &to_json(&Marker::of(layout, &self.after.install)),
+            )?;
+            fs::remove_file(&journal)?;
+            return Err(error.context("nothing was moved"));
+        }
+        self.after.write()?;
+        if self.part == Part::State {
+            fs::create_dir_all(&self.from)?;
+            replace_file(&self.from.join(MOVED), format!("{}\n", self.to.display()).as_bytes(), 0o644)?;
+            let rest = fs::read_dir(&self.from)?.flatten().filter(|entry| entry.file_name() != MOVED);
+            rest.into_iter().try_for_each(|entry| files::remove(&entry.path()))?;
+        } else {
+            unless_missing(files::remove(&self.from))?;
+        }
+        Ok(unless_missing(fs::remove_file(self.after.state.join(JOURNAL)))?)
+    }
+
+    fn transfer(&self) -> Result<()> {
+        let partial = with_suffix(&self.to, ".partial");
+        let (parent, name) = split(&partial)?;
+        fs::create_dir_all(parent)?;
+        match fs::rename(&self.from, &self.to) {
+            Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
+            renamed => return Ok(renamed?),
+        }
+        unless_missing(files::remove(&partial))?;
+        let (reader, writer) = io::pipe()?;
+        std::thread::scope(|scope| {
+            let packed = scope.spawn(|| pack(&self.from, true, writer));
+            let mut reader = BufReader::with_capacity(BUFFER, reader);
+            let unpacked = Unpacker::new(open_root(parent)?, name, 1).keeping_owners().unpack(&mut reader);
+            let unpacked = unpacked.and_then(|()| io::copy(&mut reader, &mut io::sink()));
+            drop(reader);
+            unpacked.and(packed.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into())))
+        })?;
+        rustix::fs::syncfs(File::open(parent)?)?;
+        ensure!(
+            fingerprint(&self.from)? == fingerprint(&partial)?,
+            "the copy differs from the original, which may have changed meanwhile"
+        );
+        fs::rename(&partial, &self.to)?;
+        Ok(File::open(parent)?.sync_all()?)
+    }
+}
+
+/// Containers outlive the daemon, and have the old paths mounted. Idle ones are stopped; work is not.
+async fn stop_containers(layout: &Layout) -> Result<()> {
+    let (tell, mut news) = tokio::sync::mpsc::unbounded_channel();
+    let links = Links::open(layout, &Offline::read(layout)?.facts["secret"], tell)?;
+    tokio::time::sleep(ROLL_CALL).await;
+    let mut up = Vec::new();
+    while let Ok((container, news)) = news.try_recv() {
+        if let News::Hello(hello) = news {
+            let runs: Vec<String> = hello.runs.into_keys().collect();
+            ensure!(
+                runs.is_empty(),
+                "work is still going ({}). Start the daemon, and let it finish or kill it",
+                runs.join(", ")
+            );
+            up.push(container);
+        }
+    }
+    for container in up {
+        links.link(&container).iter().for_each(|link| link.send(Control::Shutdown));
+        links.gone(&container).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,388 @@
+//! Restores a backup. Everything is unpacked beside what is there, and takes its place only once the whole
+//! archive has been read and its checksum holds.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    fs,
+    io::{self, BufReader, BufWriter, Read, Write},
+    iter::Peekable,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use berth_image::files::{self, Unpacker, open_root};
+use berth_specs::*;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use tokio::runtime::Handle;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use super::{Storage, archive::*};
+use crate::{
+    engine::User,
+    layout::{private_folder, unless_missing},
+    store::{Body, Home, Manager, Write as WriteOptions, WriteError},
+    util::secret,
+    wire::Restored,
+};
+
+/// How long a conversation's work is waited for before its storage is replaced.
+const WAIT: Duration = Duration::from_secs(60);
+
+/// The records that one conversation cannot do without.
+pub fn needed_by(catalog: &Catalog, name: &Name) -> Vec<Key> {
+    let profile = catalog
+        .conversation(name)
+        .and_then(|spec| spec.profile.as_ref())
+        .map(|name| Key::new(Kind::Profile, name));
+    profile.into_iter().chain([Key::new(Kind::Conversation, name)]).collect()
+}
+
+/// What has been unpacked for one conversation.
+#[derive(Default)]
+struct Staged {
+    homes: Vec<Home>,
+    workspace: Option<PathBuf>,
+}
+
+impl Storage {
+    /// Narrows a manifest to `only` one conversation, and says what restoring it would write and overwrite.
+    pub async fn survey(
+        &self,
+        manifest: &mut Manifest,
+        only: Option<&Name>,
+    ) -> Result<(Vec<Record>, Restored)> {
+        let read = |raw: &serde_json::value::RawValue| {
+            Ok(Record::from_value(serde_json::from_str(raw.get())?, None)?.into_declared())
+        };
+        let archived: Catalog = manifest.records.iter().map(|raw| read(raw)).collect::<Result<_>>()?;
+        manifest.conversations.retain(|name, _| only.is_none_or(|only| only == name));
+        ensure!(
+            only.is_none() || !manifest.conversations.is_empty(),
+            "the backup does not hold that conversation"
+        );
+        manifest.threads.retain(|thread| manifest.conversations.contains_key(&thread.spec.conversation));
+        manifest.audit.retain(|entry| only.is_none_or(|only| *only == entry.conversation));
+
+        let (current, needed) = (self.store.catalog(), only.map(|name| needed_by(&archived, name)));
+        let is_partial = only.is_some() || archived.runtime().is_none();
+        let mut restored = Restored {
+            conversations: manifest.conversations.keys().cloned().collect(),
+            ..Restored::default()
+        };
+        let mut records = Vec::new();
+        for record in archived.iter().filter(|it| needed.as_ref().is_none_or(|keys| keys.contains(&it.key())))
+        {
+            let mut record = Record::clone(record);
+            // This host's engine stays, whichever the backup was taken from.
+            if let Spec::Runtime(spec) = &mut record.spec {
+                spec.engine = current.runtime().and_then(|runtime| runtime.engine);
+            }
+            match current.get(&record.key()) {
+                // One conversation's backup must not change the others.
+                Some(old) if old.says_the_same(&record) || (is_partial && record.kind() == Kind::Profile) => {
+                }
+                Some(old) if Manager::Folder.manages(old) => {
+                    restored.notes.push(format!("{} is left as the spec folder has it", old.key()))
+                }
+                old => {
+                    restored.overwrites.extend(old.map(|old| old.key().to_string()));
+                    records.push(record);
+                }
+            }
+        }
+        let owners = self.owners();
+        for (name, identity) in &manifest.conversations {
+            ensure!(
+                owners.get(name).is_none_or(|it| it == identity),
+                "{name} is another conversation here. Delete and purge it, or restore others one by one"
+            );
+            restored
+                .overwrites
+                .extend((!self.store.homes_of(name).is_empty()).then(|| format!("the HOME of {name}")));
+            restored.overwrites.extend(
+                has_content(&self.layout.own_workspace(name, identity))
+                    .then(|| format!("the workspace of {name}")),
+            );
+        }
+        self.write_records(records.clone(), true).await?;
+        Ok((records, restored))
+    }
+
+    async fn write_records(&self, records: Vec<Record>, dry_run: bool) -> Result<(), WriteError> {
+        let write = WriteOptions { manager: Manager::Restore, force: true, dry_run };
+        self.store.write(write, |_| Ok(records.into_iter().map(Into::into).collect())).await.map(drop)
+    }
+
+    pub fn restore(&self, from: impl Read, only: Option<&Name>, overwrite: bool) -> Result<Restored> {
+        let daemon = Handle::current();
+        let _alone = daemon.block_on(self.rearranging.lock());
+        let hashed = Hashed::new(BufReader::with_capacity(BUFFER, from));
+        let (hash, mut archive) = (hashed.1.clone(), tar::Archive::new(hashed));
+        let mut entries = archive.entries()?.peekable();
+        let mut manifest = Manifest::read(entries.next())?;
+        let check = |manifest: &mut Manifest| {
+            let (records, restored) = daemon.block_on(self.survey(manifest, only))?;
+            ensure!(
+                overwrite || restored.overwrites.is_empty(),
+                "it would overwrite {}",
+                restored.overwrites.join(", ")
+            );
+            Ok((records, restored))
+        };
+        check(&mut manifest)?;
+
+        let mut staged = BTreeMap::new();
+        let unpacked = self.stage(&mut entries, &manifest, &mut staged).and_then(|notes| {
+            let (expected, mut found) = (entries.peek().map(|_| checksum(&hash)), String::new());
+            let last = entries
+                .next()
+                .transpose()?
+                .filter(|entry| entry.path().is_ok_and(|path| path == Path::new(CHECKSUM)));
+            last.context("it ends before its checksum")?.take(1024).read_to_string(&mut found)?;
+            ensure!(
+                Some(found) == expected && entries.next().is_none(),
+                "its checksum does not match, so it has been altered or damaged"
+            );
+            Ok(notes)
+        });
+        drop(entries);
+        let restored = unpacked.and_then(|notes| {
+            // Whoever sends it may only find it damaged at the very end.
+            io::copy(&mut archive.into_inner(), &mut io::sink())?;
+            let _still: Vec<_> = staged
+                .keys()
+                .map(|name| daemon.block_on(self.hold_still(name, "restore", WAIT)))
+                .collect::<Result<_, _>>()?;
+            let (records, mut restored) = check(&mut manifest)?;
+            restored.notes.extend(notes);
+            self.commit(manifest, records, &staged, &mut restored.notes)
+                .context("it was cut short while it put things in place; restore again")?;
+            Ok(restored)
+        });
+        let client = daemon.block_on(self.engine.client())?;
+        for volume in daemon.block_on(self.engine.unfinished_volumes(&client))? {
+            daemon.block_on(self.engine.remove_volume(&client, &volume))?;
+        }
+        unless_missing(files::remove(&self.layout.staging()))?;
+        restored
+    }
+
+    /// Unpacks each part, and returns the backup's notes.
+    fn stage<R: Read>(
+        &self,
+        entries: &mut Peekable<tar::Entries<R>>,
+        manifest: &Manifest,
+        staged: &mut BTreeMap<Name, Staged>,
+    ) -> Result<Vec<String>> {
+        let mut seen = BTreeSet::new();
+        loop {
+            let path = match entries.peek() {
+                Some(Ok(entry)) => entry.path()?.into_owned(),
+                _ => {
+                    return Err(entries
+                        .next()
+                        .and_then(Result::err)
+                        .map_or_else(|| anyhow::anyhow!("it ends early"), Into::into));
+                }
+            };
+            if path == Path::new(NOTES) {
+                return Ok(serde_json::from_reader(
+                    entries.next().context("it ends early")??.take(16 << 20),
+                )?);
+            }
+            let (name, part, _) = Part::of(&path)
+                .with_context(|| format!("it holds {}, which belongs to no conversation", path.display()))?;
+            ensure!(seen.insert((name.clone(), part)), "it holds {} twice", part.path(&name).display());
+            let inner = |path: &Path| {
+                Part::of(path).filter(|it| (&it.0, it.1) == (&name, part)).map(|(.., inner)| inner)
+            };
+            let is_in_part = |entry: &io::Result<tar::Entry<R>>| {
+                entry.as_ref().is_ok_and(|it| it.path().is_ok_and(|path| inner(&path).is_some()))
+            };
+            let mut tree = std::iter::from_fn(|| entries.next_if(is_in_part)).flatten();
+            let Some(identity) = manifest.conversations.get(&name) else {
+                tree.for_each(drop);
+                continue;
+            };
+            let staged = staged.entry(name.clone()).or_default();
+            if part == Part::Workspace {
+                staged.workspace = Some(self.stage_workspace(&name, &mut tree)?);
+            } else {
+                let volume = self
+                    .stage_home(&name, &mut tree, inner)
+                    .with_context(|| format!("the HOME of {name}"))?;
+                staged.homes.push(Home {
+                    volume,
+                    admin: part == Part::AdminHome,
+                    identity: identity.clone(),
+                });
+            }
+        }
+    }
+
+    fn stage_workspace<'a, R: Read + 'a>(
+        &self,
+        name: &Name,
+        tree: &mut dyn Iterator<Item = tar::Entry<'a, R>>,
+    ) -> Result<PathBuf> {
+        let (staging, User { uid, gid }) = (self.layout.staging(), User::current());
+        let path = staging.join(&**name);
+        private_folder(&staging).and_then(|()| unless_missing(files::remove(&path)))?;
+        let mut unpacker = Unpacker::new(open_root(&staging)?, &**name, 3).owned_by(uid, gid);
+        for mut entry in tree {
+            unpacker.add(&mut entry)?;
+        }
+        unpacker.finish()?;
+        ensure!(fs::symlink_metadata(&path)?.is_dir(), "the workspace of {name} is no folder");
+        Ok(path)
+    }
+
+    /// Fills a new volume. The engine unpacks as root, so nothing is passed on that lies behind a link.
+    fn stage_home<'a, R: Read + 'a>(
+        &self,
+        name: &Name,
+        tree: &mut dyn Iterator<Item = tar::Entry<'a, R>>,
+        inner: impl Fn(&Path) -> Option<PathBuf>,
+    ) -> Result<String> {
+        let (daemon, volume) =
+            (Handle::current(), format!("berth-{name}-{:.8}-home-{}", secret(), self.store.install));
+        let (reader, writer) = tokio::io::duplex(4 * BUFFER);
+        let (engine, conversation, new) = (self.engine.clone(), name.clone(), volume.clone());
+        let filled = daemon.spawn(async move {
+            let client = engine.client().await?;
+            engine.create_volume(&client, &new, &conversation, true).await?;
+            let hatch = engine.hatch(&client, &new).await?;
+            let written = hatch.write(ReaderStream::with_capacity(reader, BUFFER)).await;
+            hatch.close().await.and(written)
+        });
+        let (mut to, User { uid, gid }) =
+            (tar::Builder::new(BufWriter::with_capacity(BUFFER, SyncIoBridge::new(writer))), User::current());
+        let mut links = HashSet::new();
+        let mut send = || {
+            for mut entry in &mut *tree {
+                let confined =
+                    |path: &Path| inner(path).filter(|inner| !inner.ancestors().any(|it| links.contains(it)));
+                let Some(path) = confined(&entry.path()?) else {
+                    bail!("{} lies behind a link", entry.path()?.display())
+                };
+                if !path.as_os_str().is_empty() {
+                    copy_entry(&mut entry, &mut to, &path, (uid, gid), |target| {
+                        inner(target).filter(|it| !it.ancestors().skip(1).any(|it| links.contains(it)))
+                    })?;
+                    let is_link = |entry: &tar::Entry<R>| {
+                        entry
+                            .link_name()
+                            .ok()
+                            .flatten()
+                            .and_then(|target| inner(&target))
+                            .is_some_and(|it| links.contains(&it))
+                    };
+                    if entry.header().entry_type().is_symlink() || is_link(&entry) {
+                        links.insert(path);
+                    }
+                }
+            }
+            to.finish().and_then(|()| to.get_mut().flush()).map_err(Into::into)
+        };
+        let sent: Result<()> = send();
+        drop(to);
+        // If the engine gave up, that is why sending failed.
+        match (daemon.block_on(filled)?, sent) {
+            (_, Err(error))
+                if !error
+                    .downcast_ref::<io::Error>()
+                    .is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) =>
+            {
+                Err(error)
+            }
+            (filled, sent) => filled.map_err(Into::into).and(sent).map(|()| volume),
+        }
+    }
+
+    fn commit(
+        &self,
+        manifest: Manifest,
+        records: Vec<Record>,
+        staged: &BTreeMap<Name, Staged>,
+        notes: &mut Vec<String>,
+    ) -> Result<()> {
+        let daemon = Handle::current();
+        let client = daemon.block_on(self.engine.client())?;
+        // What is about to be removed must not be the only copy that a power cut would leave.
+        for disk in self.disks() {
+            disk.path
+                .ancestors()
+                .find_map(|path| fs::File::open(path).ok())
+                .map(rustix::fs::syncfs)
+                .transpose()?;
+        }
+        daemon.block_on(self.write_records(records, false))?;
+        for (name, Staged { homes, workspace }) in staged {
+            daemon.block_on(self.remove_containers(name))?;
+            let (replaced, kept): (Vec<_>, Vec<_>) = self
+                .store
+                .homes_of(name)
+                .into_iter()
+                .partition(|old| homes.iter().any(|new| new.admin == old.admin));
+            daemon.block_on(self.engine.adopt_homes(&client, name, [kept, homes.clone()].concat(), homes))?;
+            for old in replaced {
+                daemon.block_on(self.engine.remove_volume(&client, &old.volume))?;
+            }
+            if let Some(workspace) = workspace {
+                notes.extend(self.place_workspace(name, &manifest.conversations[name], workspace)?);
+            }
+            self.store.record(Event::new(
+                Severity::Normal,
+                &Key::new(Kind::Conversation, name),
+                "Restored",
+                format!("from a backup of {}", manifest.created),
+            ));
+        }
+        manifest.threads.into_iter().for_each(|thread| self.store.put(Body::Thread(Arc::new(thread))));
+        daemon.block_on(self.store.merge_audit(manifest.audit))?;
+        Ok(daemon.block_on(self.store.flush())?)
+    }
+
+    /// A shared folder is filled only if it is empty. Others may be working in it, so it is never replaced.
+    fn place_workspace(&self, name: &Name, identity: &Identity, staged: &Path) -> Result<Option<String>> {
+        let own = self.layout.own_workspace(name, identity);
+        let (wanted, is_shared) = self.workspace(name, identity);
+        let fill = || {
+            ensure!(!has_content(&wanted), "it is not empty");
+            let checked = self.engine.checked_workspace(name, identity)?;
+            let mut packer = files::Packer::new(tempfile::tempfile_in(self.layout.staging())?);
+            packer.add(&open_root(staged)?, ".".as_ref(), "top".as_ref())?;
+            let (mut archive, User { uid, gid }) = (packer.archive.into_inner()?, User::current());
+            io::Seek::rewind(&mut archive)?;
+            let (parent, folder) = checked.parent().zip(checked.file_name()).context("it is the root")?;
+            Ok(Unpacker::new(open_root(parent)?, folder, 1)
+                .owned_by(uid, gid)
+                .unpack(BufReader::new(archive))?)
+        };
+        let note = match is_shared.then(fill) {
+            Some(Ok(())) => return Ok(None),
+            Some(Err(why)) => Some(format!(
+                "the workspace of {name} is in {}, and not in the shared folder {}: {why}",
+                own.display(),
+                wanted.display()
+            )),
+            None => None,
+        };
+        ensure!(!self.holds_shared(&own), "a shared folder, or another disk, lies in {}", own.display());
+        fs::create_dir_all(own.parent().unwrap_or(&own))?;
+        renameat_with(
+            CWD,
+            staged,
+            CWD,
+            &own,
+            if own.exists() { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE },
+        )?;
+        Ok(note)
+    }
+}
+
+fn has_content(folder: &Path) -> bool {
+    fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some())
+}

@@ -37,7 +37,22 @@ macro_rules! files {
     };
 }
 
-const FILES: &[(&str, &str)] = files!["index.html", "style.css", "app.js"];
+const FILES: &[(&str, &str)] = files![
+    "index.html",
+    "style.css",
+    "api.js",
+    "app.js",
+    "charts.js",
+    "detail.js",
+    "dom.js",
+    "fields.js",
+    "format.js",
+    "list.js",
+    "overview.js",
+    "parts.js",
+    "settings.js",
+    "state.js"
+];
 
 #[derive(Default)]
 pub struct Page {

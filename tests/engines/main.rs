@@ -22,6 +22,7 @@ mod mounts;
 mod network;
 mod moves;
 mod operations;
+mod page;
 mod recreation;
 mod restarts;
 mod runs;

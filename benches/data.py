@@ -167,7 +167,7 @@ def backup(bench: Bench) -> Iterator[Figure]:
     rounds, baseline = bench.rounds(2), "tar --zstd, sync"
     with install(bench, conversation("one")) as berth:
         for place, inside in places.items():
-            berth.cli("cp", tree / place, f"one:{inside}")
+            berth.cli("cp", "--yes", tree / place, f"one:{inside}")
         samples = interleave(rounds, partial(our_backup, berth), their_backup)
     yield Figure("Backup of 500 MB", *samples, baseline)
     yield Figure("Restore of 500 MB", *interleave(rounds, our_restore, their_restore), baseline)

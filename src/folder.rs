@@ -93,7 +93,7 @@ impl Follower {
         .await;
         self.watch(folders);
         let problems = match loaded.problems.is_empty() {
-            true => self.apply(Arc::new(loaded)).await,
+            true => self.apply(&loaded).await,
             false => {
                 self.missing.clear();
                 loaded.problems
@@ -117,19 +117,26 @@ impl Follower {
         self.watched = folders;
     }
 
-    async fn apply(&mut self, loaded: Arc<Loaded>) -> Vec<Problem> {
+    async fn apply(&mut self, loaded: &Loaded) -> Vec<Problem> {
         let catalog = self.store.catalog();
         let declared: HashSet<Key> = loaded.records.iter().map(|sourced| sourced.record.key()).collect();
         let missing =
             catalog.iter().filter(|record| Manager::Folder.manages(record)).map(|record| record.key());
         let since = |key: Key| (key.clone(), self.missing.get(&key).copied().unwrap_or_else(Instant::now));
         self.missing = missing.filter(|key| !declared.contains(key)).map(since).collect();
-        if self.missing.values().any(|since| since.elapsed() < DELETE_DELAY) {
+        let mut taken = Vec::new();
+        // A file with no record may have been cut short, and the missing records may be its own.
+        if let Some(blank) = self.cache.blank().filter(|_| !self.missing.is_empty()) {
+            self.missing.clear();
+            taken.push(Problem::in_file(
+                &blank.to_string_lossy(),
+                "is empty, so nothing is deleted; to delete records, delete the file too",
+            ));
+        } else if self.missing.values().any(|since| since.elapsed() < DELETE_DELAY) {
             return Vec::new();
         }
 
-        let (mut edits, mut taken): (Vec<_>, _) =
-            (self.missing.drain().map(|(key, _)| Edit::Delete(key)).collect(), Vec::new());
+        let mut edits: Vec<_> = self.missing.drain().map(|(key, _)| Edit::Delete(key)).collect();
         for sourced in &loaded.records {
             let (record, old) = (&sourced.record, catalog.get(&sourced.record.key()));
             match old.and_then(|old| Manager::Folder.conflict(old)) {
@@ -188,6 +195,11 @@ impl Follower {
 }
 
 impl Cache {
+    /// A file that holds no record.
+    fn blank(&self) -> Option<&PathBuf> {
+        self.0.iter().filter(|(_, (_, loaded))| loaded.records.is_empty()).map(|(file, _)| file).min()
+    }
+
     /// Everything in the folder, and the folders in which a change could alter that.
     fn read(&mut self, folder: &Path) -> (Loaded, BTreeSet<PathBuf>) {
         let found = spec_files(folder);
@@ -230,14 +242,5 @@ fn stamp(file: &Path) -> Option<Stamp> {
 fn read_file(file: &Path) -> Loaded {
     let mut loaded = Loaded::default();
     loaded.add_file(file);
-    if loaded.records.is_empty()
-        && loaded.problems.is_empty()
-        && !fs::read(file).is_ok_and(|bytes| bytes.contains(&b'#'))
-    {
-        loaded.problems.push(Problem::in_file(
-            &file.to_string_lossy(),
-            "is empty; to delete its records, delete the file",
-        ));
-    }
     loaded
 }

@@ -14,6 +14,9 @@ use berth_specs::{Identity, Name, Role};
 /// The most bytes in the path of a Unix socket.
 const SOCKET_PATH: usize = 107;
 
+/// The file that names the install, in the state folder and in the workspace root.
+pub const MARKER: &str = ".berth-install";
+
 #[derive(Clone, Debug)]
 pub struct Layout {
     /// The daemon account's home folder.
@@ -23,6 +26,8 @@ pub struct Layout {
     pub workspaces: PathBuf,
     /// The folder that the daemon follows.
     pub specs: Option<PathBuf>,
+    /// The operator's own key for `--listen`.
+    pub tls_key: Option<PathBuf>,
 }
 
 impl Layout {
@@ -41,6 +46,7 @@ impl Layout {
             database: setting("BERTH_DB", state.join("berth.db"))?,
             workspaces: setting("BERTH_WORKSPACE_DIR", home.join("Berth"))?,
             specs: None,
+            tls_key: None,
             state,
             home,
         };

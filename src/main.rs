@@ -35,7 +35,11 @@ fn main() -> ExitCode {
     inside.map_or_else(
         |error| {
             eprintln!("berth: {error}");
-            ExitCode::from(if error.kind() == io::ErrorKind::NotFound { tools::NOT_FOUND } else { 1 })
+            ExitCode::from(match error.kind() {
+                io::ErrorKind::NotFound => tools::NOT_FOUND,
+                io::ErrorKind::AlreadyExists => tools::EXISTS,
+                _ => 1,
+            })
         },
         |()| ExitCode::SUCCESS,
     )

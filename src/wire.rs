@@ -18,15 +18,15 @@ pub const MAX_MESSAGE: usize = 4 << 20;
 #[serde(rename_all = "camelCase")]
 #[error("{message}")]
 pub struct Status {
-    pub api_version: String,
-    pub kind: String,
-    pub status: String,
+    pub api_version: Box<str>,
+    pub kind: Box<str>,
+    pub status: Box<str>,
     /// One of Kubernetes' reasons, or the reason of a refusal.
     pub reason: String,
     pub message: String,
     pub code: u16,
     #[serde(default)]
-    pub details: Details,
+    pub details: Box<Details>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

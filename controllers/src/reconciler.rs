@@ -156,7 +156,12 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
     pub fn end_lease(&mut self, id: LeaseId, standing: Option<Standing>) -> Option<Lease> {
         standing.into_iter().for_each(|standing| self.tell(id, standing));
         self.tellers.remove(&id);
-        self.world.end_lease(id, self.now())
+        let lease = self.world.end_lease(id, self.now())?;
+        // Whoever held the conversation still may have replaced its folders.
+        if lease.request.hold == Hold::Exclusive {
+            self.activate(&lease.request.conversation).blueprints.invalidate();
+        }
+        Some(lease)
     }
 
     pub fn list_within(&mut self, delay: Duration) {

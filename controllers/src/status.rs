@@ -68,7 +68,10 @@ impl Report {
     }
 
     pub fn containers(&self) -> Vec<(&Name, &ContainerStatus)> {
-        self.active.iter().flat_map(|(name, it)| it.status.containers.iter().map(move |container| (name, container))).collect()
+        self.active
+            .iter()
+            .flat_map(|(name, it)| it.status.containers.iter().map(move |container| (name, container)))
+            .collect()
     }
 
     pub fn image_status(&self, reference: &ImageRef) -> ImageStatus {

@@ -25,8 +25,9 @@ use crate::{
 
 /// The argument that makes the `berth` binary one of these.
 pub const COMMAND: &str = "tool";
-/// What a tool exits with when a path or a port is not there.
+/// What a tool exits with when a path or a port is not there, and when it would have to overwrite.
 pub const NOT_FOUND: u8 = 2;
+pub const EXISTS: u8 = 3;
 
 const BUFFER: usize = 1 << 18;
 
@@ -42,6 +43,10 @@ pub fn main(arguments: &[String]) -> io::Result<()> {
                 return Err(io::ErrorKind::IsADirectory.into());
             }
             copy(file, &mut output)
+        }
+        ["sparing", verb @ ("write" | "unpack"), path, ref name @ ..] => {
+            must_be_free(&landing(&expand(path), name.first().filter(|_| verb == "unpack").unwrap_or(&"")))?;
+            main(&arguments[1..])
         }
         ["write", path] => write(&expand(path), input),
         ["pack", path] => pack(&expand(path), output),
@@ -133,6 +138,14 @@ pub fn pack(path: &Path, to: impl Write) -> io::Result<()> {
 pub fn landing(destination: &Path, name: &str) -> PathBuf {
     let is_folder = destination.is_dir() || destination.as_os_str().as_encoded_bytes().ends_with(b"/");
     if is_folder && !name.is_empty() { destination.join(name) } else { destination.to_owned() }
+}
+
+/// Fails if something is at `path`, other than an empty folder.
+pub fn must_be_free(path: &Path) -> io::Result<()> {
+    if path.symlink_metadata().is_err() || fs::read_dir(path).is_ok_and(|mut all| all.next().is_none()) {
+        return Ok(());
+    }
+    Err(io::Error::new(io::ErrorKind::AlreadyExists, format!("{} exists", path.display())))
 }
 
 /// Unpacks what [`pack`] wrote. With an empty `name`, a folder's content goes into `destination` itself.

@@ -18,11 +18,15 @@ use super::{
 use crate::{
     runs::{Mode, Piece, Route},
     store::{Object, Resource},
+    util::to_json,
     wire::{Executed, OnBehalf, Status, Stop},
 };
 
 /// How much output `exec` answers with.
 const MAX_EXEC_OUTPUT: usize = 8 << 20;
+
+/// A supervisor keeps each run's record, and hands all of them back in one message.
+const MAX_LABELS: usize = 4096;
 
 const CONVERSATIONS: Resource = Resource::Records(Kind::Conversation);
 
@@ -82,6 +86,12 @@ pub async fn start(
     };
     if request.command.first().is_none_or(|program| program.is_empty()) {
         return Err(Status::invalid("", Fault::at("command", "names no program")));
+    }
+    if to_json(&request.labels).len() > MAX_LABELS {
+        return Err(Status::invalid(
+            "",
+            Fault::at("labels", format!("are more than {MAX_LABELS} bytes in all")),
+        ));
     }
     api.storage.admit(&caller.principal).await?;
     Ok(api.runs.start(&settings, request, caller.principal.clone(), mode, route).await?)

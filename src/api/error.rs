@@ -23,7 +23,7 @@ impl Status {
             reason: reason.into(),
             message: message.to_string(),
             code,
-            details: Details::default(),
+            details: Box::default(),
         }
     }
 
@@ -38,7 +38,10 @@ impl Status {
     pub fn not_found(resource: Resource, name: &str) -> Self {
         let details =
             Details { kind: Some(resource.plural()), name: Some(name.into()), ..Details::default() };
-        Self { details, ..Self::new(404, "NotFound", format!("{}/{name} not found", resource.singular())) }
+        Self {
+            details: details.into(),
+            ..Self::new(404, "NotFound", format!("{}/{name} not found", resource.singular()))
+        }
     }
 
     pub fn conflict(message: impl ToString) -> Self {
@@ -99,7 +102,7 @@ impl From<Refusal> for Status {
             _ => 409,
         };
         let status = Self::new(code, refusal.reason.as_str(), &refusal);
-        Self { details: Details { remedy: refusal.remedy, ..Details::default() }, ..status }
+        Self { details: Details { remedy: refusal.remedy, ..Details::default() }.into(), ..status }
     }
 }
 
@@ -127,7 +130,12 @@ impl From<RunError> for Status {
             RunError::Failed(run) => {
                 Self::of_failed(&run).unwrap_or_else(|| Self::conflict("the run failed"))
             }
-            RunError::Tool { why, is_missing: true } => Self::new(404, "NotFound", why),
+            RunError::Tool { why, code: Some(berth_image::tools::NOT_FOUND) } => {
+                Self::new(404, "NotFound", why)
+            }
+            RunError::Tool { why, code: Some(berth_image::tools::EXISTS) } => {
+                Self::new(409, "AlreadyExists", why)
+            }
             RunError::Tool { why, .. } => Self::conflict(why),
             RunError::Expired(expired) => Self::new(410, "Expired", expired),
             RunError::KeyReused(_) | RunError::Claimed(_) | RunError::Ended(_) => Self::conflict(error),

@@ -29,6 +29,8 @@ pub struct FileQuery {
     /// What an uploaded archive's top entry is called if `path` is a folder. Empty merges it into `path`.
     #[serde(default)]
     name: String,
+    /// If false, an upload is refused when something is where it would go. By default it replaces files.
+    overwrite: Option<Flag>,
     sender: Option<Sender>,
 }
 
@@ -60,9 +62,13 @@ pub async fn upload(
     Query(query): Query<FileQuery>,
     body: Body,
 ) -> Result<Json<Value>> {
-    let arguments: &[&str] =
-        if query.archive.0 { &["unpack", &query.path, &query.name] } else { &["write", &query.path] };
-    let request = api.runs.tool_request(arguments, query.sender.clone(), true)?;
+    let arguments: &[&str] = if query.archive.0 {
+        &["sparing", "unpack", &query.path, &query.name]
+    } else {
+        &["sparing", "write", &query.path]
+    };
+    let overwrites = query.overwrite.is_none_or(|it| it.0);
+    let request = api.runs.tool_request(&arguments[usize::from(overwrites)..], query.sender.clone(), true)?;
     let tool = api.runs.tool(start(&api, &caller, &name, request, Mode::Service, Route::General).await?)?;
     Ok(Json(json!({"path": query.path, "bytes": tool.feed(body.into_data_stream()).await?})))
 }

@@ -118,6 +118,10 @@ pub async fn serve_tcp(listener: TcpListener, tls: Option<TlsAcceptor>, router: 
             }
         };
         socket.set_nodelay(true).ok();
+        // A client that has vanished must not keep its runs, and their slots, for ever.
+        rustix::net::sockopt::set_socket_keepalive(&socket, true).ok();
+        rustix::net::sockopt::set_tcp_keepidle(&socket, PATIENCE).ok();
+        rustix::net::sockopt::set_tcp_keepintvl(&socket, PATIENCE / 3).ok();
         let (tls, identify, router) = (tls.clone(), identify.clone(), router.clone());
         let bearer = move |request: &Request<Incoming>| {
             let (scheme, token) =

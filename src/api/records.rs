@@ -335,12 +335,21 @@ pub async fn ensure(
     }
     // A conversation that was deleted gets its name back, and with it its HOME.
     let readable = Name::slug(&format!("{platform} {}", title.as_deref().unwrap_or(&id)), 32);
-    let derived = || name_from(&readable, &digest(&[&platform, &id])[..20]);
+    let derived = (0..).map(|clashes| {
+        let hash = if clashes == 0 {
+            digest(&[&platform, &id])
+        } else {
+            digest(&[&platform, &id, &clashes.to_string()])
+        };
+        name_from(&readable, &hash[..20])
+    });
+    let catalog = api.store.catalog();
     let name = api
         .store
         .home_owner(&identity)
-        .filter(|name| api.store.catalog().conversation(name).is_none())
-        .unwrap_or_else(derived);
+        .into_iter()
+        .chain(derived)
+        .find(|name| catalog.conversation(name).is_none());
     let spec =
         json!({"platform": platform, "id": id, "profile": profile, "idleTimeout": idle_timeout, "env": env});
     let record = json!({"apiVersion": API_VERSION, "kind": Kind::Conversation, "metadata": {"name": name, "labels": labels}, "spec": spec});

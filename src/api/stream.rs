@@ -224,15 +224,18 @@ async fn send(
             Some(changes.borrow_and_update().clone()).filter(|run| !run.status.phase.is_final())
         };
         message = tokio::select! {
-            biased;
-            Some(run) = status => text(&FromRun::Status { run }),
-            Ok(()) = acknowledged.changed() => text(&FromRun::Input { offset: *acknowledged.borrow_and_update() }),
-            piece = output.next() => match piece? {
-                Piece::Data(chunk) => Message::Binary(chunk.into_tagged()),
-                Piece::End(run) => return Ok(drop(sink.send(text(&FromRun::End { run })).await)),
-            },
-            () = sleep(PING) => Message::Ping(Default::default()),
-        };
+                   biased;
+                   Some(run) = status => text(&FromRun::Status { run }),
+                   Ok(()) = acknowledged.changed() => text(&FromRun::Input { offset: *acknowledged.borrow_and_update() }),
+                   piece = output.next() => match piece? {
+                       Piece::Data(chunk) => Message::Binary(chunk.into_tagged()),
+                       Piece::End(run) => {
+        sink.send(text(&FromRun::End { run })).await.ok();
+        return Ok(());
+        }
+                   },
+                   () = sleep(PING) => Message::Ping(Default::default()),
+               };
     }
     Ok(())
 }

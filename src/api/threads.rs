@@ -16,7 +16,17 @@ use crate::{
     wire::{Items, Sudo},
 };
 
-/// Lets only the operator, and a Slack connector that speaks for admins, use a thread's routes.
+/// Only the operator, and a Slack connector that speaks for admins, may use a thread's routes.
+fn must_be_trusted(api: &Api, caller: &Caller) -> std::result::Result<(), Refusal> {
+    let (catalog, by) = (api.store.catalog(), &caller.principal);
+    let Principal::Connector(connector) = by else { return Ok(()) };
+    if caller.covers(&catalog, SUDO_PLATFORM) && catalog.policy().admin_connectors.contains_key(connector) {
+        return Ok(());
+    }
+    Err(Refusal::new(Reason::Forbidden, format!("{by} is no Slack connector with speaksForAdmins")))
+}
+
+/// Lets a caller switch a thread or work in it, or audits the refusal.
 pub async fn admit(
     api: &Api,
     caller: &Caller,
@@ -25,19 +35,8 @@ pub async fn admit(
     sender: Option<&Sender>,
 ) -> Result<Settings> {
     let settings = caller.workplace(api, name, sender)?;
-    let catalog = api.store.catalog();
-    let is_trusted = match &caller.principal {
-        Principal::Operator => true,
-        Principal::Connector(connector) => {
-            caller.covers(&catalog, SUDO_PLATFORM)
-                && catalog.policy().admin_connectors.contains_key(connector)
-        }
-    };
-    if is_trusted {
-        return Ok(settings);
-    }
+    let Err(refusal) = must_be_trusted(api, caller) else { return Ok(settings) };
     let (by, thread, sender) = (caller.principal.clone(), thread.cloned(), sender.cloned());
-    let refusal = Refusal::new(Reason::Forbidden, format!("{by} is no Slack connector with speaksForAdmins"));
     let entry = Audited {
         time: Timestamp::now(),
         action: String::new(),
@@ -66,7 +65,8 @@ pub async fn get(
     Named(name): Named,
     Query(ThreadQuery { thread }): Query<ThreadQuery>,
 ) -> Result<Json<Object>> {
-    let settings = admit(&api, &caller, &name, Some(&thread), None).await?;
+    let settings = caller.workplace(&api, &name, None)?;
+    must_be_trusted(&api, &caller)?;
     Ok(shown(&api, api.runs.thread(&settings, &thread)))
 }
 

@@ -95,7 +95,10 @@ impl Backup {
                 return Err(anyhow!("cannot write {}: {error}", self.file.display()));
             }
             Err(error) => {
-                return Err(why_it_failed(&client).await.unwrap_or(error.into()).context("the backup failed"));
+                return Err(why_it_failed(&client)
+                    .await
+                    .unwrap_or(error.into())
+                    .context("the backup failed"));
             }
         };
         if let Some(partial) = partial {

@@ -1,11 +1,14 @@
 //! `berth cp`
 
-use std::{io, path::Path};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, bail};
 use axum::body::Body;
 use berth_image::tools;
-use berth_specs::Name;
+use berth_specs::{Name, printable};
 use clap::Args;
 use futures_util::{StreamExt, stream};
 use hyper::Method;
@@ -14,8 +17,9 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 use super::{
     client::{Client, flag, path},
     lifecycle::As,
+    output::confirm,
 };
-use crate::util::blocking;
+use crate::{util::blocking, wire::Status};
 
 const BUFFER: usize = 1 << 18;
 
@@ -30,6 +34,9 @@ pub struct Cp {
     source: String,
     /// Where to
     destination: String,
+    /// Overwrite without asking
+    #[arg(short, long)]
+    yes: bool,
     #[command(flatten)]
     r#as: As,
 }
@@ -46,51 +53,66 @@ fn name_of(source: &str) -> String {
 
 impl Cp {
     pub async fn run(self) -> Result<()> {
-        let client = Client::new()?;
-        let route = |conversation: Name, inside: &str, name: Option<String>| {
-            let query = [
-                ("path", Some(inside.to_owned())),
-                ("archive", flag(true)),
-                ("name", name),
-                self.r#as.query(),
-            ];
-            path(format_args!("conversations/{conversation}/files"), &query)
-        };
-        let (source, destination) = (self.source.clone(), self.destination.clone());
         match (remote(&self.source), remote(&self.destination)) {
-            (Some((conversation, inside)), None) => {
-                let archive = client
-                    .stream(&route(conversation, inside, None), "*/*")
-                    .await
-                    .with_context(|| source.clone())?;
-                let (mut archive, name) = (SyncIoBridge::new(archive), name_of(inside));
-                blocking(move || {
-                    tools::unpack(destination.as_ref(), &name, &mut archive)?;
-                    // The answer's own end says whether the archive was whole.
-                    io::copy(&mut archive, &mut io::sink()).map(drop)
-                })
+            (Some((conversation, inside)), None) => self
+                .download(&conversation, inside)
                 .await
-                .with_context(|| format!("cannot copy {source}"))
-            }
+                .with_context(|| format!("cannot copy {}", self.source)),
             (None, Some((conversation, inside))) => {
-                Path::new(&source).symlink_metadata().with_context(|| source.clone())?;
-                let (reader, writer) = tokio::io::duplex(4 * BUFFER);
-                let mut writer = SyncIoBridge::new(writer);
-                let packed = tokio::task::spawn_blocking(move || {
-                    tools::pack(source.as_ref(), &mut writer).and(writer.shutdown())
-                });
-                let verdict = stream::once(async { packed.await?.map(|()| Default::default()) });
-                let body = Body::from_stream(ReaderStream::with_capacity(reader, BUFFER).chain(verdict));
-                let route = route(conversation, inside, Some(name_of(&self.source)));
-                client
-                    .send(Method::PUT, &route, "*/*", body)
-                    .await
-                    .map(drop)
-                    .with_context(|| format!("cannot copy to {destination}"))
+                Path::new(&self.source).symlink_metadata().with_context(|| self.source.clone())?;
+                let mut sent = self.upload(&conversation, inside, self.yes).await;
+                let status = sent.as_ref().err().and_then(|error| error.downcast_ref::<Status>());
+                if let Some(taken) = status.filter(|status| status.reason == "AlreadyExists" && !self.yes) {
+                    self.confirm(&taken.message)?;
+                    sent = self.upload(&conversation, inside, true).await;
+                }
+                sent.with_context(|| format!("cannot copy to {}", self.destination))
             }
             _ => {
                 bail!("exactly one side has to be NAME:PATH; write ./ before a local path that holds a colon")
             }
         }
+    }
+
+    fn confirm(&self, taken: &str) -> Result<()> {
+        confirm(&format!("{}, and files may be overwritten.", printable(taken)), self.yes)
+    }
+
+    fn route(&self, conversation: &Name, inside: &str, overwrite: bool) -> String {
+        let query = [
+            ("path", Some(inside.to_owned())),
+            ("archive", flag(true)),
+            ("name", Some(name_of(&self.source))),
+            ("overwrite", Some(overwrite.to_string())),
+            self.r#as.query(),
+        ];
+        path(format_args!("conversations/{conversation}/files"), &query)
+    }
+
+    async fn download(&self, conversation: &Name, inside: &str) -> Result<()> {
+        let archive = Client::new()?.stream(&self.route(conversation, inside, false), "*/*").await?;
+        let (mut archive, name) = (SyncIoBridge::new(archive), name_of(inside));
+        let destination = PathBuf::from(&self.destination);
+        tools::must_be_free(&tools::landing(&destination, &name))
+            .or_else(|taken| self.confirm(&taken.to_string()))?;
+        let unpacked = blocking(move || {
+            tools::unpack(&destination, &name, &mut archive)?;
+            // The answer's own end says whether the archive was whole.
+            io::copy(&mut archive, &mut io::sink()).map(drop)
+        });
+        Ok(unpacked.await?)
+    }
+
+    async fn upload(&self, conversation: &Name, inside: &str, overwrite: bool) -> Result<()> {
+        let (reader, writer) = tokio::io::duplex(4 * BUFFER);
+        let (mut writer, source) = (SyncIoBridge::new(writer), PathBuf::from(&self.source));
+        let packed =
+            tokio::task::spawn_blocking(move || tools::pack(&source, &mut writer).and(writer.shutdown()));
+        let verdict = stream::once(async { packed.await?.map(|()| Default::default()) });
+        let body = Body::from_stream(ReaderStream::with_capacity(reader, BUFFER).chain(verdict));
+        Client::new()?
+            .send(Method::PUT, &self.route(conversation, inside, overwrite), "*/*", body)
+            .await
+            .map(drop)
     }
 }

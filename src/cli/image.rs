@@ -45,7 +45,7 @@ pub struct Which {
 
 impl Which {
     /// The engine, and the inputs of each image that is meant.
-    async fn resolve(&self) -> Result<(Direct, Vec<Result<Inputs, (Recipe, Refusal)>>)> {
+    async fn resolve(&self) -> Result<(Direct, Vec<Result<Inputs, (Box<Recipe>, Refusal)>>)> {
         let layout = Layout::from_env()?;
         let Offline { mut catalog, facts, .. } = Offline::read(&layout)?;
         if !self.files.is_empty() {
@@ -75,7 +75,7 @@ impl Which {
         }
         let hasher = Hasher::default();
         let inputs = recipes.into_iter().map(|recipe| {
-            hasher.inputs(&recipe, &catalog, &layout.home).map_err(|refusal| (recipe, refusal))
+            hasher.inputs(&recipe, &catalog, &layout.home).map_err(|refusal| (Box::new(recipe), refusal))
         });
         Ok((
             Direct::connect(&layout, catalog.policy().engine, &facts, Duration::from_secs(60)).await?,
@@ -102,7 +102,7 @@ impl Image {
                 for inputs in all {
                     states.push(match inputs {
                         Ok(inputs) => (inputs.recipe.clone(), engine::built(&engine.client, &inputs).await),
-                        Err((recipe, refusal)) => (recipe, Err(refusal)),
+                        Err((recipe, refusal)) => (*recipe, Err(refusal)),
                     });
                 }
                 let row = |(recipe, state): &(Recipe, Result<berth_controllers::ImageId, Refusal>)| {

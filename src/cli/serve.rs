@@ -28,7 +28,7 @@ pub struct Serve {
     /// The key of --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
-    /// Start an empty install although the paths hold parts of another
+    /// Start although the paths hold parts of another install, or the workspace root is gone
     #[arg(long)]
     new_install: bool,
     /// How logs are written to stderr
@@ -81,8 +81,9 @@ impl Serve {
         };
         tracing_subscriber::registry().with(logs.with_filter(targets)).init();
 
-        let layout =
-            Layout { specs: self.specs.map(std::path::absolute).transpose()?, ..Layout::from_env()? };
+        let [specs, tls_key] =
+            [&self.specs, &self.tls_key].map(|path| path.as_ref().map(std::path::absolute).transpose());
+        let layout = Layout { specs: specs?, tls_key: tls_key?, ..Layout::from_env()? };
         let listen = self.listen.map(|address| Listen { address, identity: self.tls_cert.zip(self.tls_key) });
         daemon::serve(
             layout,

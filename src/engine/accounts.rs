@@ -1,6 +1,11 @@
 //! The container's user, and what has to be done once for each image before a turn needs it.
 
-use std::{collections::HashMap, fs, io::Read, path::PathBuf};
+use std::{
+    collections::HashMap,
+    fs,
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 use berth_controllers::ImageId;
 use berth_specs::*;
@@ -10,6 +15,7 @@ use bollard::{
 };
 use futures_util::TryStreamExt;
 use rustix::process::{getegid, geteuid};
+use serde_json::Value;
 
 use super::{Client, Failure, Local, label};
 use crate::{
@@ -19,6 +25,9 @@ use crate::{
 
 /// The files of an image that say who its users are.
 const FILES: [&str; 2] = ["passwd", "group"];
+
+/// Lists an image's `VOLUME`s. It is written last.
+const VOLUMES: &str = "volumes";
 
 /// The hash of no password, so that SSH over Berth's own API needs no keys. Nothing setuid works inside
 /// a container. BusyBox would skip an entry whose field is blank.
@@ -126,19 +135,36 @@ impl Local {
 
     pub(super) async fn prepare(&self, client: &Client, image: &ImageId) -> Result<(), Refusal> {
         let folder = self.image_folder(image);
-        let is_prepared = || FILES.iter().all(|file| folder.join(file).exists());
+        let is_prepared = || folder.join(VOLUMES).exists();
         if is_prepared() {
             return Ok(());
         }
         let _alone = (self.preparing.lock().await, self.helpers.read().await);
         if !is_prepared() {
             let texts = warm_up(client, image, Some(&self.store.install)).await?;
+            let inspected: Value =
+                client.get("inspect an image", &format!("/images/{}/json", image.0)).await?;
+            let volumes = inspected["Config"]["Volumes"].as_object().into_iter().flat_map(|it| it.keys());
+            let volumes = volumes.flat_map(|path| [path, "\n"]).collect();
             private_folder(&folder).map_err(storage_failed)?;
-            for (file, text) in FILES.iter().zip(texts) {
+            for (file, text) in FILES.iter().zip(texts).chain([(&VOLUMES, volumes)]) {
                 replace_file(&folder.join(file), text.as_bytes(), 0o600).map_err(storage_failed)?;
             }
         }
         Ok(())
+    }
+
+    /// The engine gives each `VOLUME` of an image storage that goes with the container. Inside a tree that
+    /// is meant to be kept, that would lose files without a word.
+    pub(super) fn refuse_volumes_within(&self, image: &ImageId, kept: &[&Path]) -> Result<(), Refusal> {
+        let volumes = fs::read_to_string(self.image_folder(image).join(VOLUMES)).unwrap_or_default();
+        let is_within =
+            |volume: &&Path| !kept.contains(volume) && kept.iter().any(|tree| volume.starts_with(tree));
+        volumes.lines().map(Path::new).find(is_within).map_or(Ok(()), |volume| {
+            let message =
+                format!("the image's VOLUME {} would lose the files written under it", volume.display());
+            Err(Refusal::new(Reason::UnsafeMount, message).remedy("Remove that VOLUME from the image"))
+        })
     }
 
     /// The files that are mounted over the image's own in `/etc`, by name.

@@ -11,7 +11,7 @@ use berth_specs::*;
 
 use super::{accounts::User, choose::usual_sockets};
 use crate::{
-    layout::{Layout, private_folder, readable_folder},
+    layout::{Layout, MARKER, private_folder, readable_folder},
     store::storage_failed,
 };
 
@@ -181,6 +181,15 @@ impl Policy<'_> {
         if let Some(path) = named {
             return self.shared(path, own);
         }
+        // An empty workspace in its place would pass for the real one.
+        if !own.exists() && !self.layout.workspaces.join(MARKER).exists() {
+            let why = format!("the workspace root {} is gone", self.layout.workspaces.display());
+            return Err(unsafe_mount(
+                own.display(),
+                why,
+                "Mount its disk again. If it is lost, restart the daemon with --new-install",
+            ));
+        }
         let source =
             give_to_user(own).map_err(|why| unsafe_mount(own.display(), why, "Check BERTH_WORKSPACE_DIR"))?;
         self.refuse_protected(&own.display().to_string(), &source).map(|()| source)
@@ -299,7 +308,7 @@ impl Policy<'_> {
 
     /// What no container may see, with links resolved.
     fn protected(&self) -> Vec<(PathBuf, &'static str)> {
-        let Layout { home, state, database, specs, .. } = self.layout;
+        let Layout { home, state, database, specs, tls_key, .. } = self.layout;
         let contexts = self
             .catalog
             .images()
@@ -311,6 +320,7 @@ impl Policy<'_> {
             .into_iter()
             .chain(std::env::current_exe().ok().map(|path| (path, "Berth's binary")))
             .chain(specs.clone().map(|path| (path, "the spec folder")))
+            .chain(tls_key.clone().map(|path| (path, "the TLS key")))
             .chain(
                 self.catalog
                     .runtime()

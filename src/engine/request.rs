@@ -101,6 +101,8 @@ impl Local {
             .check(&checked, role)
         })
         .await?;
+        let kept: Vec<&Path> = folders.shared().map(Checked::target).chain([HOME.as_ref()]).collect();
+        self.refuse_volumes_within(image, &kept)?;
         if settings.limits.cpus.is_some_and(|cpus| cpus.0 > client.host.cpus * 1000) {
             let refusal = unenforceable("cpus", &format!("it has only {} CPUs", client.host.cpus));
             return Err(refusal.remedy("Lower limits.cpus"));

@@ -94,8 +94,8 @@ pub async fn built(client: &Client, inputs: &Inputs) -> Result<ImageId, Refusal>
 /// The id of each base image that the engine has.
 pub async fn base_ids(client: &Client, inputs: &Inputs) -> Result<BTreeMap<String, String>, Failure> {
     let mut ids = BTreeMap::new();
-    for base in inputs.foreign_bases() {
-        ids.extend(find_image(client, base).await?.map(|image| (base.to_string(), image.id.0)));
+    for (base, kept_as) in inputs.bases() {
+        ids.extend(find_image(client, &kept_as).await?.map(|image| (base.to_string(), image.id.0)));
     }
     Ok(ids)
 }

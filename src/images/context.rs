@@ -83,6 +83,8 @@ struct Ignore(Vec<(GlobMatcher, bool)>);
 
 impl Ignore {
     const FILES: [&str; 2] = [".containerignore", ".dockerignore"];
+    /// Opening a file in an editor must not make the image stale.
+    const EDITORS: &str = "**/.*.sw?\n**/*~\n**/.#*\n**/#*#";
 
     fn read(root: &Path, containerfile: &Path) -> io::Result<Self> {
         let own = Self::FILES.map(|ending| format!("{}{ending}", containerfile.display()));
@@ -92,7 +94,8 @@ impl Ignore {
             .chain(Self::FILES)
             .map(|file| root.join(file))
             .find(|file| file.exists());
-        Self::parse(&found.map(fs::read_to_string).transpose()?.unwrap_or_default())
+        let text = found.map(fs::read_to_string).transpose()?.unwrap_or_default();
+        Self::parse(&format!("{}\n{}", Self::EDITORS, text.trim_start_matches('\u{feff}')))
     }
 
     fn parse(text: &str) -> io::Result<Self> {
@@ -112,7 +115,7 @@ impl Ignore {
                 ignores,
             ))
         };
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+        let lines = text.lines().map(str::trim);
         lines
             .filter(|line| !line.is_empty() && !line.starts_with('#'))
             .map(rule)
@@ -139,8 +142,7 @@ mod tests {
     #[test]
     fn ignore_files_follow_the_engines_rules() {
         let ignore =
-            Ignore::parse("\u{feff}# notes\r\n*.md\r\n!README.md\n/build/\n**/*.log\ndocs\n!docs/keep\n")
-                .unwrap();
+            Ignore::parse("# notes\r\n*.md\r\n!README.md\n/build/\n**/*.log\ndocs\n!docs/keep\n").unwrap();
         let left_out = ["a.md", "build", "build/x/y", "a.log", "x/y/a.log", "docs/other"];
         let kept = ["README.md", "sub/a.md", "sub/build", "docs/keep", "docs/keep/x", "notes"];
         assert_eq!(left_out.map(|path| ignore.leaves_out(path.as_ref())), [true; 6]);

@@ -129,9 +129,11 @@ impl Inputs {
         digest(&[&to_json(&self.hashes)])[..24].to_owned()
     }
 
-    /// The bases that no Image record builds, its own and those of its bases. A build remembers their ids.
-    pub fn foreign_bases(&self) -> Vec<&ImageRef> {
-        self.foreign_bases.iter().chain(self.own_bases.iter().flat_map(Self::foreign_bases)).collect()
+    /// Every image beneath this one, and where the engine has it. A build remembers their ids.
+    pub fn bases(&self) -> Vec<(&ImageRef, ImageRef)> {
+        let foreign = self.foreign_bases.iter().map(|base| (base, base.clone()));
+        let own = self.own_bases.iter().map(|base| (&base.recipe.reference, base.tag()));
+        foreign.chain(own).chain(self.own_bases.iter().flat_map(Self::bases)).collect()
     }
 
     /// Where the build of exactly these inputs is kept.

@@ -34,6 +34,8 @@ impl From<io::Error> for Failure {
 
 pub struct Dialled {
     pub socket: TcpStream,
+    /// The address that was checked, unless the name was passed on.
+    pub address: Option<IpAddr>,
     /// If the socket leads to the host's proxy: what to ask it for, and the credentials for that.
     pub upstream: Option<(String, Option<HeaderValue>)>,
 }
@@ -45,6 +47,17 @@ async fn resolve(target: &Target) -> io::Result<Vec<IpAddr>> {
         (lookup_host((host, 0)).await.map(|found| found.map(|it| it.ip()).collect()), turn).0
     })
     .await?
+}
+
+fn own_addresses() -> io::Result<Vec<IpAddr>> {
+    Ok(if_addrs::get_if_addrs()?.iter().map(|interface| interface.ip()).collect())
+}
+
+/// Whether what was [`Dialled`] under other settings would be under these.
+pub fn still_permits(network: &Network, target: &Target, address: Option<IpAddr>) -> bool {
+    address.map_or(target.is_named_in(network), |address| {
+        own_addresses().is_ok_and(|own| guard::check(target, &[address], network, &own).is_ok())
+    })
 }
 
 pub async fn dial(
@@ -60,28 +73,28 @@ pub async fn dial(
             None if target.is_allowed(network) => resolve(target).await,
             None => Ok(Vec::new()),
         };
-        let onward = match resolved {
+        let (onward, address) = match resolved {
             // Behind some proxies no outside name resolves. Only a name that the operator gave is then passed on.
-            Err(_) if proxy.is_some() && target.is_named_in(network) => target.to_string(),
+            Err(_) if proxy.is_some() && target.is_named_in(network) => (target.to_string(), None),
             resolved => {
-                let own: Vec<IpAddr> =
-                    if_addrs::get_if_addrs()?.iter().map(|interface| interface.ip()).collect();
                 let mut permitted =
-                    guard::check(target, &resolved?, network, &own).map_err(Failure::Refused)?;
+                    guard::check(target, &resolved?, network, &own_addresses()?).map_err(Failure::Refused)?;
                 if proxy.is_none() || permitted[0].is_private() {
-                    return Ok(Dialled { socket: first_to_answer(&permitted).await?, upstream: None });
+                    let socket = first_to_answer(&permitted).await?;
+                    return Ok(Dialled { address: Some(socket.peer_addr()?.ip()), socket, upstream: None });
                 }
                 permitted.sort_by_key(|it| it.address().is_ipv6());
-                permitted[0].address().to_string()
+                (permitted[0].address().to_string(), Some(permitted[0].address().ip()))
             }
         };
         let proxy = proxy
             .filter(|it| it.uri().scheme_str() == Some("http"))
             .ok_or_else(|| io::Error::other("the host's own proxy is not an http:// one"))?;
-        let address =
+        let own_proxy =
             format!("{}:{}", proxy.uri().host().unwrap_or_default(), proxy.uri().port_u16().unwrap_or(80));
         Ok(Dialled {
-            socket: TcpStream::connect(address).await?,
+            socket: TcpStream::connect(own_proxy).await?,
+            address,
             upstream: Some((onward, proxy.basic_auth().cloned())),
         })
     };

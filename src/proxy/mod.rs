@@ -7,6 +7,7 @@ use std::{
     collections::HashMap,
     convert::Infallible,
     io,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -32,7 +33,7 @@ use tokio::{
 };
 
 use self::{
-    dial::{Dialled, Failure, dial},
+    dial::{Dialled, Failure, dial, still_permits},
     guard::Target,
 };
 use crate::store::Store;
@@ -41,6 +42,8 @@ use crate::store::Store;
 const EVENTS_A_MINUTE: usize = 10;
 /// How long a connection may sit between requests.
 const IDLE: Duration = Duration::from_secs(120);
+/// How often an open tunnel is held against the conversation's settings.
+const RECHECK: Duration = Duration::from_secs(1);
 const HOP_BY_HOP: [&str; 6] =
     ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
 
@@ -118,7 +121,7 @@ impl Client {
     }
 
     /// `place` is kept for as long as a tunnel is open.
-    async fn answer(&self, request: Request<Incoming>, place: impl Send + 'static) -> Response {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>, place: impl Send + 'static) -> Response {
         let (is_tunnel, uri) = (request.method() == Method::CONNECT, request.uri());
         let authority = uri.authority().filter(|_| is_tunnel || uri.scheme_str() == Some("http"));
         let Some(target) = authority.and_then(|it| Target::parse(it.as_str(), (!is_tunnel).then_some(80)))
@@ -133,8 +136,10 @@ impl Client {
             let network = self.network().ok_or(Failure::Refused("the conversation's network is None"))?;
             let dialled =
                 dial(&target, &network, &self.upstream, if is_tunnel { "https" } else { "http" }).await?;
+            let address = dialled.address;
             let answered = if is_tunnel {
-                tunnel(request, dialled, place).await
+                tunnel(request, dialled, self.clone().withdrawn(target.clone(), address, network, place))
+                    .await
             } else {
                 forward(request, dialled).await
             };
@@ -150,6 +155,19 @@ impl Client {
                 self.report(target, &message);
                 (StatusCode::FORBIDDEN, format!("berth: {message}\n")).into_response()
             }
+        }
+    }
+
+    /// Waits until the settings no longer allow a tunnel. It ends there, and gives up its place.
+    async fn withdrawn(
+        self: Arc<Self>,
+        target: Target,
+        address: Option<IpAddr>,
+        then: Network,
+        _place: impl Send,
+    ) {
+        while self.network().is_some_and(|now| now == then || still_permits(&now, &target, address)) {
+            tokio::time::sleep(RECHECK).await;
         }
     }
 
@@ -183,20 +201,22 @@ async fn send(
 
 async fn tunnel(
     request: Request<Incoming>,
-    Dialled { socket, upstream }: Dialled,
-    place: impl Send + 'static,
+    Dialled { socket, upstream, .. }: Dialled,
+    until: impl Future<Output = ()> + Send + 'static,
 ) -> anyhow::Result<Response> {
     async fn join(
         request: Request<Incoming>,
         mut far: impl AsyncRead + AsyncWrite + Unpin,
-        _place: impl Send,
+        until: impl Future<Output = ()>,
     ) -> anyhow::Result<()> {
         let mut near = TokioIo::new(hyper::upgrade::on(request).await?);
-        tokio::io::copy_bidirectional_with_sizes(&mut near, &mut far, MAX_CHUNK / 4, MAX_CHUNK / 2).await?;
-        Ok(())
+        tokio::select! {
+            copied = tokio::io::copy_bidirectional_with_sizes(&mut near, &mut far, MAX_CHUNK / 4, MAX_CHUNK / 2) => Ok(copied.map(drop)?),
+            () = until => Ok(()),
+        }
     }
     match upstream {
-        None => drop(tokio::spawn(join(request, socket, place))),
+        None => drop(tokio::spawn(join(request, socket, until))),
         Some((onward, credentials)) => {
             let mut connect = Request::connect(&onward).header(header::HOST, &onward).body(Body::empty())?;
             connect
@@ -208,7 +228,7 @@ async fn tunnel(
                 "the host's own proxy answered {}",
                 answer.status()
             );
-            tokio::spawn(join(request, TokioIo::new(hyper::upgrade::on(answer).await?), place));
+            tokio::spawn(join(request, TokioIo::new(hyper::upgrade::on(answer).await?), until));
         }
     }
     Ok(Response::default())
@@ -216,7 +236,7 @@ async fn tunnel(
 
 async fn forward(
     request: Request<Incoming>,
-    Dialled { socket, upstream }: Dialled,
+    Dialled { socket, upstream, .. }: Dialled,
 ) -> anyhow::Result<Response> {
     let (mut head, body) = request.into_parts();
     drop_hop_by_hop(&mut head.headers);

@@ -41,10 +41,11 @@ pub(super) struct Driver {
     env: String,
     /// `None` while the run is parked.
     lease: Option<Held>,
-    /// Whoever waits for the run to be admitted anew.
+    /// The request to be admitted anew, and whoever waits for its answer.
+    renewal: Option<Held>,
     resumer: Option<Reply>,
-    /// The signal that is ending the run, and when to stop waiting for its status.
-    killed: Option<(i32, Instant)>,
+    /// When to stop waiting for the status of a run that is being killed.
+    give_up: Option<Instant>,
     /// How much output there was, and a channel that closes once its reader has passed the end on.
     output: Option<(u64, oneshot::Receiver<()>)>,
 }
@@ -61,8 +62,9 @@ impl Driver {
             place: Place::Container,
             env: String::new(),
             lease: None,
+            renewal: None,
             resumer: None,
-            killed: None,
+            give_up: None,
             output: None,
         }
     }
@@ -72,7 +74,7 @@ impl Driver {
         let (thread, place) = thread.unzip();
         self.place = place.unwrap_or_default();
         let wait = request.wait_timeout.map(|span| span.0);
-        self.lease = Some(self.runs.controller.request(Request { wait, ..self.lease_request(None) }));
+        self.lease = Some(self.runs.controller.request(Request { wait, ..self.lease_request() }));
         tokio::spawn(async move {
             let launched = async {
                 let site = match self.queue(&mut request).await? {
@@ -93,7 +95,7 @@ impl Driver {
     }
 
     async fn on_host(&self, thread: Option<&Name>) -> Result<Site, Refusal> {
-        let (policy, claim) = (self.runs.store.catalog().policy(), self.lease_request(None).claim);
+        let (policy, claim) = (self.runs.store.catalog().policy(), self.lease_request().claim);
         let (admin, thread) =
             claim.as_ref().and_then(|claim| policy.sudoer(claim)).zip(thread).ok_or_else(not_an_admin)?;
         self.runs.host_site(admin, &self.live.run(), thread).await
@@ -108,7 +110,7 @@ impl Driver {
             self.lease = Some(
                 self.runs
                     .controller
-                    .adopt(self.lease_request(None), self.container().filter(|it| !it.is_on_host())),
+                    .adopt(self.lease_request(), self.container().filter(|it| !it.is_on_host())),
             );
         }
         self.keep_log();
@@ -119,11 +121,11 @@ impl Driver {
         live
     }
 
-    fn lease_request(&self, sender: Option<&Sender>) -> Request {
+    fn lease_request(&self) -> Request {
         let Run { metadata, spec, .. } = &*self.live.run();
         let hold = if self.place == Place::Host { Hold::Host } else { self.mode.hold() };
         Request {
-            claim: Claim::of(sender.or(spec.sender.as_ref()), &spec.owner),
+            claim: Claim::of(spec.sender.as_ref(), &spec.owner),
             priority: spec.priority,
             ..Request::new(format!("run/{}", metadata.name), &spec.conversation, hold)
         }
@@ -173,7 +175,7 @@ impl Driver {
                 Some(order) = self.orders.recv() => match order {
                     Order::Kill(signal) => return Err(Ending::killed(signal, "cancelled while it was queued")),
                     Order::Resize(size) => request.terminal = request.terminal.and(Some(size)),
-                    Order::Park(reply) | Order::Resume(_, reply) => drop(reply.send(Err(Refusal::new(Reason::Forbidden, "the run is still queued")))),
+                    Order::Park(reply) | Order::Resume(_, reply) => drop(reply.send(Err(Refusal::new(Reason::Busy, "the run is still queued")))),
                     Order::Signal { .. } | Order::Finished(..) => {}
                 },
             }
@@ -211,9 +213,19 @@ impl Driver {
         }
     }
 
+    /// When to stop waiting for a run that has a timeout. Its supervisor ends it, but a client that has
+    /// stopped reading would keep the status, and so the slot, from ever coming back.
+    fn overdue_at(&self) -> Option<Instant> {
+        let Run { spec, status, .. } = &*self.live.run();
+        let left = spec.timeout?.0.saturating_sub(Timestamp::now().since(status.started_at?));
+        let returning = if self.live.is_claimed() { Duration::ZERO } else { self.runs.grace };
+        Instant::now().checked_add(left.max(returning).checked_add(KILL_PATIENCE)?)
+    }
+
     async fn follow(&mut self) -> Ending {
+        let overdue = self.overdue_at();
         loop {
-            let (parked, give_up) = (self.live.run().status.parked.is_some(), self.killed);
+            let parked = self.live.run().status.parked.is_some();
             let container_gone = container_gone(self.runs.clone(), self.container());
             tokio::select! {
                 biased;
@@ -234,17 +246,19 @@ impl Driver {
                 standing = standing(&mut self.lease) => match standing {
                     Standing::Lost(why) => return Ending::lost(why),
                     Standing::Revoked => self.obey(Order::Kill(15)),
-                    Standing::Granted(blueprint) => self.finish_resuming(Ok(Some(Site::in_container(&blueprint)))),
-                    Standing::Permitted => self.finish_resuming(Ok(None)),
-                    Standing::Refused(refusal) => {
-                        self.audit_if_forbidden(&refusal.reason.to_string(), &refusal.message).await;
-                        self.finish_resuming(Err(refusal));
-                    }
+                    _ => {}
+                },
+                standing = standing(&mut self.renewal) => match standing {
+                    Standing::Lost(why) => return Ending::lost(why),
+                    Standing::Revoked => self.obey(Order::Kill(15)),
+                    Standing::Granted(blueprint) => self.finish_resuming(Ok(Site::in_container(&blueprint))),
+                    Standing::Refused(refusal) => self.finish_resuming(Err(refusal)),
                     other => self.show(self.changed(|status| status.queue_position = other.place())),
                 },
-                () = sleep_until(give_up.map_or_else(Instant::now, |(_, at)| at)), if give_up.is_some() => {
+                () = reach(self.give_up) => {
                     return Ending::killed(9, "it was killed, and the rest of its output was not read in time");
                 }
+                () = reach(overdue) => return Ending::timed_out(),
             }
         }
     }
@@ -254,67 +268,72 @@ impl Driver {
         match order {
             Order::Kill(signal) => {
                 self.send(Control::End { run, signal });
-                self.killed.get_or_insert((signal, Instant::now() + KILL_PATIENCE));
+                self.give_up.get_or_insert(Instant::now() + KILL_PATIENCE);
             }
             Order::Signal { signal, tree } => self.send(Control::Signal { run, signal, tree }),
             Order::Resize(TerminalSize { columns, rows }) => {
                 self.send(Control::Resize { run, columns, rows })
             }
+            // Nothing would ever end a parked run on the host, not even the loss of its admin.
+            Order::Park(reply) | Order::Resume(_, reply) if self.place == Place::Host => {
+                let refusal = Refusal::new(Reason::NewRunNeeded, "a run on the host serves one turn");
+                reply.send(Err(refusal.remedy("Kill it, and start a new run for the next"))).ok();
+            }
+            Order::Park(reply) | Order::Resume(_, reply)
+                if self.resumer.as_ref().is_some_and(|it| !it.is_closed()) =>
+            {
+                reply.send(Err(Refusal::new(Reason::Busy, "the run is being resumed"))).ok();
+            }
             Order::Park(reply) => {
-                self.set_parked(true);
-                (self.lease, self.resumer) = (None, None);
+                (self.lease, self.renewal, self.resumer) = (None, None, None);
+                self.annotate();
                 reply.send(Ok(())).ok();
             }
             // The lease that a run has stands for an admission that is over, so this always asks anew.
             Order::Resume(sender, reply) => {
-                self.set_parked(true);
-                let lease = self.runs.controller.request(self.lease_request(sender.as_ref()));
-                (self.lease, self.resumer) = (Some(lease), Some(reply));
+                let mut request = self.lease_request();
+                request.claim = Claim::of(sender.as_ref(), &self.live.run().spec.owner);
+                if self.lease.is_some() {
+                    request.hold = Hold::Pin;
+                }
+                (self.renewal, self.resumer) = (Some(self.runs.controller.request(request)), Some(reply));
             }
             Order::Finished(..) => {}
         }
     }
 
-    fn finish_resuming(&mut self, admitted: Result<Option<Site>, Refusal>) {
-        let Some(reply) = self.resumer.take() else { return };
+    /// A run that is not resumed stays as it was.
+    fn finish_resuming(&mut self, admitted: Result<Site, Refusal>) {
+        let (renewal, Some(reply)) = (self.renewal.take(), self.resumer.take()) else { return };
         let fits = |site: Site| Some(site.supervisor) == self.container() && site.env_digest == self.env;
-        let resumed = admitted.and_then(|site| match site.is_none_or(fits) {
-            true => Ok(()),
-            false => Err(Refusal::new(
-                Reason::NewRunNeeded,
-                "the spec, the image or the sender's access has changed",
-            )
-            .remedy("Start a new run")),
-        });
-        let resumes = resumed.is_ok() && !reply.is_closed();
-        self.set_parked(!resumes);
-        self.lease.take_if(|_| !resumes);
+        let outdated = || {
+            Refusal::new(Reason::NewRunNeeded, "the spec, the image or the sender's access has changed")
+                .remedy("Start a new run")
+        };
+        let resumed = admitted.and_then(|site| fits(site).then_some(()).ok_or_else(outdated));
+        if resumed.is_ok() && !reply.is_closed() {
+            self.lease = self.lease.take().or(renewal);
+        }
+        self.annotate();
         reply.send(resumed).ok();
     }
 
-    fn set_parked(&self, parked: bool) {
-        let run =
-            self.changed(|status| (status.parked, status.queue_position) = (parked.then_some(true), None));
+    /// Shows whether the run is parked, and has its supervisor remember that.
+    fn annotate(&self) {
+        let parked = self.lease.is_none().then_some(true);
+        let run = self.changed(|status| (status.parked, status.queue_position) = (parked, None));
         self.send(Control::Annotate { run: self.name(), note: self.note(&run) });
         self.show(run);
-    }
-
-    async fn audit_if_forbidden(&self, reason: &str, message: &str) {
-        if self.place == Place::Host && reason == Reason::Forbidden.as_str() {
-            let entry = Audited::of(&self.live.run(), "", String::new());
-            self.runs.store.audit_refusal(entry, Refusal::new(Reason::Forbidden, message)).await;
-        }
     }
 
     /// Records the end, and only then lets the supervisor and the container go.
     async fn conclude(mut self, ending: Ending) {
         let run = ending.close(&self.live.run(), self.output.as_ref().map(|(size, _)| *size));
         let RunStatus { phase, exit_code: code, reason, message, .. } = &run.status;
-        self.audit_if_forbidden(
-            reason.as_deref().unwrap_or_default(),
-            message.as_deref().unwrap_or_default(),
-        )
-        .await;
+        if self.place == Place::Host && reason.as_deref() == Some(Reason::Forbidden.as_str()) {
+            let refusal = Refusal::new(Reason::Forbidden, message.as_deref().unwrap_or_default());
+            self.runs.store.audit_refusal(Audited::of(&run, "", String::new()), refusal).await;
+        }
         let body = Body::Run(run.clone());
         if self.mode != Mode::Detached || self.runs.store.put_durably(body.clone()).await.is_err() {
             self.runs.store.put(body);
@@ -329,6 +348,13 @@ impl Driver {
         if self.place == Place::Host {
             self.runs.dismiss_host_supervisor(&ContainerName::on_host(&run.metadata.name));
         }
+    }
+}
+
+async fn reach(time: Option<Instant>) {
+    match time {
+        Some(time) => sleep_until(time).await,
+        None => std::future::pending().await,
     }
 }
 

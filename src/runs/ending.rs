@@ -28,13 +28,15 @@ impl Ending {
         Self::new(RunPhase::Killed, 128 + signal as u8, "Killed", why)
     }
 
+    pub fn timed_out() -> Self {
+        Self::new(RunPhase::TimedOut, RunStatus::TIMED_OUT, "TimedOut", "the run reached its timeout")
+    }
+
     pub fn of(Exit { code, cause }: Exit) -> Self {
         match cause {
             Cause::Itself => Self { phase: RunPhase::Exited, code, why: None, remedy: None },
             Cause::Ended => Self { phase: RunPhase::Killed, code, why: None, remedy: None },
-            Cause::TimedOut => {
-                Self::new(RunPhase::TimedOut, RunStatus::TIMED_OUT, "TimedOut", "the run reached its timeout")
-            }
+            Cause::TimedOut => Self::timed_out(),
             Cause::OutOfMemory => {
                 Self::new(RunPhase::Exited, code, "OutOfMemory", "the container has reached limits.memory")
             }

@@ -87,6 +87,10 @@ impl Live {
         !self.claimed.swap(true, Relaxed)
     }
 
+    pub(super) fn is_claimed(&self) -> bool {
+        self.claimed.load(Relaxed)
+    }
+
     pub(super) fn unclaim(&self) {
         self.claimed.store(false, Relaxed);
     }
@@ -113,7 +117,7 @@ impl Live {
         self.ask(Order::Park).await
     }
 
-    /// Admits a parked run anew, for `sender` or else for whoever started it.
+    /// Admits a parked run anew, for `sender` alone: whoever started it vouches for no later turn.
     pub async fn resume(&self, sender: Option<Sender>) -> Result<(), RunError> {
         self.ask(|reply| Order::Resume(sender, reply)).await
     }

@@ -61,7 +61,7 @@ impl Mode {
 
 #[derive(Debug, thiserror::Error)]
 pub enum RunError {
-    #[error("run/{0} has that idempotency key, and another command")]
+    #[error("run/{0} has that idempotency key, and another command, thread or sender")]
     KeyReused(Name),
     #[error("run/{0} already has a client, and keeps no log. Only a detached run can have several")]
     Claimed(Name),
@@ -70,7 +70,7 @@ pub enum RunError {
     #[error("{}", .0.status.explanation().unwrap_or_default())]
     Failed(Arc<Run>),
     #[error("{why}")]
-    Tool { why: String, is_missing: bool },
+    Tool { why: String, code: Option<u8> },
     #[error(transparent)]
     Expired(#[from] Expired),
     #[error(transparent)]
@@ -159,8 +159,14 @@ impl Runs {
         let runs = self.clone();
         let stored = tokio::spawn(async move {
             let _locks = (lock, runs.keying.lock().await);
-            match runs.get(&run.metadata.name) {
-                Some(earlier) if earlier.spec.command == run.spec.command => return Ok(earlier),
+            let asked = |RunSpec { command, thread, sender, .. }: RunSpec| (command, thread, sender);
+            // A refused run never ran, so a retry takes its place.
+            let is_spent =
+                |it: &Arc<Run>| it.status.phase != RunPhase::Refused || runs.live(&it.metadata.name).is_ok();
+            match runs.get(&run.metadata.name).filter(is_spent) {
+                Some(earlier) if asked(earlier.spec.clone()) == asked(run.spec.clone()) => {
+                    return Ok(earlier);
+                }
                 Some(_) => return Err(RunError::KeyReused(run.metadata.name.clone())),
                 None => runs.store.put_durably(Body::Run(run.clone())).await?,
             }

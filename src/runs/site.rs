@@ -20,6 +20,8 @@ use crate::{
 
 /// All that a host run gets of the daemon's environment.
 const HOST_VARIABLES: [&str; 6] = ["PATH", "USER", "LOGNAME", "SHELL", "LANG", "TZ"];
+/// Like the run's own facts, these are Berth's to set.
+const PLACES: [&str; 3] = ["BERTH_WORKSPACE", "BERTH_GATEWAY_ADDRESS", "BERTH_GATEWAY_SOCKET"];
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Site {
@@ -34,7 +36,7 @@ pub struct Site {
 
 impl Site {
     pub fn in_container(Blueprint { name, role, settings, workspace, access, .. }: &Blueprint) -> Self {
-        let mut env = BTreeMap::from([("BERTH_WORKSPACE".to_owned(), workspace.display().to_string())]);
+        let mut env = BTreeMap::new();
         if settings.network.mode == NetworkMode::Proxy {
             // `localhost` is always the container. 127.0.0.1 means the host's if the operator has opened that.
             let opens_loopback =
@@ -50,11 +52,12 @@ impl Site {
             }
             env.insert("NODE_USE_ENV_PROXY".into(), "1".into());
         }
+        env.extend(settings.env.iter().map(|(name, value)| (name.to_string(), value.to_string())));
+        env.insert("BERTH_WORKSPACE".into(), workspace.display().to_string());
         env.extend(settings.gateway_sockets.as_ref().map(|_| match role {
             Role::Reader => ("BERTH_GATEWAY_ADDRESS".into(), format!("127.0.0.1:{GATEWAY_PORT}")),
             _ => ("BERTH_GATEWAY_SOCKET".into(), GATEWAY_SOCKET.into()),
         }));
-        env.extend(settings.env.iter().map(|(name, value)| (name.to_string(), value.to_string())));
         let env_digest = digest(&[&to_json(&env)])[..16].to_owned();
         Self {
             supervisor: name.clone(),
@@ -75,13 +78,16 @@ impl Site {
             ("BERTH_ARTIFACTS", artifacts.display().to_string()),
             ("BERTH_ACCESS", to_json(&self.access)),
         ];
-        let own = own.into_iter().chain(request.terminal.map(|_| ("TERM", "xterm-256color".into())));
+        let own = own.map(|(name, value)| (name.to_owned(), value));
+        let terminal = request.terminal.map(|_| ("TERM".to_owned(), "xterm-256color".to_owned()));
+        let places: Vec<_> =
+            self.env.clone().into_iter().filter(|(name, _)| PLACES.contains(&name.as_str())).collect();
         let given = request.env.iter().flatten().map(|(name, value)| (name.to_string(), value.to_string()));
         Launch {
             run: run.metadata.name.to_string(),
             note,
             command: request.command.iter().map(ToString::to_string).collect(),
-            env: own.map(|(name, value)| (name.to_owned(), value)).chain(self.env).chain(given).collect(),
+            env: terminal.into_iter().chain(self.env).chain(given).chain(own).chain(places).collect(),
             context: request.context.as_deref().map(str::to_owned),
             directory: self.directory,
             artifacts: Some(artifacts),

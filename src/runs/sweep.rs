@@ -1,6 +1,6 @@
 //! Removes the logs and artifacts of runs that are long over.
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
 
 use berth_specs::*;
 
@@ -24,7 +24,9 @@ impl Runs {
             entry.file_name().to_string_lossy().parse().ok().and_then(|name| self.get(&name)).is_none()
         };
         let is_stale = |entry: &fs::DirEntry| {
-            entry.metadata().and_then(|it| it.modified()).is_ok_and(|time| is_old(Timestamp(time)))
+            // A run can set a folder's mtime to any date, but not its ctime.
+            let touched = entry.metadata().map(|it| it.mtime().min(it.ctime()).max(0) as u64);
+            touched.is_ok_and(|seconds| is_old(Timestamp::EPOCH + Duration::from_secs(seconds)))
         };
         let artifacts = entries(self.layout.all_artifacts())
             .flat_map(|conversation| entries(conversation.path()))

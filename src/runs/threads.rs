@@ -4,6 +4,7 @@ use std::{
     io::{self, Seek},
     path::Path,
     sync::{Arc, Weak},
+    time::Duration,
 };
 
 use berth_image::history::{MAX_SIZE, Side};
@@ -17,6 +18,9 @@ use crate::{
     store::{Body, Resource},
     util::{blocking, digest, name_from},
 };
+
+/// The thread is locked meanwhile, and a process in the container can hold the carry up.
+const CARRY_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// How a request came in. Only a thread's own route can lead to the host.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -161,7 +165,8 @@ impl Runs {
         thread.status =
             ThreadStatus { sudo, history: History::Fresh, reason: Some("the carry was interrupted".into()) };
         self.store.put_durably(Body::Thread(Arc::new(thread.clone()))).await?;
-        let failure = self.carry(&settings, &thread, claim).await.err();
+        let carried = tokio::time::timeout(CARRY_TIMEOUT, self.carry(&settings, &thread, claim)).await;
+        let failure = carried.unwrap_or_else(|_| Err(anyhow::anyhow!("the carry took too long"))).err();
         thread.status = ThreadStatus {
             sudo,
             history: if failure.is_none() { History::Carried } else { History::Fresh },

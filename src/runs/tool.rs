@@ -25,7 +25,7 @@ impl Runs {
         let command = words
             .map(str::parse)
             .collect::<Result<_, _>>()
-            .map_err(|why| RunError::Tool { why, is_missing: false })?;
+            .map_err(|why| RunError::Tool { why, code: None })?;
         Ok(RunRequest { sender, stdin: Some(stdin), ..RunRequest::new(command) })
     }
 
@@ -60,7 +60,7 @@ impl Tool {
                         size += data.len() as u64;
                         self.input.push(Chunk::new(Channel::Stdin, &data));
                     }
-                    Some(Err(error)) => return Err(RunError::Tool { why: error.to_string(), is_missing: false }),
+                    Some(Err(error)) => return Err(RunError::Tool { why: error.to_string(), code: None }),
                     None => self.input.close(),
                 },
             }
@@ -94,10 +94,7 @@ impl ToolOutput {
                     let why = Some(said.trim().trim_start_matches("berth: "))
                         .filter(|why| !why.is_empty())
                         .unwrap_or("it was ended");
-                    return Err(RunError::Tool {
-                        why: why.into(),
-                        is_missing: run.status.exit_code == Some(tools::NOT_FOUND),
-                    });
+                    return Err(RunError::Tool { why: why.into(), code: run.status.exit_code });
                 }
             }
         }

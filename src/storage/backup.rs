@@ -96,7 +96,8 @@ impl Storage {
         let hatch = Handle::current().block_on(self.engine.hatch(&client, &home.volume))?;
         let (top, User { uid, gid }) =
             (if home.admin { Part::AdminHome } else { Part::Home }.path(name), User::current());
-        let rename = |path: &Path| Some(top.iter().chain(path.iter().skip(1)).collect::<std::path::PathBuf>());
+        let rename =
+            |path: &Path| Some(top.iter().chain(path.iter().skip(1)).collect::<std::path::PathBuf>());
         let mut copy = || {
             let from = BufReader::with_capacity(
                 BUFFER,

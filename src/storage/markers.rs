@@ -10,13 +10,11 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    layout::{Layout, replace_file},
+    layout::{Layout, MARKER, replace_file},
     store::Offline,
     util::to_json,
 };
 
-/// In the state folder and in the workspace root.
-pub const MARKER: &str = ".berth-install";
 /// In a state folder, while a move is under way.
 pub const JOURNAL: &str = "move.json";
 /// In a state folder that has been moved: where to.
@@ -98,10 +96,9 @@ pub fn check(layout: &Layout) -> Result<()> {
         }
     }
     let Some(last) = last else { return Ok(()) };
-    let is_left_behind = |now: &Path, before: &Path| Marker::read(now).is_none() && now != before;
-    if is_left_behind(state, &last.state) && Marker::read(&last.state).is_some() {
+    if Marker::read(state).is_none() && Marker::read(&last.state).is_some() {
         return stray(&last, format!("the database's state folder is not {}", state.display()));
-    } else if is_left_behind(workspaces, &last.workspaces) && has_homes {
+    } else if Marker::read(workspaces).is_none() && has_homes {
         return stray(&last, format!("the workspaces are not in {}", workspaces.display()));
     }
     Ok(())

@@ -291,9 +291,7 @@ impl Storage {
         // If the engine gave up, that is why sending failed.
         match (daemon.block_on(filled)?, sent) {
             (_, Err(error))
-                if !error
-                    .downcast_ref::<io::Error>()
-                    .is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) =>
+                if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) =>
             {
                 Err(error)
             }

@@ -115,6 +115,9 @@ impl Store {
         let is_final = |body: &Body| matches!(body, Body::Run(run) if run.status.phase.is_final());
         let was_final = self.view.get(resource, &name).is_some_and(|object| is_final(&object.body));
         let mut state = self.history.state.lock();
+        if was_final && !is_final(&body) {
+            state.detached.retain(|retried| *retried != name);
+        }
         let kept = match &body {
             Body::Event(_) => Some((&mut state.events, KEEP_EVENTS)),
             _ if was_final || !is_final(&body) => None,

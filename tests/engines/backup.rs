@@ -12,7 +12,7 @@ on_both_engines!(
 );
 
 const FILL: &str = "for tree in . ~; do (cd $tree; mkdir -p 'a b/sealed' empty; head -c 3000000 /dev/urandom > 'a b/sealed/data'; echo x > tool; chmod 751 tool
-    ln tool twin; ln -s /etc/passwd outside; ln -s ./a\\ b//sealed inside; mkfifo pipe; echo x > $(printf 'long%.0s' $(seq 40)); touch -d 2020-01-01 tool empty; chmod 555 'a b/sealed'); done";
+    ln tool twin; ln -s /etc/passwd outside; ln -s ./a\\ b//sealed inside; mkfifo pipe; echo x > $(printf 'long%.0s' $(seq 40)); find . -exec touch -hd 2021-02-03 {} +; touch -d 2020-01-01 tool empty; chmod 555 'a b/sealed'); done";
 const DESCRIBE: &str = "for tree in . ~; do (cd $tree; find . -mindepth 1 | sort | while read -r it; do stat -c '%N %F %a %Y %U' \"$it\"; done; stat -c %h tool; find . -type f -exec sha256sum {} + | sort); done";
 
 /// An install with no records, on a host that shares nothing with `from` but the file `backup`.
@@ -25,7 +25,9 @@ fn fresh<'a>(engine: &'a Engine, from: &Berth) -> Berth<'a> {
 
 fn a_backup_restores_identically_on_the_other_engine(engine: &Engine) {
     let berth = Berth::start(engine);
-    berth.runtime(json!({"engine": if engine.is_podman { "podman" } else { "docker" }, "admins": ["slack:ADMIN"]}));
+    berth.runtime(
+        json!({"engine": if engine.is_podman { "podman" } else { "docker" }, "admins": ["slack:ADMIN"]}),
+    );
     ["deleted", "unused"].iter().for_each(|name| berth.declare(name, json!({})));
     berth.sh("one", FILL).ok();
     berth.sh("deleted", "echo kept > ~/note").ok();
@@ -34,7 +36,11 @@ fn a_backup_restores_identically_on_the_other_engine(engine: &Engine) {
     let files = berth.sh("one", DESCRIBE).ok();
     berth.cli("backup backup").ok();
     assert_eq!(fs::metadata(berth.path("backup")).unwrap().permissions().mode() & 0o777, 0o600);
-    assert_contains!(berth.command("tar").args(["--zstd", "-tf", "backup"]).ok(), "manifest.json", "conversations/one/home/a b/sealed/data");
+    assert_contains!(
+        berth.command("tar").args(["--zstd", "-tf", "backup"]).ok(),
+        "manifest.json",
+        "conversations/one/home/a b/sealed/data"
+    );
 
     let other = fresh(engine.other(), &berth);
     other.cli("restore -").stdin(fs::File::open(other.path("backup")).unwrap()).ok();
@@ -65,8 +71,11 @@ fn a_damaged_archive_is_refused_and_changes_nothing(engine: &Engine) {
     ];
     for (damage, cause) in damages {
         berth.command("sh").args(["-c", &format!("({damage}) > damaged")]).ok();
-        assert_contains!(berth.cli("restore damaged --yes").fails(1), cause);
-        eventually("what was staged is gone", || berth.volumes() == volumes && !berth.path("Berth/.berth-restore").exists());
+        let outcome = berth.cli("restore damaged --yes").outcome();
+        assert!(outcome.code == 1 && outcome.stderr.contains(cause), "{damage}: {outcome:?}");
+        eventually("what was staged is gone", || {
+            berth.volumes() == volumes && !berth.path("Berth/.berth-restore").exists()
+        });
     }
     assert_eq!(berth.sh("one", "cat note ~/note").ok(), "newer\nnewer");
 }
@@ -84,15 +93,28 @@ fn every_path_of_an_archive_is_confined() {
             let mut add = |path: &str, link: &str, content: &str| {
                 let mut header = tar::Header::new_gnu();
                 header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
-                header.set_entry_type(if link.is_empty() { tar::EntryType::Regular } else { tar::EntryType::Symlink });
+                header.set_entry_type(if link.is_empty() {
+                    tar::EntryType::Regular
+                } else {
+                    tar::EntryType::Symlink
+                });
                 header.set_link_name_literal(link).unwrap();
-                (header.set_mode(0o644), header.set_mtime(1), header.set_size(content.len() as u64), header.set_cksum());
+                header.set_mode(0o644);
+                header.set_mtime(1);
+                header.set_size(content.len() as u64);
+                header.set_cksum();
                 archive.append(&header, content.as_bytes()).unwrap();
             };
             add("manifest.json", "", &manifest.to_string());
-            entries.iter().for_each(|(path, link)| add(&format!("conversations/one/{part}/{path}"), link, ""));
+            entries
+                .iter()
+                .for_each(|(path, link)| add(&format!("conversations/one/{part}/{path}"), link, ""));
             let (code, answer) = berth.api().bytes("POST", "restore", Some(&archive.into_inner().unwrap()));
-            assert!(code == 409 && String::from_utf8_lossy(&answer).contains("planted"), "{}", String::from_utf8_lossy(&answer));
+            assert!(
+                code == 409 && String::from_utf8_lossy(&answer).contains("planted"),
+                "{}",
+                String::from_utf8_lossy(&answer)
+            );
         }
     }
     assert_eq!(Command::new("find").arg(berth.path("")).args(["-name", "planted"]).ok(), "");
@@ -101,35 +123,59 @@ fn every_path_of_an_archive_is_confined() {
 fn restore_overwrites_only_when_told_and_only_what_it_is_told(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.declare("two", json!({"workspace": berth.shared("project")}));
-    let write = |text: &str| ["one", "two"].map(|name| berth.sh(name, &format!("echo {text} | tee {text} note > ~/note")).ok());
+    let write = |text: &str| {
+        ["one", "two"].map(|name| berth.sh(name, &format!("echo {text} | tee {text} note > ~/note")).ok())
+    };
     write("old");
     berth.cli("backup backup").ok();
     berth.cli("backup single --conversation two").ok();
     assert_contains!(berth.cli("backup backup").fails(1), "--yes");
     write("new");
-    assert_contains!(berth.cli("restore backup").fails(1), "the HOME of one", "the workspace of one", "--yes");
+    assert_contains!(
+        berth.cli("restore backup").fails(1),
+        "the HOME of one",
+        "the workspace of one",
+        "--yes"
+    );
 
     berth.cli("restore backup --conversation one --yes").ok();
     let read = |name| berth.sh(name, "cat note ~/note; ls").ok().replace('\n', " ");
     assert_eq!([read("one"), read("two")], ["old old note old", "new new new note old"]);
-    assert_contains!(berth.cli("restore single --yes").outcome().stderr, "not in the shared folder", "not empty");
+    assert_contains!(
+        berth.cli("restore single --yes").outcome().stderr,
+        "not in the shared folder",
+        "not empty"
+    );
     assert_eq!((read("two"), berth.volumes().len()), ("new old new note old".into(), 2));
 
-    ["new", "note", "old"].iter().for_each(|file| fs::remove_file(berth.shared("project").join(file)).unwrap());
+    ["new", "note", "old"]
+        .iter()
+        .for_each(|file| fs::remove_file(berth.shared("project").join(file)).unwrap());
     berth.cli("restore single --yes").ok();
     assert_eq!(read("two"), "old old note old");
 }
 
 fn busy_conversations_are_waited_for_or_named_and_leftovers_held_still(engine: &Engine) {
     let berth = Berth::start(engine);
-    let job = Job::start(&berth, "one", "i=0; while :; do i=$((i+1)); echo $i >> ~/count; echo $i >> count; usleep 1000; done >/dev/null 2>&1 & touch finished");
+    let job = Job::start(
+        &berth,
+        "one",
+        "i=0; while :; do i=$((i+1)); echo $i >> ~/count; echo $i >> count; usleep 1000; done >/dev/null 2>&1 & touch finished",
+    );
     assert_contains!(berth.cli("backup impatient --wait 200ms").outcome().stderr, "one was busy");
     let mut patient = Job::spawn(&mut berth.cli("backup patient"));
     eventually("the backup waits", || berth.status("one")["leases"][1]["name"] == "backup");
     job.finish();
     assert!(!patient.outcome().stderr.contains("busy"));
 
-    let lines = |file: &str| berth.command("tar").args(["--zstd", "-xOf", "patient", &format!("conversations/one/{file}")]).ok().lines().count();
+    let lines = |file: &str| {
+        berth
+            .command("tar")
+            .args(["--zstd", "-xOf", "patient", &format!("conversations/one/{file}")])
+            .ok()
+            .lines()
+            .count()
+    };
     lines("workspace/finished");
     assert!(lines("home/count") - lines("workspace/count") <= 1, "both were copied at one moment");
     let size = || fs::metadata(berth.workspace("one").join("count")).unwrap().len();

@@ -41,6 +41,13 @@ fn trees_are_copied_both_ways(engine: &Engine) {
     };
     assert_eq!(describe("back"), describe("tree"));
     assert_contains!(berth.cli("cp one:nothing .").fails(1), "one:nothing", "No such file");
+    for sides in ["tree one:", "one:tree/link tree/tool"] {
+        assert_contains!(berth.cli(&format!("cp {sides}")).fails(1), "exists", "--yes");
+    }
+    assert_eq!(describe("back"), describe("tree"));
+    fs::write(berth.path("tree/tool"), "newer").unwrap();
+    berth.cli("cp tree one: --yes").ok();
+    assert_eq!(berth.sh("one", "cat tree/tool").ok(), "newer");
     assert_contains!(berth.cli("cp tree one:/bin").fails(1), "Permission denied");
 }
 
@@ -62,7 +69,7 @@ fn a_copy_never_follows_a_planted_link(engine: &Engine) {
     assert_eq!(berth.api().bytes("GET", "conversations/one/files?path=link/secret", None).0, 404);
 
     symlink(berth.path("private"), berth.path("out/tree/sub")).unwrap();
-    berth.cli("cp one:tree out").fails(1);
+    berth.cli("cp one:tree out --yes").fails(1);
     assert!(!berth.path("private/planted").exists());
 }
 

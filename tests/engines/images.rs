@@ -7,6 +7,7 @@ on_both_engines!(
     every_input_counts_and_ignored_files_do_not,
     the_next_image_is_built_ahead_and_a_failed_build_changes_nothing,
     an_image_is_stale_when_its_base_changes,
+    a_volume_that_would_swallow_kept_files_is_refused,
 );
 
 /// Each test has a reference of its own, since all share the engine.
@@ -63,7 +64,7 @@ fn every_input_counts_and_ignored_files_do_not(engine: &Engine) {
     };
     let status = || berth.cli("image status -f image.json").outcome().stdout;
     declare(json!({"A": "1"}));
-    fs::write(context.join(".dockerignore"), "*.log\n").unwrap();
+    fs::write(context.join(".dockerignore"), "\u{feff}*.log\n").unwrap();
     fs::write(context.join("tool"), "1").unwrap();
     fs::write(context.join("secret.log"), "1").unwrap();
     berth.cli("image build -f image.json").ok();
@@ -73,7 +74,9 @@ fn every_input_counts_and_ignored_files_do_not(engine: &Engine) {
         "Containerfile\ntool"
     );
 
-    fs::write(context.join("secret.log"), "2").unwrap();
+    for ignored in ["secret.log", ".Containerfile.swp", "Containerfile~"] {
+        fs::write(context.join(ignored), "2").unwrap();
+    }
     fs::write(context.join("tool"), "1").unwrap();
     assert_contains!(status(), "Ready");
     std::process::Command::new("chmod").arg("+x").arg(context.join("tool")).ok();
@@ -123,9 +126,26 @@ fn an_image_is_stale_when_its_base_changes(engine: &Engine) {
         "base image berth-test/lower:latest changed"
     );
     berth.cli("image build").ok();
+    berth.cli("image build lower --no-cache").ok();
+    assert_contains!(berth.cli("image status upper").outcome().stdout, "ImageStale", "berth-test/lower");
+    berth.cli("image build").ok();
     engine.make_image("berth-test/foreign", "2");
     sleep(1.0);
     assert_contains!(berth.refusal("one"), "ImageStale", "berth-test/foreign");
     berth.cli("image build").ok();
     assert_eq!(berth.sh("one", "cat /version").ok(), "2");
+}
+
+fn a_volume_that_would_swallow_kept_files_is_refused(engine: &Engine) {
+    let berth = Berth::start(engine);
+    berth.apply(&[image("berth-test/volume", &berth.path("context"), json!({}))]);
+    berth.declare("one", json!({"image": "berth-test/volume"}));
+    let build_with = |volumes: &str| {
+        write(&berth.path("context"), &format!("{BUSYBOX}\nVOLUME {volumes}"), "1");
+        berth.cli("image build").ok();
+    };
+    build_with("/home/agent/.cache");
+    assert_contains!(berth.refusal("one"), "UnsafeMount", "VOLUME /home/agent/.cache");
+    build_with("/home/agent /data");
+    berth.sh("one", "touch ~/kept").ok();
 }

@@ -15,7 +15,9 @@ fn each_part_moves_and_everything_is_found(engine: &Engine) {
     // Rootless Podman does not see what is mounted after it has started, so this is a disk that was there.
     let disk = tempfile::tempdir_in("/dev/shm").unwrap();
     std::os::unix::fs::chown(disk.path(), Some(engine.uid), None).unwrap();
-    for (part, variable) in [("workspaces", "BERTH_WORKSPACE_DIR"), ("database", "BERTH_DB"), ("state", "BERTH_DIR")] {
+    for (part, variable) in
+        [("workspaces", "BERTH_WORKSPACE_DIR"), ("database", "BERTH_DB"), ("state", "BERTH_DIR")]
+    {
         let path = if part == "state" { berth.path("moved") } else { disk.path().join(part) };
         let command = format!("storage move --{part} {}", path.display());
         assert_contains!(berth.cli(&command).fails(1), "stop the daemon");
@@ -46,8 +48,10 @@ fn a_move_waits_for_work_and_loses_nothing_when_it_is_cut_short() {
     berth.shut_down();
 
     let mut moving = Job::spawn(&mut berth.cli("storage move --workspaces disk/all"));
-    moving.line();
+    while !disk.0.join("all.partial").exists() {}
+    moving.signal("STOP");
     disk.fill();
+    moving.signal("CONT");
     assert_contains!(moving.fails(1), "nothing was moved", "No space left");
     fs::remove_file(disk.0.join("filler")).unwrap();
 
@@ -68,9 +72,26 @@ fn changed_paths_never_make_a_second_install_unnoticed() {
     let mut berth = with_files(Engine::shared(Kind::Docker));
     berth.shut_down();
     let database = berth.state.join("berth.db");
-    for changed in [vec![("BERTH_DIR", "elsewhere")], vec![("BERTH_DB", "other.db")], vec![("BERTH_WORKSPACE_DIR", "other")], vec![("BERTH_DIR", "elsewhere"), ("BERTH_DB", database.to_str().unwrap())]] {
-        assert_contains!(berth.cli("serve").envs(changed).fails(1), "berth storage move", berth.state.to_str().unwrap());
+    for changed in [
+        vec![("BERTH_DIR", "elsewhere")],
+        vec![("BERTH_DB", "other.db")],
+        vec![("BERTH_WORKSPACE_DIR", "other")],
+        vec![("BERTH_DIR", "elsewhere"), ("BERTH_DB", database.to_str().unwrap())],
+    ] {
+        assert_contains!(
+            berth.cli("serve").envs(changed).fails(1),
+            "berth storage move",
+            berth.state.to_str().unwrap()
+        );
     }
+    fs::rename(berth.path("Berth"), berth.path("unplugged")).unwrap();
+    assert_contains!(berth.cli("serve").fails(1), "the workspaces are not in");
+    fs::rename(berth.path("unplugged"), berth.path("Berth")).unwrap();
+    berth.serve();
+    fs::rename(berth.path("Berth"), berth.path("unplugged")).unwrap();
+    assert_contains!(berth.refusal("one"), "workspace root", "is gone");
+    fs::rename(berth.path("unplugged"), berth.path("Berth")).unwrap();
+    berth.shut_down();
     assert!(["elsewhere", "other.db", "other"].iter().all(|path| !berth.path(path).exists()));
     berth.state = berth.path("elsewhere");
     let mut berth = berth.with("--new-install");

@@ -71,6 +71,12 @@ fn tunnels_carry_exact_bytes_and_a_restart_cuts_them_cleanly(engine: &Engine) {
     berth.restart();
     let outcome = download.outcome();
     assert!(outcome.code == 0 && outcome.stderr.contains("reset"), "{outcome:?}");
+
+    let mut download =
+        Job::spawn(&mut berth.sh("one", &format!("{curl}/endless | (head -c 1; cat >/dev/null)")));
+    download.read(1);
+    berth.declare("one", json!({}));
+    download.outcome();
 }
 
 fn mode_none_has_no_proxy(engine: &Engine) {

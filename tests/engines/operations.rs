@@ -9,7 +9,13 @@ on_both_engines!(doctor_finds_faults_and_gives_their_fixes, health_shows_use_aga
 fn doctor_finds_faults_and_gives_their_fixes(engine: &Engine) {
     let mut berth = Berth::start(engine);
     let healthy = berth.cli("doctor").ok();
-    assert_contains!(healthy, "is current", "storage driver", "free for", if engine.is_rootless() { "subuids" } else { "runs as root" });
+    assert_contains!(
+        healthy,
+        "is current",
+        "storage driver",
+        "free for",
+        if engine.is_rootless() { "subuids" } else { "runs as root" }
+    );
 
     berth.runtime(json!({"minFreeDisk": "4000t", "defaults": {"image": null}}));
     berth.shut_down();
@@ -17,7 +23,10 @@ fn doctor_finds_faults_and_gives_their_fixes(engine: &Engine) {
     let faulty = berth.cli("doctor").outcome();
     assert_eq!(faulty.code, 1);
     assert_contains!(faulty.stdout, "berth serve", "berth image build", "chmod go=", "below minFreeDisk");
-    assert_contains!(berth.cli("doctor").env("CONTAINER_HOST", "unix:///nonexistent").outcome().stdout, "unreachable");
+    assert_contains!(
+        berth.cli("doctor").env("CONTAINER_HOST", "unix:///nonexistent").outcome().stdout,
+        "unreachable"
+    );
 }
 
 fn health_shows_use_against_limits(engine: &Engine) {
@@ -30,7 +39,15 @@ fn health_shows_use_against_limits(engine: &Engine) {
         let container = berth.api().get("health")["containers"][0].take();
         container["memory"].as_u64() > Some(20 << 20) && container["cpus"].as_f64() > Some(0.05)
     });
-    assert_contains!(berth.cli("health").ok(), "CPU:", "Memory:", "Disk:", "1 of 1", format!("1 waiting: run/{queued}"), "2 of 1024");
+    assert_contains!(
+        berth.cli("health").ok(),
+        "CPU:",
+        "Memory:",
+        "Disk:",
+        "1 of 1",
+        format!("1 waiting: run/{queued}"),
+        "2 of 1024"
+    );
 }
 
 #[test]
@@ -41,15 +58,28 @@ fn metrics_count_what_happened_and_promtool_accepts_them_and_the_alerts() {
     berth.declare("three", json!({"image": "berth-test/missing"}));
     ["one", "two", "three"].iter().for_each(|name| drop(berth.sh(name, "true").outcome()));
     let metrics = berth.api().curl("GET", "/metrics").ok() + "\n";
-    let counts = ["evictions_total 1", "wake_seconds_count 2", r#"refusals_total{reason="ImageMissing"} 1"#, r#"queue_wait_seconds_count{priority="Interactive"} 2"#, "slots_used 1"];
+    let counts = [
+        "evictions_total 1",
+        "wake_seconds_count 2",
+        r#"refusals_total{reason="ImageMissing"} 1"#,
+        r#"queue_wait_seconds_count{priority="Interactive"} 2"#,
+        "slots_used 1",
+    ];
     counts.iter().for_each(|count| assert_contains!(metrics, format!("\nberth_{count}\n")));
     assert!(!metrics.contains("three"), "no label names a conversation");
 
     fs::write(berth.path("metrics"), &metrics).unwrap();
-    Command::new("promtool").args(["check", "metrics"]).stdin(fs::File::open(berth.path("metrics")).unwrap()).ok();
+    Command::new("promtool")
+        .args(["check", "metrics"])
+        .stdin(fs::File::open(berth.path("metrics")).unwrap())
+        .ok();
     let alerts = repository().join("examples/prometheus/alerts.yaml");
     Command::new("promtool").args(["check", "rules"]).arg(&alerts).ok();
-    for name in fs::read_to_string(alerts).unwrap().split(|c: char| !c.is_ascii_lowercase() && c != '_').filter(|word| word.starts_with("berth_")) {
+    for name in fs::read_to_string(alerts)
+        .unwrap()
+        .split(|c: char| !c.is_ascii_lowercase() && c != '_')
+        .filter(|word| word.starts_with("berth_"))
+    {
         assert_contains!(metrics, format!("\n{name}"));
     }
 }
@@ -57,7 +87,8 @@ fn metrics_count_what_happened_and_promtool_accepts_them_and_the_alerts() {
 #[test]
 fn readiness_follows_the_engine_and_systemd_is_told_once_the_socket_is_there() {
     let mut berth = Berth::new(Engine::shared(Kind::Docker));
-    let (relay, systemd) = (relay::Relay::before(&mut berth), UnixDatagram::bind(berth.path("notify")).unwrap());
+    let (relay, systemd) =
+        (relay::Relay::before(&mut berth), UnixDatagram::bind(berth.path("notify")).unwrap());
     berth.env.push(("NOTIFY_SOCKET", berth.path("notify").into()));
     berth.serve();
     let mut said = [0; 64];
@@ -71,10 +102,14 @@ fn readiness_follows_the_engine_and_systemd_is_told_once_the_socket_is_there() {
     // What the unit relies on: with only the daemon stopped, and started by the unit's command, work goes on.
     let unit = fs::read_to_string(repository().join("examples/systemd/berth.service")).unwrap();
     assert_contains!(unit, "\nType=notify\n", "\nKillMode=process\n");
-    let mut berth = { berth.shut_down(); berth.started() };
+    let mut berth = {
+        berth.shut_down();
+        berth.started()
+    };
     let job = Job::start(&berth, "one", "echo finished");
     berth.shut_down();
-    let command = unit.lines().find_map(|line| line.split_once("/berth serve ")).unwrap().1.replace("%h/", "");
+    let command =
+        unit.lines().find_map(|line| line.split_once("/berth serve ")).unwrap().1.replace("%h/", "");
     let mut berth = berth.with(&command);
     berth.serve();
     assert_eq!(job.finish(), "finished");

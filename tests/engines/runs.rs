@@ -13,6 +13,8 @@ on_both_engines!(
     a_process_that_ignores_term_is_killed,
     leftovers_are_counted_and_hold_no_lease,
     exec_answers_with_status_and_output,
+    a_client_that_stops_reading_does_not_outlast_the_timeout,
+    a_run_cannot_lock_the_next_out_of_the_workspace,
 );
 
 fn exit_statuses_follow_docker_exec(engine: &Engine) {
@@ -108,4 +110,18 @@ fn exec_answers_with_status_and_output(engine: &Engine) {
     let long = exec("yes | head -c 9000000");
     assert_eq!((text(&long["stdout"]).len(), &long["truncated"]), (8 << 20, &json!(true)));
     assert_eq!(berth.api().refusal("POST", "conversations/one/exec", json!({"command": []})), "422 Invalid");
+}
+
+fn a_client_that_stops_reading_does_not_outlast_the_timeout(engine: &Engine) {
+    let berth = Berth::start(engine);
+    let mut stalled = Job::spawn(&mut berth.sh("one --timeout 1s", "yes"));
+    stalled.read(1);
+    eventually("the run has timed out", || berth.cli("get runs").ok().contains("TimedOut"));
+    berth.wait_for("one", "Idle");
+}
+
+fn a_run_cannot_lock_the_next_out_of_the_workspace(engine: &Engine) {
+    let berth = Berth::start(engine);
+    berth.sh("one", "echo kept > note; chmod 0 .").ok();
+    assert_eq!(berth.sh("one -e BERTH_WORKSPACE=/elsewhere", "cat $BERTH_WORKSPACE/note").ok(), "kept");
 }

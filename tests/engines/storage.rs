@@ -12,11 +12,19 @@ on_both_engines!(
 fn usage_lists_every_part_and_retained_conversations(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.declare("gone", json!({}));
-    berth.sh("one", "head -c 3m /dev/zero > ~/a; head -c 2m /dev/zero > a; head -c 1m /dev/zero > $BERTH_ARTIFACTS/a").ok();
+    berth
+        .sh(
+            "one",
+            "head -c 3m /dev/zero > ~/a; head -c 2m /dev/zero > a; head -c 1m /dev/zero > $BERTH_ARTIFACTS/a",
+        )
+        .ok();
     berth.sh("gone", "touch ~/a").ok();
     berth.cli("delete conversation gone").ok();
     let usage = berth.api().get("storage/usage")["items"].take();
-    assert_eq!(["home", "workspace", "artifacts"].map(|part| usage[0][part].as_u64().unwrap() >> 20), [3, 2, 1]);
+    assert_eq!(
+        ["home", "workspace", "artifacts"].map(|part| usage[0][part].as_u64().unwrap() >> 20),
+        [3, 2, 1]
+    );
     assert!(usage[0]["images"].as_u64().unwrap() > 1 << 20);
     assert_eq!((&usage[1]["conversation"], &usage[1]["retained"]), (&json!("gone"), &json!(true)));
     assert_contains!(berth.cli("storage usage").ok(), "3.00 MiB", "deleted");
@@ -25,8 +33,13 @@ fn usage_lists_every_part_and_retained_conversations(engine: &Engine) {
 fn prune_removes_only_its_own_and_never_a_home(engine: &Engine) {
     let build = |berth: &Berth, version: &str| {
         fs::create_dir_all(berth.path("context")).unwrap();
-        fs::write(berth.path("context/Containerfile"), format!("FROM {BUSYBOX}\nENV PRUNED={version}\n")).unwrap();
-        berth.apply(&[record("Image", "pruned", json!({"reference": "berth-test/pruned", "build": {"context": berth.path("context")}}))]);
+        fs::write(berth.path("context/Containerfile"), format!("FROM {BUSYBOX}\nENV PRUNED={version}\n"))
+            .unwrap();
+        berth.apply(&[record(
+            "Image",
+            "pruned",
+            json!({"reference": "berth-test/pruned", "build": {"context": berth.path("context")}}),
+        )]);
         berth.declare("one", json!({"image": "berth-test/pruned"}));
         let id = berth.cli("image build").ok().rsplit(' ').next().unwrap().to_owned();
         eventually("the daemon has seen it", || berth.status("images/pruned")["imageId"] == *id);
@@ -43,17 +56,31 @@ fn prune_removes_only_its_own_and_never_a_home(engine: &Engine) {
     theirs.sh("two", "true").ok();
     theirs.cli("stop two").ok();
     theirs.declare("two", json!({"limits": {"pids": 500}}));
-    let foreign = engine.cli(&format!("create --network none --volume berth-one-home-foreign:/data {BUSYBOX} true")).ok();
+    let foreign = engine
+        .cli(&format!("create --network none --volume berth-one-home-foreign:/data {BUSYBOX} true"))
+        .ok();
     ours.command("mkdir").args(["-p", ".berth/logs/forgotten"]).ok();
 
     eventually("the container is outdated", || ours.status("one")["containers"][0]["outdated"] == true);
-    assert_contains!(ours.cli("storage prune").ok(), "would remove", "container", &superseded[..19], "logs/forgotten", "--yes");
+    assert_contains!(
+        ours.cli("storage prune").ok(),
+        "would remove",
+        "container",
+        &superseded[..19],
+        "logs/forgotten",
+        "--yes"
+    );
     assert_eq!(ours.all_containers().len(), 1);
     ours.cli("storage prune --yes").ok();
     let exists = |path: String| engine.api().send("GET", &path, None).0 == 200;
-    assert_eq!([shared, superseded, current].map(|id| exists(format!("/images/{id}/json"))), [true, false, true]);
+    assert_eq!(
+        [shared, superseded, current].map(|id| exists(format!("/images/{id}/json"))),
+        [true, false, true]
+    );
     assert_eq!((ours.all_containers().len(), theirs.all_containers().len()), (0, 1));
-    assert!(exists(format!("/containers/{foreign}/json")) && exists("/volumes/berth-one-home-foreign".into()));
+    assert!(
+        exists(format!("/containers/{foreign}/json")) && exists("/volumes/berth-one-home-foreign".into())
+    );
     assert_eq!([ours.sh("one", "cat ~/note").ok(), theirs.sh("one", "echo $PRUNED").ok()], ["kept", "1"]);
 }
 
@@ -84,7 +111,11 @@ fn purge_deletes_or_resets_and_spares_shared_folders(engine: &Engine) {
     berth.cli("delete conversation one two").ok();
     ["one", "two"].iter().for_each(|name| drop(berth.cli(&format!("storage purge {name} --yes")).ok()));
     assert_eq!(berth.volumes(), [""; 0]);
-    assert_eq!([berth.workspace("one"), berth.state.join("artifacts/one"), berth.shared("project").join("note")].map(|path| path.exists()), [false, false, true]);
+    assert_eq!(
+        [berth.workspace("one"), berth.state.join("artifacts/one"), berth.shared("project").join("note")]
+            .map(|path| path.exists()),
+        [false, false, true]
+    );
     berth.declare("one", json!({"id": "another"}));
     assert_contains!(berth.cli("storage purge nobody --yes").fails(1), "keeps nothing");
 }
@@ -97,8 +128,13 @@ fn below_the_minimum_only_the_operator_is_served(engine: &Engine) {
     let refusal = || bot.send("POST", "conversations/one/exec", Some(json!({"command": ["true"]}))).1;
     assert_eq!(refusal()["reason"], "DiskLow");
     eventually("the largest user is named", || text(&refusal()["message"]).contains("Largest: one (2."));
-    assert_eq!(bot.refusal("POST", "leases", json!({"spec": {"conversation": "one", "holder": "bot", "ttl": "1m"}})), "409 DiskLow");
-    eventually("the Runtime says so", || berth.condition("runtimes/default", "DiskSpace")["reason"] == "DiskLow");
+    assert_eq!(
+        bot.refusal("POST", "leases", json!({"spec": {"conversation": "one", "holder": "bot", "ttl": "1m"}})),
+        "409 DiskLow"
+    );
+    eventually("the Runtime says so", || {
+        berth.condition("runtimes/default", "DiskSpace")["reason"] == "DiskLow"
+    });
     berth.sh("one", "rm ~/large").ok();
 }
 
@@ -109,13 +145,17 @@ fn on_a_full_disk_nothing_is_lost_and_the_operator_can_clean_up() {
     berth.state = disk.0.join("state");
     berth.env.push(("BERTH_WORKSPACE_DIR", disk.0.join("workspaces").into()));
     let mut berth = berth.started();
-    ["two", "gone"].iter().for_each(|name| (berth.declare(name, json!({})), drop(berth.sh(name, "head -c 1m /dev/zero > junk").ok())).1);
+    ["two", "gone"].iter().for_each(|name| {
+        (berth.declare(name, json!({})), drop(berth.sh(name, "head -c 1m /dev/zero > junk").ok())).1
+    });
     berth.cli("delete conversation gone").ok();
     berth.cli("stop two").ok();
     let run = berth.detach("one", "sleep 900");
     disk.fill();
 
-    let many: Vec<Value> = (0..3000).map(|index| record("Conversation", &format!("c{index}"), json!({"platform": "slack"}))).collect();
+    let many: Vec<Value> = (0..3000)
+        .map(|index| record("Conversation", &format!("c{index}"), json!({"platform": "slack"})))
+        .collect();
     assert_contains!(berth.feed("apply -f -", &many).stderr, "StorageFailed", "full");
     assert_contains!(berth.cli(&format!("kill {run}")).ok(), "Killed");
     berth.cli("stop one").ok();

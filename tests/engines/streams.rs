@@ -149,9 +149,19 @@ fn a_retried_request_runs_once(engine: &Engine) {
     assert!(answers.iter().all(|answer| *answer == answers[0]), "{answers:?}");
     assert_eq!((&answers[0]["stdout"], &answers[0]["exitCode"]), (&json!("ran\n"), &json!(2)));
     assert_eq!(
-        berth.api().refusal("POST", "conversations/one/exec", merged(request, json!({"command": ["true"]}))),
-        "409 Conflict"
+        [json!({"command": ["true"]}), json!({"sender": "slack:OTHER"})].map(|other| berth.api().refusal(
+            "POST",
+            "conversations/one/exec",
+            merged(request.clone(), other)
+        )),
+        ["409 Conflict"; 2]
     );
+
+    let request = merged(request, json!({"idempotencyKey": "message-2"}));
+    berth.declare("one", json!({"state": "Stopped"}));
+    assert_eq!(berth.api().refusal("POST", "conversations/one/exec", request.clone()), "409 Stopped");
+    berth.declare("one", json!({}));
+    assert_eq!(berth.api().post("conversations/one/exec", request)["stdout"], "ran\nran\n");
 }
 
 fn a_parked_run_holds_no_slot_and_resume_repeats_admission(engine: &Engine) {
@@ -165,6 +175,7 @@ fn a_parked_run_holds_no_slot_and_resume_repeats_admission(engine: &Engine) {
     berth.restart();
     berth.wait_for("one", "Idle");
     assert_eq!(tell(&berth, "resume"), "200 ");
+    assert_eq!(tell(&berth, "resume"), "200 ", "a run that is not parked keeps its one permit");
     assert_contains!(berth.refusal("two --wait-timeout 200ms"), "NoCapacity");
 
     tell(&berth, "park");

@@ -96,7 +96,7 @@ fn only_an_admins_turn_in_a_slack_sudo_thread_reaches_the_host(engine: &Engine) 
         }
     }
     let log = berth.cli("sudo log").ok();
-    assert_eq!((log.matches(" SudoOn ").count(), log.matches(" HostRun ").count()), (1, 2));
+    assert_eq!((log.matches(" SudoOn one ").count(), log.matches(" HostRun ").count()), (1, 2), "{log}");
     assert_contains!(
         log,
         "Refused one thread=on sender=slack:MEMBER by=connector:trusted",
@@ -165,20 +165,23 @@ fn the_sender_is_checked_when_the_run_starts(engine: &Engine) {
     let berth = start(engine);
     set_admins(&berth, json!({"maxConcurrentRuns": 1}));
     switch(&berth, "on");
-    let parked = berth.detach(&format!("{ADMIN} -i"), "cat");
-    berth.api().post(&format!("runs/{parked}/park"), json!({}));
+    let warm = berth.detach(&format!("{ADMIN} -i"), "cat");
+    assert_eq!(berth.api().refusal("POST", &format!("runs/{warm}/park"), json!({})), "409 NewRunNeeded");
+    berth.cli(&format!("kill {warm}")).ok();
     let job = Job::start(&berth, "one", "true");
     let queued = berth.detach(&format!("{ADMIN} --background"), "touch ~/ran");
     berth.runtime(json!({"maxConcurrentRuns": 1}));
     job.finish();
     assert_contains!(berth.cli(&format!("attach {queued}")).fails(125), "Forbidden", "current admin");
-    assert_eq!(berth.api().refusal("POST", &format!("runs/{parked}/resume"), json!({})), "403 Forbidden");
     assert_contains!(berth.sh(ADMIN, "touch ~/ran").fails(125), "current admin");
     assert!(!berth.path("ran").exists());
-    assert_eq!(berth.cli("sudo log").ok().matches(" Refused ").count(), 3);
+    assert_eq!(berth.cli("sudo log").ok().matches(" Refused ").count(), 2);
 
     set_admins(&berth, json!({}));
     switch(&berth, "off");
+    let parked = berth.detach(&format!("{ADMIN} -i"), "cat");
+    berth.api().post(&format!("runs/{parked}/park"), json!({}));
+    switch(&berth, "on");
     assert_eq!(berth.status(&format!("runs/{parked}"))["phase"], "Killed");
 }
 

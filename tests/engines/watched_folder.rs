@@ -71,6 +71,7 @@ fn a_broken_empty_or_vanished_file_keeps_the_last_good_records() {
         (&spec("a", "2m")[..40], "a.yaml:"),
         ("", "is empty"),
         (&spec("a", "2m").replace("idleTimeout", "profile"), "unknown profile"),
+        ("# only a comment\n", "is empty"),
     ] {
         write(&berth, "specs/a.yaml", text);
         complains_of(&berth, cause);

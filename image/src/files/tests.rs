@@ -68,3 +68,20 @@ fn no_archive_writes_outside_its_name() {
         assert_eq!(fs::metadata(scratch.path().join("secret")).unwrap().nlink(), 1);
     }
 }
+
+#[test]
+fn an_archive_that_is_cut_short_fails_and_keeps_the_file_that_was_there() {
+    let scratch = tempfile::tempdir().unwrap();
+    let root = || open_root(scratch.path()).unwrap();
+    fs::write(scratch.path().join("new"), [b'n'; 2000]).unwrap();
+    fs::write(scratch.path().join("old"), "old").unwrap();
+    let mut packer = Packer::new(Vec::new());
+    packer.add(&root(), "new".as_ref(), "top".as_ref()).unwrap();
+    let whole = packer.archive.into_inner().unwrap();
+    for length in [0, 512, 1500] {
+        assert!(Unpacker::new(root(), "old", 1).unpack(&whole[..length]).is_err(), "{length}");
+        assert_eq!(fs::read_to_string(scratch.path().join("old")).unwrap(), "old");
+    }
+    assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 2);
+    assert!(Unpacker::new(root(), "old", 1).unpack(&whole[..whole.len() - 1024]).is_err());
+}

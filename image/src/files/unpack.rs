@@ -1,7 +1,7 @@
 //! Writes the entries of a tar archive under one name in one folder, and nowhere else.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs::File,
     io::{self, BufWriter, Read, Write},
     os::fd::OwnedFd,
@@ -51,11 +51,14 @@ impl Unpacker {
         Self { keeps_owners: rustix::process::geteuid().is_root(), ..self }
     }
 
-    /// Unpacks a whole archive.
+    /// Unpacks a whole archive. One that lacks its closing blocks has been cut short.
     pub fn unpack(mut self, archive: impl Read) -> io::Result<()> {
-        for entry in tar::Archive::new(archive).entries()? {
+        let mut archive = tar::Archive::new(archive);
+        for entry in archive.entries()? {
             self.add(&mut entry?)?;
         }
+        let closed = archive.into_inner().read_exact(&mut [0; 512]);
+        closed.map_err(|error| io::Error::new(error.kind(), format!("the archive is cut short: {error}")))?;
         self.finish()
     }
 
@@ -81,7 +84,7 @@ impl Unpacker {
         Ok(folder)
     }
 
-    fn give(&self, folder: &OwnedFd, name: &std::ffi::OsStr) -> io::Result<()> {
+    fn give(&self, folder: &OwnedFd, name: &OsStr) -> io::Result<()> {
         let Some((uid, gid)) = self.owner else { return Ok(()) };
         Ok(fs::chownat(folder, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?)
     }
@@ -106,7 +109,7 @@ impl Unpacker {
         let time = Timespec { tv_sec: entry.header().mtime()?.try_into().unwrap_or(0), tv_nsec: 0 };
         let times = Timestamps { last_access: time, last_modification: time };
         let target = entry.link_name()?.unwrap_or_default().into_owned();
-        let replacing = |make: &dyn Fn() -> rustix::io::Result<Option<OwnedFd>>| match make() {
+        let replacing = |make: &dyn Fn() -> rustix::io::Result<()>| match make() {
             Err(Errno::EXIST) => fs::unlinkat(&folder, name, AtFlags::empty()).and_then(|()| make()),
             made => made,
         };
@@ -122,30 +125,30 @@ impl Unpacker {
             }
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let file = File::from(
-                    replacing(&|| fs::openat(&folder, name, flags, Mode::RUSR).map(Some))?
-                        .ok_or(Errno::EXIST)?,
-                );
-                let mut writer =
-                    BufWriter::with_capacity((entry.size() as usize).clamp(8192, 1 << 18), &file);
-                if io::copy(entry, &mut writer)? != entry.size() {
-                    return Err(io::ErrorKind::UnexpectedEof.into());
+                let mut write = |name: &OsStr| {
+                    let file = File::from(fs::openat(&folder, name, flags, Mode::RUSR)?);
+                    fill(&file, entry, mode)
+                        .inspect_err(|_| _ = fs::unlinkat(&folder, name, AtFlags::empty()))
+                };
+                match write(name) {
+                    // The file that is there stays until all of the new one has arrived.
+                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                        let whole = OsString::from(format!(".berth-{}", fastrand::u64(..)));
+                        write(&whole)?;
+                        fs::renameat(&folder, &whole, &folder, name)
+                            .inspect_err(|_| _ = fs::unlinkat(&folder, &whole, AtFlags::empty()))?;
+                    }
+                    written => written?,
                 }
-                writer.flush()?;
-                fs::fchmod(&file, mode)?;
             }
-            EntryType::Symlink => drop(replacing(&|| fs::symlinkat(&target, &folder, name).map(|()| None))?),
-            EntryType::Fifo => {
-                drop(replacing(&|| fs::mknodat(&folder, name, FileType::Fifo, mode, 0).map(|()| None))?)
-            }
+            EntryType::Symlink => replacing(&|| fs::symlinkat(&target, &folder, name))?,
+            EntryType::Fifo => replacing(&|| fs::mknodat(&folder, name, FileType::Fifo, mode, 0))?,
             EntryType::Link => {
                 let first = self.place(&target)?;
                 let (holder, first_name) =
                     first.parent().zip(first.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
                 let holder = folder_beneath(&self.parent, holder)?;
-                return Ok(drop(replacing(&|| {
-                    fs::linkat(&holder, first_name, &folder, name, AtFlags::empty()).map(|()| None)
-                })?));
+                return Ok(replacing(&|| fs::linkat(&holder, first_name, &folder, name, AtFlags::empty()))?);
             }
             _ => return Ok(()),
         }
@@ -161,4 +164,13 @@ impl Unpacker {
         }
         Ok(())
     }
+}
+
+fn fill(file: &File, entry: &mut tar::Entry<impl Read>, mode: Mode) -> io::Result<()> {
+    let mut writer = BufWriter::with_capacity((entry.size() as usize).clamp(8192, 1 << 18), file);
+    if io::copy(entry, &mut writer)? != entry.size() {
+        return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the archive is cut short"));
+    }
+    writer.flush()?;
+    Ok(fs::fchmod(file, mode)?)
 }

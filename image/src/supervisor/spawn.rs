@@ -2,7 +2,13 @@
 
 use std::{
     fs, io,
-    os::{fd::OwnedFd, unix::process::CommandExt},
+    os::{
+        fd::OwnedFd,
+        unix::{
+            fs::{MetadataExt, PermissionsExt},
+            process::CommandExt,
+        },
+    },
     path::PathBuf,
     process::{Command, Stdio},
 };
@@ -43,21 +49,26 @@ pub fn spawn(launch: &Launch, tree: Tree, filter: Option<Filter>) -> io::Result<
             launch.directory.display()
         )));
     }
+    // After a `chmod 0 .`, no run could start, not even one to undo that.
+    if let Some(mode) = fs::metadata(&launch.directory).ok().map(|it| it.mode()).filter(|it| it & 0o100 == 0)
+    {
+        fs::set_permissions(&launch.directory, fs::Permissions::from_mode(mode | 0o700)).ok();
+    }
     if let Some(artifacts) = &launch.artifacts {
         // A full disk must not stop the command that would free it.
         fs::create_dir(artifacts).ok();
     }
     let mut command = Command::new(program);
-    if let Some((file, text)) = context_file(launch).zip(launch.context.as_ref()) {
-        fs::write(&file, text)
-            .map_err(|error| io::Error::other(format!("cannot write its context: {error}")))?;
-        command.env("BERTH_CONTEXT", file);
-    }
     // Engines pass the host's proxy on, credentials and all.
     for name in ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"] {
         command.env_remove(name).env_remove(name.to_uppercase());
     }
     command.args(arguments).envs(&launch.env).current_dir(&launch.directory);
+    if let Some((file, text)) = context_file(launch).zip(launch.context.as_ref()) {
+        fs::write(&file, text)
+            .map_err(|error| io::Error::other(format!("cannot write its context: {error}")))?;
+        command.env("BERTH_CONTEXT", file);
+    }
     let ends = match launch.terminal {
         Some(size) => give_terminal(&mut command, size)?,
         None => give_pipes(&mut command, launch.stdin)?,

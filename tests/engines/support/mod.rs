@@ -95,7 +95,10 @@ pub struct SmallDisk(pub std::path::PathBuf);
 impl SmallDisk {
     pub fn at(folder: std::path::PathBuf, size: &str) -> Self {
         fs::create_dir_all(&folder).unwrap();
-        std::process::Command::new("mount").args(["-t", "tmpfs", "-o", &format!("mode=777,size={size}"), "test"]).arg(&folder).ok();
+        std::process::Command::new("mount")
+            .args(["-t", "tmpfs", "-o", &format!("mode=777,size={size}"), "test"])
+            .arg(&folder)
+            .ok();
         Self(folder)
     }
 

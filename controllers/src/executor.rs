@@ -68,6 +68,10 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                 else {
                     return;
                 };
+                // That is no work, and whoever asked for it reports what becomes of it.
+                if request.hold == Hold::Exclusive {
+                    return;
+                }
                 self.store.measure(Measure::Refused(refusal.reason));
                 let remedy = refusal.remedy.map(|remedy| format!(". {remedy}")).unwrap_or_default();
                 let message = format!("refused {}: {}{remedy}", request.name, refusal.message);

@@ -228,6 +228,7 @@ pub async fn delete(
     write.dry_run |= options.dry_run.is_some_and(|stages| !stages.is_empty());
     let key = Key::new(kind, &name);
     let deleted = key.clone();
+    api.storage.make_room_for(&caller.principal);
     let outcome = api.store.write(write, move |catalog| {
         let Metadata { uid, resource_version, .. } = &existing(&caller, catalog, &deleted)?.metadata;
         let Preconditions { uid: wanted, resource_version: seen } = options.preconditions.unwrap_or_default();
@@ -250,6 +251,9 @@ pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<
     let body = read_body(request, MAX_APPLY).await?;
     let Apply { items, delete, prune, force, dry_run } = blocking(move || read_apply(&body)).await?;
     let (write, manager) = (Write { manager: caller.manager(), force, dry_run }, caller.manager());
+    if items.is_empty() {
+        api.storage.make_room_for(&caller.principal);
+    }
     let outcome = api.store.write(write, move |catalog| {
         let mut doomed = delete
             .iter()

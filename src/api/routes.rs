@@ -136,7 +136,7 @@ pub fn all() -> Vec<Route> {
     let open = [
         route(GET, "/version", "Berth's version", discovery::version),
         route(GET, "/livez", "Whether the daemon's loop answers", health::live).gives(Text),
-        route(GET, "/readyz", "Whether work would be taken", health::ready).gives(Text),
+        route(GET, "/readyz", "Whether the daemon has started and its engine answers", health::ready).gives(Text),
         route(GET, "/metrics", "Prometheus metrics", health::metrics).gives(Text),
         route(GET, "/api/v1", "Discovery: the core group's resources", discovery::core_resources),
         route(GET, "/openapi/v2", "Nothing: kubectl asks before it applies a list", async || Vec::<u8>::new()).gives(Bytes),

@@ -87,7 +87,13 @@ impl Backup {
         let (from, bar) =
             (SyncIoBridge::new(client.stream(&path("backup", &query), "*/*").await?), progress()?);
         let shown = bar.clone();
-        let compressed = blocking(move || compress(from, to, &shown)).await;
+        let compressed = tokio::select! {
+            compressed = blocking(move || compress(from, to, &shown)) => compressed,
+            Ok(()) = tokio::signal::ctrl_c() => {
+                drop(partial);
+                std::process::exit(130)
+            }
+        };
         bar.finish_and_clear();
         let (conversations, notes) = match compressed {
             Ok(summary) => summary,
@@ -182,7 +188,8 @@ impl Restore {
             File::open(&self.file)?
         };
         let mut start = Tee(zstd::Decoder::new(file)?, Vec::new());
-        let manifest = Manifest::read(tar::Archive::new(&mut start).entries()?.next())?;
+        let manifest = Manifest::read(tar::Archive::new(&mut start).entries()?.next())
+            .context("it does not start as a backup does, with a manifest in tar and zstd")?;
         let conversation = ("conversation", self.conversation.as_ref().map(ToString::to_string));
         let Restored { overwrites, .. } =
             client.post(&path("restore/survey", std::slice::from_ref(&conversation)), &manifest).await?;

@@ -90,6 +90,9 @@ fn usage_table(all: &[Used]) -> String {
 }
 
 fn removal_table(all: &[Removal], verb: &str) -> String {
+    if all.is_empty() {
+        return "Nothing to delete.".into();
+    }
     columns(all.iter().map(|Removal { kind, name, size, kept }| {
         let detail = kept.clone().or(size.map(human_size)).unwrap_or_default();
         [if kept.is_some() { "kept" } else { verb }, kind, name, &detail]
@@ -135,7 +138,7 @@ async fn relocate(What { state, database, workspaces, .. }: What, dry_run: bool)
     let layout = Layout::from_env()?;
     let wanted = [(Part::State, state), (Part::Database, database), (Part::Workspaces, workspaces)];
     let wanted = wanted.into_iter().find_map(|(part, to)| Some((part, to?)));
-    let relocation = match (Move::interrupted(&layout), wanted) {
+    let mut relocation = match (Move::interrupted(&layout), wanted) {
         // Giving the same command again also resumes.
         (Ok(under_way), Some((_, to))) if std::path::absolute(&to)? == under_way.to => under_way,
         (under_way, None) => under_way?,

@@ -30,6 +30,7 @@ pub use self::{
     mounts::mount_points,
     request::{ARTIFACTS, BINARY, GATEWAY_SOCKET},
     resolve::{built, present},
+    volumes::Hatch,
 };
 use crate::{
     images::{Hasher, Recipe},

@@ -46,13 +46,20 @@ impl Hatch<'_> {
         self.client.api.download_from_container(&self.id, Some(options)).map_err(io::Error::other)
     }
 
+    /// What the paths of an archive for [`Self::write`] start with. Docker refuses a link that leads out
+    /// of where it unpacks, so it unpacks at the root.
+    pub fn top(client: &Client) -> &'static Path {
+        Path::new(if client.is_podman() { "" } else { HOME.trim_start_matches('/') })
+    }
+
     /// Unpacks a tar archive into the volume.
     pub async fn write(
         &self,
         archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
     ) -> Result<(), Refusal> {
         let patient = self.client.api.clone().with_timeout(std::time::Duration::from_secs(u32::MAX.into()));
-        let options = UploadToContainerOptions { path: HOME.into(), ..Default::default() };
+        let path = if self.client.is_podman() { HOME } else { "/" };
+        let options = UploadToContainerOptions { path: path.into(), ..Default::default() };
         let written = patient.upload_to_container(&self.id, Some(options), body_try_stream(archive)).await;
         written.map_err(|error| self.client.failure("fill a volume", error))?;
         hand_over(self.client, &self.id).await

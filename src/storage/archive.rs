@@ -4,7 +4,8 @@
 //! manifest.json                       the format's version, and the database's content
 //! conversations/NAME/home/            for each conversation, those of these that it has
 //! conversations/NAME/admin-home/
-//! conversations/NAME/workspace/
+//! conversations/NAME/workspace/        the one that Berth made
+//! conversations/NAME/shared-workspace/ the one that its spec names
 //! notes.json                          what the operator should know, such as who was busy
 //! sha256                              of every byte of the archive before this file's content
 //! ```
@@ -74,11 +75,16 @@ pub enum Part {
     Home,
     AdminHome,
     Workspace,
+    SharedWorkspace,
 }
 
 impl Part {
-    const ALL: [(Self, &str); 3] =
-        [(Self::Home, "home"), (Self::AdminHome, "admin-home"), (Self::Workspace, "workspace")];
+    const ALL: [(Self, &str); 4] = [
+        (Self::Home, "home"),
+        (Self::AdminHome, "admin-home"),
+        (Self::Workspace, "workspace"),
+        (Self::SharedWorkspace, "shared-workspace"),
+    ];
 
     pub fn path(self, conversation: &Name) -> PathBuf {
         Path::new("conversations").join(&**conversation).join(Self::ALL[self as usize].1)

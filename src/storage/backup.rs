@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Context;
 use berth_image::files::{Packer, open_root};
 use berth_specs::*;
 use tokio::runtime::Handle;
@@ -51,8 +52,8 @@ impl Storage {
         };
         add(&mut packer.archive, MANIFEST, to_json(manifest))?;
         for (name, identity) in &manifest.conversations {
-            let (workspace, _) = self.workspace(name, identity);
-            if self.store.homes_of(name).is_empty() && !workspace.exists() {
+            let (own, shared) = (self.layout.own_workspace(name, identity), self.shared_workspace(name));
+            if self.store.homes_of(name).is_empty() && !own.exists() && shared.is_none() {
                 continue;
             }
             let _still = match Handle::current().block_on(self.hold_still(name, "backup", wait)) {
@@ -79,9 +80,23 @@ impl Storage {
                     }
                 }
             }
-            if workspace.exists() {
-                let workspace = self.engine.checked_workspace(name, identity)?;
-                packer.add(&open_root(&workspace)?, ".".as_ref(), &Part::Workspace.path(name))?;
+            let mut trees = Vec::from_iter(own.is_dir().then_some((own, Part::Workspace)));
+            match shared.map(|_| self.engine.checked_workspace(name, identity)) {
+                Some(Ok(shared)) => trees.push((shared, Part::SharedWorkspace)),
+                Some(Err(refusal)) => {
+                    notes.push(format!("the workspace of {name} is left out: {}", refusal.message))
+                }
+                None => {}
+            }
+            for (tree, part) in trees {
+                let (parent, folder) =
+                    tree.parent().zip(tree.file_name()).context("a workspace is the root")?;
+                let closed = packer.add_even_if_locked(&open_root(parent)?, folder, &part.path(name))?;
+                notes.extend(
+                    closed
+                        .iter()
+                        .map(|path| format!("{} is left out: it belongs to another account", path.display())),
+                );
             }
         }
         add(&mut packer.archive, NOTES, to_json(&notes))?;

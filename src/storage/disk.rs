@@ -29,12 +29,13 @@ fn free(layout: &Layout) -> u64 {
     disks([("", &*layout.state)]).first().map_or(u64::MAX, |disk| disk.free)
 }
 
-/// Sets the reserve aside, if there is ample room.
+/// Sets the reserve aside, or on a small disk half of what is free.
 pub fn keep_reserve(layout: &Layout) {
     let path = layout.state.join("reserve");
-    if !path.exists() && free(layout) > 2 * RESERVE {
+    let size = RESERVE.min(free(layout) / 2);
+    if !path.exists() && size > RESERVE / 4 {
         fs::File::create(path)
-            .map(|file| rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE))
+            .map(|file| rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size))
             .ok();
     }
 }

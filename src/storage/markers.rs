@@ -73,7 +73,7 @@ pub fn check(layout: &Layout) -> Result<()> {
     } else if state.join(JOURNAL).exists() {
         bail!("a move was interrupted. Finish it with: berth storage move --resume");
     }
-    let Offline { facts, has_homes, .. } = Offline::read(layout)?;
+    let Offline { facts, has_homes, catalog } = Offline::read(layout)?;
     let last: Option<Marker> = facts.get(FACT).and_then(|json| serde_json::from_str(json).ok());
     let stray = |marker: &Marker, what: String| {
         bail!(
@@ -98,7 +98,9 @@ pub fn check(layout: &Layout) -> Result<()> {
     let Some(last) = last else { return Ok(()) };
     if Marker::read(state).is_none() && Marker::read(&last.state).is_some() {
         return stray(&last, format!("the database's state folder is not {}", state.display()));
-    } else if Marker::read(workspaces).is_none() && has_homes {
+    } else if Marker::read(workspaces).is_none()
+        && (has_homes || catalog.of_kind(berth_specs::Kind::Conversation).next().is_some())
+    {
         return stray(&last, format!("the workspaces are not in {}", workspaces.display()));
     }
     Ok(())

@@ -71,10 +71,17 @@ impl Storage {
         )
     }
 
-    /// An operator's work is always admitted, since it may be what frees the disk.
-    pub async fn admit(self: &Arc<Self>, who: &Principal) -> Result<(), Refusal> {
+    /// Only an operator gets the reserve.
+    pub fn make_room_for(&self, who: &Principal) {
         if *who == Principal::Operator {
             disk::make_room(&self.layout);
+        }
+    }
+
+    /// An operator's work is always admitted, since it may be what frees the disk.
+    pub async fn admit(self: &Arc<Self>, who: &Principal) -> Result<(), Refusal> {
+        self.make_room_for(who);
+        if *who == Principal::Operator {
             return Ok(());
         }
         let Some(refusal) = self.shortage().await else { return Ok(()) };
@@ -158,11 +165,8 @@ impl Storage {
             .collect()
     }
 
-    /// The conversation's workspace, and whether that is a shared folder and not Berth's own.
-    fn workspace(&self, name: &Name, identity: &Identity) -> (std::path::PathBuf, bool) {
-        match self.store.catalog().conversation(name).and_then(|spec| spec.workspace.clone()) {
-            Some(shared) => (shared.expand(&self.layout.home), true),
-            None => (self.layout.own_workspace(name, identity), false),
-        }
+    /// The workspace that the conversation's spec names. It may still have files in Berth's own too.
+    fn shared_workspace(&self, name: &Name) -> Option<std::path::PathBuf> {
+        Some(self.store.catalog().conversation(name)?.workspace.as_ref()?.expand(&self.layout.home))
     }
 }

@@ -6,6 +6,7 @@
 use std::{
     fs::{self, File},
     io::{self, BufReader, BufWriter, Write},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -46,6 +47,15 @@ pub struct Move {
     pub to: PathBuf,
     /// The install once the move is done.
     pub after: Marker,
+    /// The inode of what may take the destination's name: the source, or its verified copy. Nothing else
+    /// that is found there proves that the source can go.
+    arrival: u64,
+}
+
+fn is_vacant(path: &Path) -> bool {
+    let is_empty =
+        |mut entries: fs::ReadDir| entries.all(|entry| entry.is_ok_and(|it| it.file_name() == MOVED));
+    !path.exists() || fs::read_dir(path).is_ok_and(is_empty)
 }
 
 fn split(path: &Path) -> io::Result<(&Path, &std::ffi::OsStr)> {
@@ -72,7 +82,8 @@ impl Move {
             .facts
             .remove("install")
             .with_context(|| format!("there is no install at {}", layout.state.display()))?;
-        let (mut after, to) = (Marker::of(layout, &install), std::path::absolute(to)?);
+        let (mut after, to) =
+            (Marker::of(layout, &install), to.canonicalize().or_else(|_| std::path::absolute(to))?);
         let from = match part {
             Part::State => &layout.state,
             Part::Database => &layout.database,
@@ -81,10 +92,17 @@ impl Move {
         for path in [&mut after.state, &mut after.database, &mut after.workspaces] {
             *path = path.strip_prefix(from).map_or(path.clone(), |inner| to.iter().chain(inner).collect());
         }
-        let is_vacant = !to.exists()
-            || (part != Part::Database
-                && fs::read_dir(&to).is_ok_and(|mut entries| entries.next().is_none()));
-        ensure!(is_vacant, "{} already exists, and is not an empty folder", to.display());
+        ensure!(
+            is_vacant(&to) && !(part == Part::Database && to.exists()),
+            "{} already exists, and is not an empty folder",
+            to.display()
+        );
+        let holder = to.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(&to);
+        ensure!(
+            rustix::fs::access(holder, rustix::fs::Access::WRITE_OK).is_ok(),
+            "cannot write in {}; name a path inside a folder that this account can write",
+            holder.display()
+        );
         ensure!(!to.starts_with(from), "{} lies in {}", to.display(), from.display());
         ensure!(
             part == Part::State || after.state == layout.state,
@@ -97,7 +115,7 @@ impl Move {
             "a disk is mounted at one of the two; name a folder on the disk instead"
         );
         Layout { state: after.state.clone(), ..layout.clone() }.check_length()?;
-        Ok(Self { part, from: from.canonicalize()?, to, after })
+        Ok(Self { part, arrival: from.metadata()?.ino(), from: from.canonicalize()?, to, after })
     }
 
     pub fn interrupted(layout: &Layout) -> Result<Self> {
@@ -127,7 +145,7 @@ impl Move {
         ))
     }
 
-    pub async fn carry_out(&self, layout: &Layout) -> Result<()> {
+    pub async fn carry_out(&mut self, layout: &Layout) -> Result<()> {
         let _lock =
             Lock::take(&layout.state.join("daemon.lock"), &layout.state).context("stop the daemon first")?;
         let journal = layout.state.join(JOURNAL);
@@ -136,13 +154,10 @@ impl Move {
                 stop_containers(layout).await?;
             }
             Offline::settle(&layout.database, markers::FACT, &to_json(&self.after))?;
-            fs::remove_dir(&self.to).ok();
-            replace_file(&journal, to_json(self).as_bytes(), 0o600)
-                .and_then(|()| File::open(&journal)?.sync_all())?;
+            self.note(&journal)?;
         }
-        if !self.to.exists()
-            && let Err(error) = self.transfer()
-        {
+        let has_arrived = !is_vacant(&self.to) && self.to.metadata()?.ino() == self.arrival;
+        if !has_arrived && let Err(error) = self.transfer(&journal) {
             // Nothing has been removed, so the install is as it was.
             unless_missing(files::remove(&with_suffix(&self.to, ".partial")))?;
             Offline::settle(
@@ -165,7 +180,13 @@ impl Move {
         Ok(unless_missing(fs::remove_file(self.after.state.join(JOURNAL)))?)
     }
 
-    fn transfer(&self) -> Result<()> {
+    fn note(&self, journal: &Path) -> io::Result<()> {
+        replace_file(journal, to_json(self).as_bytes(), 0o600).and_then(|()| File::open(journal)?.sync_all())
+    }
+
+    fn transfer(&mut self, journal: &Path) -> Result<()> {
+        ensure!(is_vacant(&self.to), "{} is no longer empty", self.to.display());
+        fs::remove_file(self.to.join(MOVED)).ok();
         let partial = with_suffix(&self.to, ".partial");
         let (parent, name) = split(&partial)?;
         fs::create_dir_all(parent)?;
@@ -188,6 +209,11 @@ impl Move {
             fingerprint(&self.from)? == fingerprint(&partial)?,
             "the copy differs from the original, which may have changed meanwhile"
         );
+        self.arrival = partial.metadata()?.ino();
+        if self.part == Part::State {
+            self.note(&partial.join(JOURNAL))?;
+        }
+        self.note(journal)?;
         fs::rename(&partial, &self.to)?;
         Ok(File::open(parent)?.sync_all()?)
     }

@@ -20,7 +20,7 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use super::{Storage, archive::*};
 use crate::{
-    engine::User,
+    engine::{Hatch, User},
     layout::{private_folder, unless_missing},
     store::{Body, Home, Manager, Write as WriteOptions, WriteError},
     util::secret,
@@ -43,7 +43,7 @@ pub fn needed_by(catalog: &Catalog, name: &Name) -> Vec<Key> {
 #[derive(Default)]
 struct Staged {
     homes: Vec<Home>,
-    workspace: Option<PathBuf>,
+    workspaces: BTreeMap<Part, PathBuf>,
 }
 
 impl Storage {
@@ -207,8 +207,12 @@ impl Storage {
                 continue;
             };
             let staged = staged.entry(name.clone()).or_default();
-            if part == Part::Workspace {
-                staged.workspace = Some(self.stage_workspace(&name, &mut tree)?);
+            if matches!(part, Part::Workspace | Part::SharedWorkspace) {
+                staged.workspaces.insert(
+                    part,
+                    self.stage_workspace(&format!("{name}.{part:?}"), &mut tree)
+                        .with_context(|| format!("the workspace of {name}"))?,
+                );
             } else {
                 let volume = self
                     .stage_home(&name, &mut tree, inner)
@@ -224,18 +228,18 @@ impl Storage {
 
     fn stage_workspace<'a, R: Read + 'a>(
         &self,
-        name: &Name,
+        folder: &str,
         tree: &mut dyn Iterator<Item = tar::Entry<'a, R>>,
     ) -> Result<PathBuf> {
         let (staging, User { uid, gid }) = (self.layout.staging(), User::current());
-        let path = staging.join(&**name);
+        let path = staging.join(folder);
         private_folder(&staging).and_then(|()| unless_missing(files::remove(&path)))?;
-        let mut unpacker = Unpacker::new(open_root(&staging)?, &**name, 3).owned_by(uid, gid);
+        let mut unpacker = Unpacker::new(open_root(&staging)?, folder, 3).owned_by(uid, gid);
         for mut entry in tree {
             unpacker.add(&mut entry)?;
         }
         unpacker.finish()?;
-        ensure!(fs::symlink_metadata(&path)?.is_dir(), "the workspace of {name} is no folder");
+        ensure!(fs::symlink_metadata(&path)?.is_dir(), "it is no folder");
         Ok(path)
     }
 
@@ -249,6 +253,7 @@ impl Storage {
         let (daemon, volume) =
             (Handle::current(), format!("berth-{name}-{:.8}-home-{}", secret(), self.store.install));
         let (reader, writer) = tokio::io::duplex(4 * BUFFER);
+        let top = Hatch::top(&*daemon.block_on(self.engine.client())?);
         let (engine, conversation, new) = (self.engine.clone(), name.clone(), volume.clone());
         let filled = daemon.spawn(async move {
             let client = engine.client().await?;
@@ -268,8 +273,13 @@ impl Storage {
                     bail!("{} lies behind a link", entry.path()?.display())
                 };
                 if !path.as_os_str().is_empty() {
-                    copy_entry(&mut entry, &mut to, &path, (uid, gid), |target| {
-                        inner(target).filter(|it| !it.ancestors().skip(1).any(|it| links.contains(it)))
+                    copy_entry(&mut entry, &mut to, &top.join(&path), (uid, gid), |target| {
+                        Some(
+                            top.join(
+                                inner(target)
+                                    .filter(|it| !it.ancestors().skip(1).any(|it| links.contains(it)))?,
+                            ),
+                        )
                     })?;
                     let is_link = |entry: &tar::Entry<R>| {
                         entry
@@ -317,7 +327,7 @@ impl Storage {
                 .transpose()?;
         }
         daemon.block_on(self.write_records(records, false))?;
-        for (name, Staged { homes, workspace }) in staged {
+        for (name, Staged { homes, workspaces }) in staged {
             daemon.block_on(self.remove_containers(name))?;
             let (replaced, kept): (Vec<_>, Vec<_>) = self
                 .store
@@ -328,8 +338,12 @@ impl Storage {
             for old in replaced {
                 daemon.block_on(self.engine.remove_volume(&client, &old.volume))?;
             }
-            if let Some(workspace) = workspace {
-                notes.extend(self.place_workspace(name, &manifest.conversations[name], workspace)?);
+            for (part, staged) in workspaces {
+                let identity = &manifest.conversations[name];
+                match part {
+                    Part::SharedWorkspace => notes.extend(self.place_shared(name, identity, staged)?),
+                    _ => self.place_own(&self.layout.own_workspace(name, identity), staged)?,
+                }
             }
             self.store.record(Event::new(
                 Severity::Normal,
@@ -343,15 +357,21 @@ impl Storage {
         Ok(daemon.block_on(self.store.flush())?)
     }
 
+    fn place_own(&self, own: &Path, staged: &Path) -> Result<()> {
+        ensure!(!self.holds_shared(own), "a shared folder, or another disk, lies in {}", own.display());
+        fs::create_dir_all(own.parent().unwrap_or(own))?;
+        let how = if own.exists() { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE };
+        Ok(renameat_with(CWD, staged, CWD, own, how)?)
+    }
+
     /// A shared folder is filled only if it is empty. Others may be working in it, so it is never replaced.
-    fn place_workspace(&self, name: &Name, identity: &Identity, staged: &Path) -> Result<Option<String>> {
-        let own = self.layout.own_workspace(name, identity);
-        let (wanted, is_shared) = self.workspace(name, identity);
+    fn place_shared(&self, name: &Name, identity: &Identity, staged: &Path) -> Result<Option<String>> {
         let fill = || {
-            ensure!(!has_content(&wanted), "it is not empty");
+            ensure!(self.shared_workspace(name).is_some(), "the spec names none");
             let checked = self.engine.checked_workspace(name, identity)?;
+            ensure!(!has_content(&checked), "{} is not empty", checked.display());
             let mut packer = files::Packer::new(tempfile::tempfile_in(self.layout.staging())?);
-            packer.add(&open_root(staged)?, ".".as_ref(), "top".as_ref())?;
+            packer.add_even_if_locked(&open_root(staged)?, ".".as_ref(), "top".as_ref())?;
             let (mut archive, User { uid, gid }) = (packer.archive.into_inner()?, User::current());
             io::Seek::rewind(&mut archive)?;
             let (parent, folder) = checked.parent().zip(checked.file_name()).context("it is the root")?;
@@ -359,25 +379,13 @@ impl Storage {
                 .owned_by(uid, gid)
                 .unpack(BufReader::new(archive))?)
         };
-        let note = match is_shared.then(fill) {
-            Some(Ok(())) => return Ok(None),
-            Some(Err(why)) => Some(format!(
-                "the workspace of {name} is in {}, and not in the shared folder {}: {why}",
-                own.display(),
-                wanted.display()
-            )),
-            None => None,
-        };
-        ensure!(!self.holds_shared(&own), "a shared folder, or another disk, lies in {}", own.display());
-        fs::create_dir_all(own.parent().unwrap_or(&own))?;
-        renameat_with(
-            CWD,
-            staged,
-            CWD,
-            &own,
-            if own.exists() { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE },
-        )?;
-        Ok(note)
+        let Err(why): Result<()> = fill() else { return Ok(None) };
+        let aside = self.layout.own_workspace(name, identity).join(format!("restored-{:.8}", secret()));
+        self.place_own(&aside, staged)?;
+        Ok(Some(format!(
+            "the workspace of {name} is in {}, and not in the shared folder: {why}",
+            aside.display()
+        )))
     }
 }
 

@@ -40,7 +40,8 @@ impl Storage {
                 Used {
                     retained: settings.is_none(),
                     home: volumes.map(|home| sizes.get(&home.volume)).sum(),
-                    workspace: size(&storage.workspace(&name, &identity).0),
+                    workspace: size(&storage.layout.own_workspace(&name, &identity))
+                        + storage.shared_workspace(&name).map_or(0, |folder| size(&folder)),
                     artifacts: storage.layout.every_artifacts(&name).iter().map(|folder| size(folder)).sum(),
                     images: images
                         .iter()

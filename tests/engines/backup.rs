@@ -9,10 +9,11 @@ on_both_engines!(
     a_damaged_archive_is_refused_and_changes_nothing,
     restore_overwrites_only_when_told_and_only_what_it_is_told,
     busy_conversations_are_waited_for_or_named_and_leftovers_held_still,
+    locked_files_and_an_earlier_workspace_are_kept_and_a_missing_one_is_named,
 );
 
 const FILL: &str = "for tree in . ~; do (cd $tree; mkdir -p 'a b/sealed' empty; head -c 3000000 /dev/urandom > 'a b/sealed/data'; echo x > tool; chmod 751 tool
-    ln tool twin; ln -s /etc/passwd outside; ln -s ./a\\ b//sealed inside; mkfifo pipe; echo x > $(printf 'long%.0s' $(seq 40)); find . -exec touch -hd 2021-02-03 {} +; touch -d 2020-01-01 tool empty; chmod 555 'a b/sealed'); done";
+    ln tool twin; ln -s /etc/passwd outside; ln -s ../../../tmp above; ln -s ./a\\ b//sealed inside; mkfifo pipe; echo x > $(printf 'long%.0s' $(seq 40)); find . -exec touch -hd 2021-02-03 {} +; touch -d 2020-01-01 tool empty; chmod 555 'a b/sealed'); done";
 const DESCRIBE: &str = "for tree in . ~; do (cd $tree; find . -mindepth 1 | sort | while read -r it; do stat -c '%N %F %a %Y %U' \"$it\"; done; stat -c %h tool; find . -type f -exec sha256sum {} + | sort); done";
 
 /// An install with no records, on a host that shares nothing with `from` but the file `backup`.
@@ -61,7 +62,7 @@ fn a_damaged_archive_is_refused_and_changes_nothing(engine: &Engine) {
     let volumes = berth.volumes();
     let plain = "zstd -dc backup";
     let damages = [
-        ("head -c 3000000 backup".to_owned(), "cut short"),
+        ("head -c 1000000 backup".to_owned(), "cut short"),
         ("head -c -2 backup".into(), "cut short"),
         (format!("{plain} | head -c 3000000 | zstd"), "not restored"),
         (format!("{plain} | head -c -2048 | zstd"), "checksum"),
@@ -193,4 +194,25 @@ fn a_full_disk_during_a_backup_keeps_the_last_one() {
     assert_contains!(berth.cli("backup disk/backup --yes").fails(1), "No space left");
     assert_eq!((fs::read(disk.0.join("backup")).unwrap(), fs::read_dir(&disk.0).unwrap().count()), (last, 1));
     berth.sh("one", "test -s ~/data").ok();
+}
+
+fn locked_files_and_an_earlier_workspace_are_kept_and_a_missing_one_is_named(engine: &Engine) {
+    let berth = Berth::start(engine);
+    berth.sh("one", "mkdir vault; echo kept > vault/note; chmod 0 vault/note vault").ok();
+    berth.declare("one", json!({"workspace": berth.shared("project")}));
+    berth.sh("one", "touch shared").ok();
+    berth.cli("backup backup").ok();
+    assert_eq!(
+        fs::metadata(berth.workspace("one").join("vault/note")).unwrap().permissions().mode() & 0o777,
+        0
+    );
+    berth.cli("restore backup --yes").ok();
+
+    fs::rename(berth.shared("project"), berth.path("unplugged")).unwrap();
+    assert_contains!(berth.cli("backup later").outcome().stderr, "the workspace of one is left out");
+    berth.declare("one", json!({}));
+    assert_eq!(
+        berth.sh("one", "stat -c %a vault; chmod -R u+rx vault; cat vault/note; ls restored-*").ok(),
+        "0\nkept\nshared"
+    );
 }

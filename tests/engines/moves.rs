@@ -59,6 +59,7 @@ fn a_move_waits_for_work_and_loses_nothing_when_it_is_cut_short() {
     while !disk.0.join("all.partial").exists() {}
     drop(moving);
     assert_contains!(berth.cli("serve").fails(1), "interrupted", "--resume");
+    fs::create_dir(disk.0.join("all")).unwrap();
     berth.cli("storage move --resume").ok();
     berth.state = disk.0.join("state");
     berth.env.push(("BERTH_WORKSPACE_DIR", disk.0.join("all").into()));
@@ -89,6 +90,7 @@ fn changed_paths_never_make_a_second_install_unnoticed() {
     fs::rename(berth.path("unplugged"), berth.path("Berth")).unwrap();
     berth.serve();
     fs::rename(berth.path("Berth"), berth.path("unplugged")).unwrap();
+    sleep(1.0);
     assert_contains!(berth.refusal("one"), "workspace root", "is gone");
     fs::rename(berth.path("unplugged"), berth.path("Berth")).unwrap();
     berth.shut_down();
@@ -97,4 +99,22 @@ fn changed_paths_never_make_a_second_install_unnoticed() {
     let mut berth = berth.with("--new-install");
     berth.serve();
     assert_contains!(berth.events(), "a new, empty install");
+}
+
+#[test]
+fn a_destination_that_was_made_ready_is_filled_or_refused() {
+    let mut berth = with_files(Engine::shared(Kind::Podman));
+    berth.shut_down();
+    fs::create_dir_all(berth.path("closed/empty")).unwrap();
+    assert_contains!(berth.cli("storage move --workspaces closed/empty").fails(1), "cannot write in");
+    berth.command("sh").args(["-c", "mkdir real; ln -s real link"]).ok();
+    berth.cli("storage move --workspaces link").ok();
+    assert!(berth.path("real/slack/one/large").exists());
+
+    let workspaces = ("BERTH_WORKSPACE_DIR", berth.path("real"));
+    berth.env.push((workspaces.0, workspaces.1.into()));
+    berth.cli("storage move --state there").ok();
+    berth.cli("storage move --state .berth").env("BERTH_DIR", berth.path("there")).ok();
+    berth.serve();
+    assert_eq!(berth.sh("one", "cat note ~/note").ok(), "kept\nkept");
 }

@@ -145,10 +145,10 @@ fn on_a_full_disk_nothing_is_lost_and_the_operator_can_clean_up() {
     berth.state = disk.0.join("state");
     berth.env.push(("BERTH_WORKSPACE_DIR", disk.0.join("workspaces").into()));
     let mut berth = berth.started();
-    ["two", "gone"].iter().for_each(|name| {
-        (berth.declare(name, json!({})), drop(berth.sh(name, "head -c 1m /dev/zero > junk").ok())).1
-    });
-    berth.cli("delete conversation gone").ok();
+    for name in ["two", "gone"] {
+        berth.declare(name, json!({}));
+        berth.sh(name, "head -c 1m /dev/zero > junk").ok();
+    }
     berth.cli("stop two").ok();
     let run = berth.detach("one", "sleep 900");
     disk.fill();
@@ -159,6 +159,7 @@ fn on_a_full_disk_nothing_is_lost_and_the_operator_can_clean_up() {
     assert_contains!(berth.feed("apply -f -", &many).stderr, "StorageFailed", "full");
     assert_contains!(berth.cli(&format!("kill {run}")).ok(), "Killed");
     berth.cli("stop one").ok();
+    berth.cli("delete conversation gone").ok();
     berth.cli("storage purge gone --yes").ok();
     berth.sh("two", "rm junk").ok();
     berth.restart();

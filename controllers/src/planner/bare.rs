@@ -18,7 +18,7 @@ impl<'a> Planner<'a> {
         if request.claim.as_ref().and_then(|claim| self.world.policy.sudoer(claim)).is_none() {
             Progress::Refused(not_an_admin())
         } else if self.permits == Some(0) {
-            Progress::Waiting("a run permit")
+            Progress::Waiting(super::serve::PERMIT)
         } else {
             self.act(Action::Permit(id));
             Progress::Moving

@@ -7,6 +7,9 @@ use berth_specs::*;
 use super::{Planner, facts::Facts, slots::Slot};
 use crate::*;
 
+const SLOT: &str = "a slot";
+pub(super) const PERMIT: &str = "a run permit";
+
 /// Someone's need for a running container.
 struct Demand<'a> {
     name: &'a Name,
@@ -78,8 +81,11 @@ impl<'a> Planner<'a> {
             Progress::Moving => {}
             Progress::Waiting(what) if self.is_due(lease.arrived + wait) => {
                 let refusal = Refusal::new(Reason::NoCapacity, format!("waited {} for {what}", Span(wait)));
-                let remedy =
-                    "Try again later, or raise maxRunning, maxConcurrentRuns or waitTimeout in the Runtime";
+                let remedy = match what {
+                    SLOT => "Try again later, or raise maxRunning or waitTimeout in the Runtime",
+                    PERMIT => "Try again later, or raise maxConcurrentRuns or waitTimeout in the Runtime",
+                    _ => "Try again later",
+                };
                 self.act(Action::Refuse(id, refusal.remedy(remedy)));
             }
             Progress::Waiting(_) => self.plan.waiting.push(id),
@@ -144,7 +150,7 @@ impl<'a> Planner<'a> {
             }
         };
         if self.permits == Some(0) && lease.is_some_and(|(_, lease)| lease.request.hold == Hold::Run) {
-            return Progress::Waiting("a run permit");
+            return Progress::Waiting(PERMIT);
         }
         let progress = self.provide(demand, fresh, wanted);
         if matches!(progress, Progress::Moving) {
@@ -203,7 +209,7 @@ impl<'a> Planner<'a> {
         {
             return Progress::Waiting("its standard container to drain");
         }
-        let Some(slot) = self.claim_slot(name, wanted) else { return Progress::Waiting("a slot") };
+        let Some(slot) = self.claim_slot(name, wanted) else { return Progress::Waiting(SLOT) };
         let Some(blueprint) = fresh else { return Progress::Moving };
         match slot {
             Slot::Free if self.can_operate(name, conversation) => {

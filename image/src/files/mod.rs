@@ -9,7 +9,7 @@ use std::{
     ffi::OsStr,
     fs::File,
     io,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     path::{Component, Path},
 };
 
@@ -82,6 +82,20 @@ impl Found<'_> {
     pub fn kind(&self) -> FileType {
         FileType::from_raw_mode(self.stat.st_mode)
     }
+
+    /// Gives its owner every permission. The descriptor pins it, so the change cannot be led elsewhere.
+    fn unlock(&self) -> io::Result<OwnedFd> {
+        let pinned =
+            openat(self.parent, self.name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        if rustix::fs::fstat(&pinned)?.st_mode != self.stat.st_mode {
+            return Err(io::Error::other("it was swapped"));
+        }
+        set_mode(&pinned, self.stat.st_mode | 0o700).map(|()| pinned)
+    }
+}
+
+fn set_mode(pinned: &OwnedFd, mode: u32) -> io::Result<()> {
+    Ok(rustix::fs::chmod(format!("/proc/self/fd/{}", pinned.as_raw_fd()), Mode::from_raw_mode(mode))?)
 }
 
 /// Visits `name` in `parent`, calling it `path`, and then in name order all that lies under it. `visit`
@@ -147,17 +161,7 @@ pub fn remove(path: &Path) -> io::Result<()> {
     }
     walk(&open_root(parent)?, name, path, &mut |found| {
         if found.kind() == FileType::Directory && found.stat.st_mode & 0o700 != 0o700 {
-            // The descriptor pins the folder, so the change of mode cannot be led elsewhere.
-            let pinned = openat(
-                found.parent,
-                found.name,
-                OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW,
-                Mode::empty(),
-            )?;
-            rustix::fs::chmod(
-                format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&pinned)),
-                Mode::RWXU,
-            )?;
+            found.unlock()?;
         }
         Ok(true)
     })?;

@@ -8,16 +8,28 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{FileType, readlinkat};
+use rustix::{
+    fs::{Access, AtFlags, FileType, accessat, readlinkat},
+    io::Errno,
+};
 use tar::{EntryType, Header};
 
-use super::{Found, file_beneath, walk};
+use super::{Found, file_beneath, set_mode, walk};
 
 pub struct Packer<W: Write> {
     pub archive: tar::Builder<W>,
     pub with_owners: bool,
     /// The first path of each file that has several.
     linked: HashMap<(u64, u64), PathBuf>,
+}
+
+/// Puts a mode back.
+struct Lent(OwnedFd, u32);
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        set_mode(&self.0, self.1).ok();
+    }
 }
 
 impl<W: Write> Packer<W> {
@@ -29,6 +41,37 @@ impl<W: Write> Packer<W> {
     pub fn add(&mut self, parent: &OwnedFd, name: &OsStr, path: &Path) -> io::Result<()> {
         self.linked.clear();
         walk(parent, name, path, &mut |found| self.add_one(found).map(|()| true))
+    }
+
+    /// Like [`Self::add`], for a tree in which the caller's own files may lack permissions. Those are lent
+    /// for as long as it takes. Returns what is left out because it is another account's.
+    pub fn add_even_if_locked(
+        &mut self,
+        parent: &OwnedFd,
+        name: &OsStr,
+        path: &Path,
+    ) -> io::Result<Vec<PathBuf>> {
+        let (mut open_folders, mut closed) = (Vec::new(), Vec::new());
+        self.linked.clear();
+        walk(parent, name, path, &mut |found| {
+            let needed = match found.kind() {
+                FileType::Directory => Access::READ_OK | Access::EXEC_OK,
+                FileType::RegularFile => Access::READ_OK,
+                _ => return self.add_one(found).map(|()| true),
+            };
+            let is_locked =
+                accessat(found.parent, found.name, needed, AtFlags::empty()) == Err(Errno::ACCESS);
+            let Ok(lent) =
+                is_locked.then(|| found.unlock().map(|pinned| Lent(pinned, found.stat.st_mode))).transpose()
+            else {
+                closed.push(found.path.to_owned());
+                return Ok(false);
+            };
+            self.add_one(found)?;
+            open_folders.extend(lent.filter(|_| found.kind() == FileType::Directory));
+            Ok(true)
+        })?;
+        Ok(closed)
     }
 
     fn add_one(&mut self, found: &Found) -> io::Result<()> {

@@ -125,13 +125,11 @@ def memory(bench: Bench) -> Iterator[Figure]:
             resident = megabytes(berth.daemon.pid, "status", "VmRSS")
             yield amount(f"Daemon RSS, {size:,} conversations", [resident], "MB", limit)
         bench.engine.clear()
-    # The kernel counts the pages of a program's file as private until a second process maps them.
-    with _declared(bench, 2) as berth:
-        for name, company in zip(_names(2), ["alone", "beside another"]):
-            _take_turns(berth, name)
-            pid = bench.engine.get(f"containers/{bench.engine.awake()[name]}/json")["State"]["Pid"]
-            private = megabytes(pid, "smaps_rollup", "Private_Clean", "Private_Dirty")
-            yield amount(f"Supervisor's private memory, {company}", [private], "MB", 2)
+    with _declared(bench, 1) as berth:
+        _take_turns(berth, "chat-0")
+        pid = bench.engine.get(f"containers/{bench.engine.awake()['chat-0']}/json")["State"]["Pid"]
+        yield amount("Supervisor's private memory", [megabytes(pid, "smaps_rollup", "Anonymous")], "MB", 2)
+        yield amount("Supervisor RSS, with the shared binary", [megabytes(pid, "status", "VmRSS")], "MB")
 
 
 def _spec_jobs(bench: Bench, stack: ExitStack, size: int) -> dict[str, Side]:

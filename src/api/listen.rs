@@ -32,7 +32,7 @@ use tokio_rustls::{
     },
 };
 
-use super::{Api, caller::Caller, routes};
+use super::{Api, caller::Caller, linger::Lingering, routes};
 use crate::{
     layout::{private_folder, replace_file, unless_missing},
     wire::Address,
@@ -153,7 +153,7 @@ async fn serve(
     let router = TowerToHyperService::new(router);
     let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {
         identify(&request).map(|caller| request.extensions_mut().insert(caller));
-        router.call(request)
+        router.call(request.map(Lingering::new))
     });
     let mut server = http1::Builder::new();
     server.timer(TokioTimer::new()).header_read_timeout(patience);

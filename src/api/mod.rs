@@ -8,6 +8,7 @@ mod extract;
 mod files;
 mod health;
 mod leases;
+mod linger;
 mod listen;
 mod openapi;
 mod page;

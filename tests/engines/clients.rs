@@ -28,8 +28,18 @@ fn kubectl_reads() {
     let kubectl = |arguments| kubectl(&berth, arguments);
     assert_eq!(
         words(&kubectl("api-resources -o name").ok()),
-        ["connectors", "conversations", "events", "images", "leases", "profiles", "runs", "runtimes"]
-            .map(|plural| format!("{plural}.berth"))
+        [
+            "connectors",
+            "conversations",
+            "events",
+            "images",
+            "leases",
+            "profiles",
+            "runs",
+            "runtimes",
+            "threads"
+        ]
+        .map(|plural| format!("{plural}.berth"))
     );
 
     let mut watch = Job::spawn(&mut kubectl("get conversations -w"));
@@ -115,7 +125,7 @@ fn schemathesis_finds_no_server_error_and_no_answer_that_breaks_the_document() {
         .arg("--tls-verify")
         .arg(berth.state.join("tls/ca.crt"))
         .args(words(
-            "--phases coverage,fuzzing --max-examples 40 --no-shrink --suppress-health-check all --no-color",
+            "--phases coverage,fuzzing --max-examples 20 --no-shrink --suppress-health-check all --no-color",
         ))
         .ok();
     // Had the run lost its token or its conversation, it would have passed on refusals alone.

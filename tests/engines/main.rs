@@ -6,6 +6,7 @@
 mod support;
 
 mod access;
+mod agents;
 mod api;
 mod backup;
 mod boundary;
@@ -23,10 +24,11 @@ mod moves;
 mod network;
 mod operations;
 mod page;
+mod readme;
 mod recreation;
 mod restarts;
 mod runs;
-mod runtime_image;
+mod soak;
 mod state;
 mod storage;
 mod streams;

@@ -17,7 +17,7 @@ fn a_second_daemon_on_the_same_state_is_refused() {
     let berth = start();
     assert_contains!(berth.cli("serve").fails(1), "another daemon");
     let elsewhere = berth
-        .cli("serve")
+        .cli("serve --new-install")
         .env("BERTH_DIR", berth.path("other"))
         .env("BERTH_DB", berth.state.join("berth.db"))
         .fails(1);

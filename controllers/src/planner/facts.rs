@@ -49,15 +49,21 @@ impl<'a> Planner<'a> {
         time + FRESH >= self.now
     }
 
-    /// Asks again: for the image if that answer is old, else for the blueprints.
+    /// Asks again for the image if that answer is old, and meanwhile for blueprints on the last one.
     pub(super) fn renew(&mut self, name: &'a Name, conversation: &Conversation, settings: &'a Settings) {
-        match self.world.images.get(&settings.image).and_then(Probe::valid) {
-            Some(Seen { result: Ok(image), answered, .. }) if self.is_fresh(*answered) => {
-                if !conversation.blueprints.is_asking() && self.designing.insert(name) {
-                    self.act(Action::Design(name.clone(), image.clone()));
-                }
-            }
-            _ => self.resolve(&settings.image),
+        let Some(Seen { result: Ok(image), answered, .. }) =
+            self.world.images.get(&settings.image).and_then(Probe::valid)
+        else {
+            return self.resolve(&settings.image);
+        };
+        let is_current = self.is_fresh(*answered);
+        if !is_current {
+            self.resolve(&settings.image);
+        }
+        let are_recent = conversation.blueprints.valid().is_some_and(|seen| seen.asked > *answered + FRESH);
+        if (is_current || !are_recent) && !conversation.blueprints.is_asking() && self.designing.insert(name)
+        {
+            self.act(Action::Design(name.clone(), image.clone()));
         }
     }
 

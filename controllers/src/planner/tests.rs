@@ -93,6 +93,8 @@ table! {
         => "start c-v1, place 0, wake in 580";
     a_warm_turn_is_admitted: |w| w.ask("a") => "admit 0 to a-v1, wake in 590";
     an_old_image_fact_is_renewed_first: |w| { age_image(w); w.ask("a") } => "resolve, wake in 590";
+    old_blueprints_are_renewed_meanwhile: |w| { age_image(w); w.get("a").blueprints.invalidate(); w.ask("a") }
+        => "resolve, design a, wake in 590";
     nothing_is_evicted_on_old_facts: |w| { age_image(w); w.ask("c") } => "resolve, wake in 580";
     a_changed_spec_is_designed_first: |w| { w.get("a").blueprints.invalidate(); w.ask("a") }
         => "design a, wake in 590";
@@ -250,6 +252,23 @@ table! {
         w.settings("c").host_home = false;
         w.images.insert(ImageRef::built_in(), refused(Reason::ImageMissing, NOW))
     } => "stop c-reader-v1 (host-home access), wake in 580";
+}
+
+// Holds that take no container.
+table! {
+    a_host_run_needs_an_admin: |w| w.ask("a").request.hold = Hold::Host => "refuse 0 (Forbidden), wake in 580";
+    an_admins_host_run_takes_no_slot: |w| {
+        fill(w);
+        w.policy.admins = vec!["slack:BOSS".parse().unwrap()];
+        ask_as(w, "c", "slack:BOSS", Principal::Operator);
+        w.leases.get_mut(&LeaseId(2)).unwrap().request.hold = Hold::Host
+    } => "permit 2";
+    a_backup_waits_for_work: |w| { fill(w); w.ask("a").request.hold = Hold::Exclusive } => "2 waits, wake in 300";
+    work_waits_for_a_backup: |w| {
+        let backup = w.ask("a");
+        (backup.request.hold, backup.stage) = (Hold::Exclusive, Stage::Granted(None));
+        w.ask("a")
+    } => "1 waits, wake in 300";
 }
 
 // Refusals, which remove nothing.

@@ -120,11 +120,11 @@ impl Engine {
         format!("/.berth/bin/ld-* --library-path {0} {0}/{program}", workspace.display())
     }
 
-    /// Ends the engine's process. Its script starts another.
+    /// Ends the engine's processes. Its script starts another.
     pub fn restart(&self) {
         let pid = || fs::read_to_string(self.dir.join("engine/pid")).unwrap();
         let before = pid();
-        Command::new("kill").arg(before.trim()).ok();
+        Command::new("kill").args(["--", &format!("-{}", before.trim())]).ok();
         eventually("the engine is back", || {
             pid() != before && self.api().send("GET", "/_ping", None).0 == 200
         });

@@ -109,23 +109,26 @@ fn both_agents_resume_after_a_carry_in_each_direction(berth: &Berth, server: &Se
         fs::set_permissions(berth.path("bin").join(agent), fs::Permissions::from_mode(0o755)).unwrap();
     }
     let url = server.url();
+    let inside = format!(
+        "one --thread t --as slack:ADMIN --timeout 90s -e ANTHROPIC_BASE_URL={url} -e ANTHROPIC_API_KEY=none -e OPENAI_API_KEY=none \
+         -e CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1"
+    );
     // On the host too, whatever else an agent might call ends at the stand-in.
-    let how = format!(
-        "one --thread t --as slack:ADMIN --timeout 2m -e ANTHROPIC_BASE_URL={url} -e ANTHROPIC_API_KEY=none -e OPENAI_API_KEY=none \
-         -e CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 -e https_proxy={url} -e HTTPS_PROXY={url}"
+    let outside = format!(
+        "{inside} -e https_proxy={url} -e HTTPS_PROXY={url} -e no_proxy=127.0.0.1 -e NO_PROXY=127.0.0.1"
     );
     let provider = format!(
         r#"-c model_provider=own -c 'model_providers.own={{name="own",base_url="{url}/v1",env_key="OPENAI_API_KEY"}}'"#
     );
     let codex = format!("codex exec --json --skip-git-repo-check {provider}");
-    berth.sh(&how, &format!("claude --print --session-id {SESSION} said-inside")).ok();
+    berth.sh(&inside, &format!("claude --print --session-id {SESSION} said-inside")).ok();
     let started: Value =
-        serde_json::from_str(berth.sh(&how, &format!("{codex} said-inside")).ok().lines().next().unwrap())
+        serde_json::from_str(berth.sh(&inside, &format!("{codex} said-inside")).ok().lines().next().unwrap())
             .unwrap();
     let codex_session = text(&started["thread_id"]);
 
     let mut said = vec!["said-inside"];
-    for (verb, next) in [("on", "said-outside"), ("off", "said-last")] {
+    for (verb, how, next) in [("on", &outside, "said-outside"), ("off", &inside, "said-last")] {
         let switch =
             format!("sudo {verb} one --thread t --as slack:ADMIN --claude {SESSION} --codex {codex_session}");
         assert_contains!(berth.cli(&switch).ok(), "History: Carried");
@@ -135,7 +138,7 @@ fn both_agents_resume_after_a_carry_in_each_direction(berth: &Berth, server: &Se
             format!("{codex} resume {codex_session} {next}"),
         ] {
             server.take_requests();
-            assert_contains!(berth.sh(&how, &resume).ok(), "noted");
+            assert_contains!(berth.sh(how, &resume).ok(), "noted");
             let asked = server.take_requests();
             said.iter().for_each(|earlier| {
                 assert!(asked.contains(earlier), "after sudo {verb}, `{resume}` did not recall {earlier}")

@@ -1,0 +1,203 @@
+//! Steady turns and spec edits, while the daemon is killed, the engine restarts and containers are killed.
+//!
+//! It is judged by the engine's own events and by a ledger in each HOME. `./dev soak` runs it for longer.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use parking_lot::{Mutex, RwLock};
+
+use crate::support::*;
+
+const CONVERSATIONS: usize = 200;
+const CAP: usize = 8;
+/// How long the harm of a fault may take to show.
+const AFTERMATH: Duration = Duration::from_secs(5);
+
+#[test]
+fn docker() {
+    soak(Kind::Docker);
+}
+
+#[test]
+fn podman() {
+    soak(Kind::Podman);
+}
+
+struct Turn {
+    conversation: String,
+    token: String,
+    span: (Instant, Instant),
+    outcome: Outcome,
+}
+
+/// Something that may end runs: in one conversation, or with `None` in all.
+struct Harm {
+    conversation: Option<String>,
+    span: (Instant, Instant),
+}
+
+struct Soak<'a> {
+    engine: &'a Engine,
+    berth: RwLock<Berth<'a>>,
+    is_over: AtomicBool,
+    turns: Mutex<Vec<Turn>>,
+    harms: Mutex<Vec<Harm>>,
+}
+
+fn conversation(index: usize, pids: u32) -> Value {
+    record(
+        "Conversation",
+        &format!("c{index}"),
+        json!({"platform": "slack", "idleTimeout": "5s", "limits": {"pids": pids}}),
+    )
+}
+
+/// Most turns go to a few conversations, as in a real gateway.
+fn pick(rng: &mut Rng) -> usize {
+    let among = if rng.u8(..4) == 0 { CONVERSATIONS } else { CAP };
+    rng.usize(..among)
+}
+
+impl Soak<'_> {
+    fn take_turns(&self, mut rng: Rng) {
+        while !self.is_over.load(Relaxed) {
+            let (conversation, token) = (format!("c{}", pick(&mut rng)), format!("{:016x}", rng.u64(..)));
+            let script = format!(
+                "echo {token} >> ~/ledger; echo {token}; usleep {}; echo {token}",
+                rng.u32(..800_000)
+            );
+            let (mut command, began) = (self.berth.read().sh(&conversation, &script), Instant::now());
+            let outcome = command.outcome();
+            sleep(if outcome.code == 0 { 0.0 } else { 0.2 });
+            self.turns.lock().push(Turn { conversation, token, span: (began, Instant::now()), outcome });
+        }
+    }
+
+    /// The most containers that the engine ever had running.
+    fn watch_the_cap(&self) -> usize {
+        let mut most = 0;
+        while !self.is_over.load(Relaxed) {
+            let mut events = Job::spawn(&mut self.engine.api().curl("GET", "/events"));
+            let mut up = HashSet::new();
+            while let Ok(event) = serde_json::from_str::<Value>(&events.line()) {
+                match (event["Action"].as_str(), event["Actor"]["ID"].to_string()) {
+                    (Some("start"), id) => drop(up.insert(id)),
+                    (Some("die" | "died"), id) => drop(up.remove(&id)),
+                    _ => {}
+                }
+                most = most.max(up.len());
+            }
+            sleep(0.1);
+        }
+        most
+    }
+
+    /// Does one bad thing, and says which.
+    fn disturb(&self, round: usize, rng: &mut Rng) -> &'static str {
+        let (began, victim) = (Instant::now(), rng.usize(..CAP));
+        let harm =
+            |conversation| self.harms.lock().push(Harm { conversation, span: (began, Instant::now()) });
+        match round % 4 {
+            _ if round % 60 == 7 => {
+                self.engine.restart();
+                harm(None);
+                "engine restarts"
+            }
+            0 | 2 => {
+                self.berth.write().restart();
+                "kills of the daemon"
+            }
+            1 => {
+                self.berth.read().apply(&[conversation(victim, rng.u32(100..200))]);
+                "spec edits"
+            }
+            _ => {
+                for id in self.berth.read().containers(&format!("c{victim}"), "running") {
+                    self.engine.api().send("POST", &format!("/containers/{id}/kill"), None);
+                }
+                harm(Some(format!("c{victim}")));
+                "kills of a container"
+            }
+        }
+    }
+
+    /// A turn that has begun ends well, unless its container was ended from outside.
+    fn judge(&self, Turn { conversation, token, span, outcome }: &Turn) {
+        let is_excuse = |harm: &Harm| {
+            harm.conversation.as_ref().is_none_or(|harmed| harmed == conversation)
+                && harm.span.0 <= span.1
+                && span.0 <= harm.span.1 + AFTERMATH
+        };
+        let is_whole = outcome.code == 0 && outcome.stdout == format!("{token}\n{token}\n");
+        let never_began = outcome.code == 125 && outcome.stdout.is_empty();
+        let is_excused = outcome.code != 0 && self.harms.lock().iter().any(is_excuse);
+        assert!(is_whole || never_began || is_excused, "{conversation}: {outcome:?}");
+    }
+}
+
+fn soak(kind: Kind) {
+    let seconds = std::env::var("BERTH_SOAK_SECONDS").map_or(15, |seconds| seconds.parse().unwrap());
+    let engine = Engine::start(kind);
+    let berth = Berth::start(&engine);
+    berth.runtime(json!({"maxRunning": CAP}));
+    berth.apply(&(0..CONVERSATIONS).map(|index| conversation(index, 256)).collect::<Vec<_>>());
+    let (is_over, turns, harms) = Default::default();
+    let soak = Soak { engine: &engine, berth: berth.into(), is_over, turns, harms };
+
+    let mut counts = BTreeMap::<&str, usize>::new();
+    let most = thread::scope(|scope| {
+        let soak = &soak;
+        let watcher = scope.spawn(|| soak.watch_the_cap());
+        let talkers: Vec<_> =
+            (0..6).map(|seed| scope.spawn(move || soak.take_turns(Rng::with_seed(seed)))).collect();
+        let disturbed = scope.spawn(|| {
+            let (began, mut rng) = (Instant::now(), Rng::with_seed(99));
+            for round in (0..).take_while(|round| *round < 10 || began.elapsed().as_secs() < seconds) {
+                sleep(rng.f64() * 2.0);
+                *counts.entry(soak.disturb(round, &mut rng)).or_default() += 1;
+            }
+        });
+        let disturbed = disturbed.join();
+        soak.is_over.store(true, Relaxed);
+        talkers.into_iter().for_each(|talker| talker.join().unwrap());
+        // That also ends the stream of events.
+        engine.restart();
+        disturbed.and(watcher.join()).unwrap()
+    });
+    assert!((1..=CAP).contains(&most), "the engine had {most} running");
+
+    let (berth, turns) = (soak.berth.read(), soak.turns.lock());
+    turns.iter().for_each(|turn| soak.judge(turn));
+    let mut ledgers = BTreeMap::new();
+    for Turn { conversation, token, outcome, .. } in turns.iter() {
+        let ledger = ledgers.entry(conversation).or_insert_with(|| {
+            let mut read = berth.sh(conversation, "touch ~/ledger; cat ~/ledger");
+            eventually("it serves again", || read.outcome().code == 0);
+            read.ok()
+        });
+        let written = ledger.matches(token.as_str()).count();
+        assert!(
+            written <= 1 && (written == 1 || outcome.stdout.is_empty()),
+            "{conversation} has {token} {written} times"
+        );
+        *counts
+            .entry(if outcome.code == 0 { "whole turns" } else { "refused or lost turns" })
+            .or_default() += 1;
+    }
+    assert!(counts.contains_key("whole turns"));
+
+    (0..CONVERSATIONS)
+        .for_each(|index| drop(berth.api().send("DELETE", &format!("conversations/c{index}"), None)));
+    eventually("no container is left", || berth.all_containers().is_empty());
+    eventually("no socket is left", || fs::read_dir(berth.state.join("containers")).unwrap().count() == 0);
+    eventually("no descriptor is left", || {
+        fs::read_dir(format!("/proc/{}/fd", berth.pid())).unwrap().count() < 40
+    });
+    assert_eq!(berth.volumes().len(), ledgers.len());
+    println!("{counts:?}, in {} conversations, with at most {most} running", ledgers.len());
+}

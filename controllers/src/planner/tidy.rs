@@ -5,6 +5,10 @@ use berth_specs::*;
 use super::{Planner, facts::Facts, slots::outdated};
 use crate::*;
 
+fn has_current(conversation: &Conversation) -> bool {
+    conversation.containers.iter().any(|it| it.state == ContainerState::Up && !conversation.is_outdated(it))
+}
+
 impl<'a> Planner<'a> {
     pub(super) fn tidy_all(&mut self) {
         let world = self.world;
@@ -24,7 +28,11 @@ impl<'a> Planner<'a> {
     fn confirm(&mut self, name: &'a Name, conversation: &'a Conversation) -> bool {
         let Some(settings) = conversation.settings.as_deref() else { return false };
         match self.facts(conversation, settings, Timestamp::EPOCH) {
-            Facts::Known(..) => !conversation.trouble.as_ref().is_some_and(|trouble| trouble.refuses),
+            // A start that seemed to fail may have worked.
+            Facts::Known(..) => {
+                !conversation.trouble.as_ref().is_some_and(|trouble| trouble.refuses)
+                    || has_current(conversation)
+            }
             Facts::Refused(_) => false,
             Facts::Unknown => {
                 self.renew(name, conversation, settings);
@@ -48,10 +56,7 @@ impl<'a> Planner<'a> {
             return;
         }
         let remove = |why| Action::Remove(name.clone(), container.name.clone(), why);
-        let is_replaced = || {
-            let current = |it: &Container| it.state == ContainerState::Up && !conversation.is_outdated(it);
-            confirmed && conversation.is_outdated(container) && conversation.containers.iter().any(current)
-        };
+        let is_replaced = || confirmed && conversation.is_outdated(container) && has_current(conversation);
         match container.state {
             ContainerState::Up => {
                 if let Some(reason) = self.why_stop(name, conversation, container, confirmed) {

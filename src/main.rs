@@ -30,7 +30,10 @@ fn main() -> ExitCode {
     let inside = match std::env::args_os().nth(1) {
         Some(first) if first == supervisor::COMMAND => supervisor::main(arguments().concat().as_ref()),
         Some(first) if first == tools::COMMAND => tools::main(&arguments()),
-        _ => return cli::main(),
+        _ => {
+            keep_freed_buffers();
+            return cli::main();
+        }
     };
     inside.map_or_else(
         |error| {
@@ -43,4 +46,14 @@ fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+/// By default glibc gives each large buffer back to the kernel, and a stream then spends its time on page faults.
+fn keep_freed_buffers() {
+    #[cfg(target_env = "gnu")]
+    #[expect(unsafe_code, reason = "the allocator has no safe interface")]
+    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20)] {
+        // SAFETY: this only sets a number, and no other thread exists yet.
+        unsafe { libc::mallopt(setting, bytes) };
+    }
 }

@@ -119,7 +119,12 @@ fn write_in_thread(
 ) -> (mpsc::Sender<Chunk>, oneshot::Receiver<io::Result<()>>) {
     let ((chunks, mut received), (done, written)) = (mpsc::channel::<Chunk>(8), oneshot::channel());
     std::thread::spawn(move || {
+        let mut is_enlarged = false;
         let mut write = |chunk: Chunk| {
+            // A pipe of the usual size would wake its reader several times for each large chunk.
+            if chunk.size() > 64 << 10 && !std::mem::replace(&mut is_enlarged, true) {
+                rustix::pipe::fcntl_setpipe_size(io::stdout(), 1 << 20).ok();
+            }
             if chunk.channel() == Channel::Stderr { &mut stderr } else { &mut stdout }.write_all(chunk.data())
         };
         done.send(std::iter::from_fn(|| received.blocking_recv()).try_for_each(&mut write))

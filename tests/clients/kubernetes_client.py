@@ -13,18 +13,14 @@ def names(listing):
 
 
 first = api.list_cluster_custom_object(*CONVERSATIONS, limit=1)
-rest = api.list_cluster_custom_object(
-    *CONVERSATIONS, _continue=first["metadata"]["continue"]
-)
+rest = api.list_cluster_custom_object(*CONVERSATIONS, _continue=first["metadata"]["continue"])
 print("pages:", names(first), names(rest))
 
 change = {"metadata": {"labels": {"team": "eng"}}, "spec": {"idleTimeout": "1h"}}
 patched = api.patch_cluster_custom_object(*CONVERSATIONS, "two", change)
 print("patched:", patched["spec"]["idleTimeout"])
 
-selected = dynamic.DynamicClient(api.api_client).resources.get(
-    api_version="berth/v1", kind="Conversation"
-)
+selected = dynamic.DynamicClient(api.api_client).resources.get(api_version="berth/v1", kind="Conversation")
 print("selected:", names(selected.get(label_selector="team=eng").to_dict()))
 
 # The watch starts from the first page's version, so it replays both the patch and the deletion.

@@ -12,9 +12,7 @@ spec:
       - api.anthropic.com
       - github.com
       - "*.github.com"
-      - registry.npmjs.org
-      - pypi.org
-      - files.pythonhosted.org
+      - packages.example.com
 ---
 # Queries exports and a read replica on the host.
 apiVersion: berth/v1

@@ -91,12 +91,7 @@ pub async fn warm_up(
         }),
         ..Default::default()
     };
-    let slow = client.api.clone().with_timeout(client.api.timeout() * 10);
-    let id = slow
-        .create_container(None, helper)
-        .await
-        .map_err(|error| client.failure("prepare the image", error))?
-        .id;
+    let id = client.create("prepare the image", None, helper, client.api.timeout() * 10).await?;
     let files = futures_util::future::try_join_all(FILES.map(|file| read_file(client, &id, file))).await;
     remove_by_force(client, &id).await?;
     files

@@ -13,7 +13,10 @@ use std::{
 };
 
 use berth_specs::*;
-use bollard::{API_DEFAULT_VERSION, BollardRequest, Docker, errors::Error};
+use bollard::{
+    API_DEFAULT_VERSION, BollardRequest, Docker, errors::Error, models::ContainerCreateBody,
+    query_parameters::CreateContainerOptions,
+};
 use http_body_util::BodyExt;
 use hyper::{Method, Request, Response, body::Incoming};
 use hyper_util::{
@@ -146,6 +149,27 @@ impl Client {
         let result =
             tokio::time::timeout(self.api.timeout(), call).await.unwrap_or(Err(Error::RequestTimeoutError));
         result.map_err(|error| self.failure(step, error))
+    }
+
+    /// Creates a container within `patience`, and gives its id.
+    pub async fn create(
+        &self,
+        step: &str,
+        name: Option<String>,
+        body: ContainerCreateBody,
+        patience: Duration,
+    ) -> Result<String, Failure> {
+        let (api, options) =
+            (self.api.clone().with_timeout(patience), CreateContainerOptions { name, ..Default::default() });
+        let mut retries = 0..3;
+        loop {
+            let created = api.create_container(Some(options.clone()), body.clone()).await;
+            match created.map_err(|error| self.failure(step, error)) {
+                // Rootless Podman now and then misreads /etc/subuid while it creates several at once.
+                Err(failure) if failure.message.contains("/etc/subuid") && retries.next().is_some() => {}
+                created => return created.map(|created| created.id),
+            }
+        }
     }
 
     pub fn failure(&self, step: &str, error: Error) -> Failure {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, fs, sync::Arc, time::Duration};
 use berth_controllers::*;
 use berth_image::protocol::{Control, LOCALTIME};
 use berth_specs::*;
-use bollard::query_parameters::{CreateContainerOptions, StopContainerOptions};
+use bollard::query_parameters::StopContainerOptions;
 use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -183,14 +183,11 @@ impl Local {
             self.provide_network(client, &blueprint.settings.name).await?;
         }
 
-        let options = CreateContainerOptions { name: Some(blueprint.name.to_string()), ..Default::default() };
+        let name = Some(blueprint.name.to_string());
         let body =
             serde_json::from_value(body.clone()).map_err(|error| Refusal::new(Reason::StartFailed, error))?;
-        let id = match client
-            .call("create the container", client.api.create_container(Some(options), body))
-            .await
-        {
-            Ok(created) => created.id,
+        let id = match client.create("create the container", name, body, client.api.timeout()).await {
+            Ok(id) => id,
             // An earlier create may have outlasted its timeout. Podman reports the name conflict as a 500.
             Err(failure) => match self.summaries(client, label::CONTAINER, &blueprint.name.0).await?.pop() {
                 Some(adopted) => adopted.id,

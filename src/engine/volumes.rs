@@ -136,7 +136,7 @@ impl Local {
             "HostConfig": host,
         });
         let body: ContainerCreateBody = serde_json::from_value(body).map_err(storage_failed)?;
-        Ok(client.call("create a helper container", client.api.create_container(None, body)).await?.id)
+        Ok(client.create("create a helper container", None, body, client.api.timeout()).await?)
     }
 
     /// Fails if the volume has vanished: an engine would make an empty one.

@@ -89,7 +89,8 @@ fn a_crowd_is_served_in_order_within_the_cap(engine: &Engine) {
     let mut events = Job::spawn(&mut engine.api().curl("GET", "/events"));
     sleep(0.5);
     for run in names.iter().map(start).collect::<Vec<_>>() {
-        assert_eq!(berth.api().get(&format!("runs/{run}/wait"))["status"]["exitCode"], 0);
+        let status = berth.api().get(&format!("runs/{run}/wait"))["status"].take();
+        assert_eq!(status["exitCode"], 0, "{status}");
     }
 
     let ours: HashSet<String> =

@@ -143,7 +143,7 @@ impl Soak<'_> {
 fn soak(kind: Kind) {
     let seconds = std::env::var("BERTH_SOAK_SECONDS").map_or(15, |seconds| seconds.parse().unwrap());
     let engine = Engine::start(kind);
-    let berth = Berth::start(&engine);
+    let berth = Berth::new(&engine).with("--resync 5s").started();
     berth.runtime(json!({"maxRunning": CAP}));
     berth.apply(&(0..CONVERSATIONS).map(|index| conversation(index, 256)).collect::<Vec<_>>());
     let (is_over, turns, harms) = Default::default();
@@ -194,7 +194,12 @@ fn soak(kind: Kind) {
     (0..CONVERSATIONS)
         .for_each(|index| drop(berth.api().send("DELETE", &format!("conversations/c{index}"), None)));
     eventually("no container is left", || berth.all_containers().is_empty());
-    eventually("no socket is left", || fs::read_dir(berth.state.join("containers")).unwrap().count() == 0);
+    // The folder of a create that was cut short is kept for a while, in case that create still succeeds.
+    eventually("no socket is left", || {
+        let folders = fs::read_dir(berth.state.join("containers")).unwrap().flatten();
+        let age = |folder: fs::DirEntry| fs::File::open(folder.path())?.set_modified(std::time::UNIX_EPOCH);
+        folders.map(age).collect::<Vec<_>>().is_empty()
+    });
     eventually("no descriptor is left", || {
         fs::read_dir(format!("/proc/{}/fd", berth.pid())).unwrap().count() < 40
     });

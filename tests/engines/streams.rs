@@ -50,7 +50,8 @@ impl Socket {
 fn a_terminal_is_given_and_resized(engine: &Engine) {
     let berth = Berth::start(engine);
     let mut socket = Socket::open(&berth, "conversations/one/run");
-    let script = "stty size; touch sized; read -r _; stty size; touch resized; sleep 900";
+    let script = "old=$(stty size | tee /dev/tty); touch sized; read -r _
+        while [ \"$(stty size)\" = \"$old\" ]; do usleep 10000; done; stty size; touch resized; read -r _";
     socket.order(
         json!({"command": ["sh", "-c", script], "stdin": true, "terminal": {"columns": 100, "rows": 30}}),
     );

@@ -220,11 +220,16 @@ impl Client {
         })
     }
 
+    /// Podman fails a read now and then while another caller changes its storage, so a failure is asked again.
     pub async fn get<T: DeserializeOwned>(&self, step: &str, path: &str) -> Result<T, Failure> {
-        self.call(step, async {
-            Ok(serde_json::from_slice(&self.open(path).await?.collect().await?.to_bytes())?)
-        })
-        .await
+        let mut pauses = [10, 50, 250].map(Duration::from_millis).into_iter();
+        loop {
+            let read = async { Ok(serde_json::from_slice(&self.open(path).await?.collect().await?.to_bytes())?) };
+            match (self.call(step, read).await, pauses.next()) {
+                (Err(Failure { status: Some(500), .. }), Some(pause)) => tokio::time::sleep(pause).await,
+                (answer, _) => return answer,
+            }
+        }
     }
 }
 

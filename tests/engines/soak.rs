@@ -78,6 +78,10 @@ impl Soak<'_> {
         }
     }
 
+    fn whole_turns(&self) -> usize {
+        self.turns.lock().iter().filter(|turn| turn.outcome.code == 0).count()
+    }
+
     /// The most containers that the engine ever had running.
     fn watch_the_cap(&self) -> usize {
         let mut most = 0;
@@ -158,7 +162,9 @@ fn soak(kind: Kind) {
         let disturbed = scope.spawn(|| {
             let (began, mut rng) = (Instant::now(), Rng::with_seed(99));
             for round in (0..).take_while(|round| *round < 10 || began.elapsed().as_secs() < seconds) {
+                let before = soak.whole_turns();
                 sleep(rng.f64() * 2.0);
+                eventually("a turn has come through since the last fault", || soak.whole_turns() > before);
                 *counts.entry(soak.disturb(round, &mut rng)).or_default() += 1;
             }
         });
@@ -189,7 +195,6 @@ fn soak(kind: Kind) {
             .entry(if outcome.code == 0 { "whole turns" } else { "refused or lost turns" })
             .or_default() += 1;
     }
-    assert!(counts.contains_key("whole turns"));
 
     (0..CONVERSATIONS)
         .for_each(|index| drop(berth.api().send("DELETE", &format!("conversations/c{index}"), None)));

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use berth_controllers::{ContainerName, Controller, Leftovers, Timing};
-use berth_image::protocol::Census;
+use berth_image::{install::Installed, protocol::Census};
 use berth_specs::{Event, Key, Kind, Name, Severity, Timestamp};
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -14,11 +14,14 @@ use tokio::{
 
 use crate::{
     api::{self, Api, Listen},
-    engine::{Chooser, Local},
+    engine::{
+        Engines,
+        local::{Chooser, Local},
+    },
     folder,
-    layout::{Layout, private_folder, unless_missing},
+    layout::{Layout, private_folder, readable_folder, unless_missing},
     leases::Leases,
-    links::{Installed, Links, News},
+    links::{Links, News},
     proxy::Proxy,
     runs::Runs,
     storage::{
@@ -67,11 +70,25 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
             message,
         ));
     }
-    let supervisor = Installed::copy_to(&layout.supervisor()).context("cannot install the supervisor")?;
+    let supervisor = readable_folder(&layout.supervisor())
+        .and_then(|()| Installed::copy_to(&layout.supervisor()))
+        .context("cannot install the supervisor")?;
     let (news, supervisors) = mpsc::unbounded_channel();
     let links = Arc::new(Links::open(&layout, &store.secret, news).context("cannot listen for supervisors")?);
     let chooser = Chooser::new(layout.podman_socket(), options.engine_timeout);
-    let engine = Arc::new(Local::new(&layout, store.clone(), links.clone(), supervisor.clone(), chooser));
+    let engine = Arc::new(Engines {
+        store: store.clone(),
+        local: Local::new(&layout, store.clone(), links.clone(), supervisor.clone(), chooser),
+        #[cfg(feature = "kubernetes")]
+        cluster: crate::engine::Cluster::new(
+            &layout,
+            store.clone(),
+            links.clone(),
+            supervisor.clone(),
+            options.engine_timeout,
+        ),
+        listed_cluster: Default::default(),
+    });
     let runs =
         Runs::new(&layout, store.clone(), controller.clone(), links.clone(), supervisor, options.grace);
     runs.refuse_queued();

@@ -25,11 +25,13 @@ use std::{io, process::ExitCode};
 use berth_image::{supervisor, tools};
 
 fn main() -> ExitCode {
-    // These two run in containers, where the command line's parser would only cost memory.
+    // These run in containers, where the command line's parser would only cost memory.
     let arguments = || std::env::args().skip(2).collect::<Vec<_>>();
     let inside = match std::env::args_os().nth(1) {
         Some(first) if first == supervisor::COMMAND => supervisor::main(arguments().concat().as_ref()),
         Some(first) if first == tools::COMMAND => tools::main(&arguments()),
+        #[cfg(feature = "kubernetes")]
+        Some(first) if first == berth_image::pod::COMMAND => berth_image::pod::main(&arguments()),
         _ => {
             keep_freed_buffers();
             return cli::main();

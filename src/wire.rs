@@ -161,6 +161,20 @@ pub struct Items<T> {
     pub items: Vec<T>,
 }
 
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pull {
+    /// By default, every image that is in use.
+    pub reference: Option<ImageRef>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Pulled {
+    pub reference: ImageRef,
+    pub image_id: String,
+}
+
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Artifact {
     pub path: String,

@@ -11,7 +11,8 @@ pub(crate) enum Outcome {
     Listed(Result<Vec<Listed>, Refusal>),
     Resolved(ImageRef, Result<ImageId, Refusal>),
     Designed(Name, Result<Vec<Blueprint>, Refusal>),
-    Operated(Name, ContainerName, Operation, Result<(), Refusal>),
+    /// With the state in which the call leaves the container, unless that depends on its supervisor.
+    Operated(Name, ContainerName, Operation, Result<Option<ContainerState>, Refusal>),
     Examined(Name, ContainerName, String),
 }
 
@@ -106,7 +107,10 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                         reason.wants_successor().then_some((stopping.role, stopping.last_used));
                 }
                 self.operate(name, container.clone(), Operation::Stop, async move {
-                    engine.stop(&container).await
+                    Ok(Some(match engine.stop(&container).await? {
+                        Halted::Kept => ContainerState::Stopped,
+                        Halted::Removed => ContainerState::Gone,
+                    }))
                 });
             }
             Action::Unpause(name, container) => {
@@ -117,13 +121,13 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                     format!("unpausing {container}: it was paused from outside"),
                 );
                 self.operate(name, container.clone(), Operation::Unpause, async move {
-                    engine.unpause(&container).await
+                    engine.unpause(&container).await.map(|()| None)
                 });
             }
             Action::Remove(name, container, why) => {
                 self.record(Severity::Normal, &name, "Removed", format!("removing {container}: {why}"));
                 self.operate(name, container.clone(), Operation::Remove, async move {
-                    engine.remove(&container).await
+                    engine.remove(&container).await.map(|()| Some(ContainerState::Gone))
                 });
             }
             Action::DropSuccessor(name) => self.activate(&name).successor = None,
@@ -146,7 +150,11 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
         });
         let (engine, store, began) = (self.engine.clone(), self.store.clone(), tokio::time::Instant::now());
         let start = async move {
-            engine.start(&blueprint).await.inspect(|()| store.measure(Measure::Woke(began.elapsed())))
+            engine
+                .start(&blueprint)
+                .await
+                .inspect(|()| store.measure(Measure::Woke(began.elapsed())))
+                .map(|()| None)
         };
         self.operate(settings.name.clone(), container, Operation::Start, start);
     }
@@ -156,7 +164,7 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
         name: Name,
         container: ContainerName,
         operation: Operation,
-        call: impl Future<Output = Result<(), Refusal>> + Send + 'static,
+        call: impl Future<Output = Result<Option<ContainerState>, Refusal>> + Send + 'static,
     ) {
         self.activate(&name).operating = true;
         self.calls.spawn(async move { Outcome::Operated(name, container, operation, call.await) });
@@ -228,7 +236,8 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             self.activate(&name).fail(now, refusal, false);
             let engine = self.engine.clone();
             self.calls.spawn(async move {
-                Outcome::Examined(name, container.clone(), engine.post_mortem(&container).await)
+                let cause = engine.post_mortem(&container).await.unwrap_or_else(|refusal| refusal.message);
+                Outcome::Examined(name, container, cause)
             });
         }
     }
@@ -238,7 +247,7 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
         name: &Name,
         container: &ContainerName,
         operation: Operation,
-        result: Result<(), Refusal>,
+        result: Result<Option<ContainerState>, Refusal>,
         now: Timestamp,
     ) {
         if operation == Operation::Stop && result.is_ok() {
@@ -250,21 +259,19 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
         };
         let conversation = self.activate(name);
         (conversation.operating, conversation.newer_than_listing) = (false, true);
-        let state = match (operation, &result) {
-            (_, Err(_)) => ContainerState::Unknown,
-            (Operation::Start | Operation::Unpause, Ok(())) => running,
-            (Operation::Stop, Ok(())) => ContainerState::Stopped,
-            (Operation::Remove, Ok(())) => return conversation.containers.retain(|it| it.name != *container),
-        };
+        let state = result.as_ref().map_or(ContainerState::Unknown, |state| state.unwrap_or(running));
+        if state == ContainerState::Gone {
+            return conversation.containers.retain(|it| it.name != *container);
+        }
         if let Some(container) = conversation.container_mut(container) {
             container.state = state;
             container.dismissed &= state.holds_slot();
         }
         match result {
-            Ok(()) if operation == Operation::Start => {
+            Ok(_) if operation == Operation::Start => {
                 drop(conversation.trouble.take_if(|trouble| trouble.refuses))
             }
-            Ok(()) => {}
+            Ok(_) => {}
             Err(refusal) => {
                 conversation.fail(now, refusal.clone(), operation == Operation::Start);
                 self.world.engine.invalidate();

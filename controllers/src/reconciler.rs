@@ -22,6 +22,8 @@ const MAX_QUEUE: usize = 4096;
 const PUBLISH_DELAY: Duration = Duration::from_millis(25);
 /// Engine events that come this close together share one listing.
 const LISTING_DELAY: Duration = Duration::from_millis(250);
+/// How long status shows that a container has died.
+const REMEMBERED: Duration = Duration::from_secs(600);
 /// How often an engine that is down is tried.
 const ENGINE_RETRY: Duration = Duration::from_secs(2);
 
@@ -256,11 +258,11 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
         let leased: Vec<&Name> = world.leases.values().map(|lease| &lease.request.conversation).collect();
         let now = self.timing.start + self.started.elapsed();
         world.conversations.retain(|name, it| {
-            let troubled =
-                it.trouble.as_ref().is_some_and(|trouble| trouble.refuses || trouble.retry_at > now);
+            it.trouble.take_if(|trouble| !trouble.refuses && now.since(trouble.at) > REMEMBERED);
             let busy =
                 it.operating || it.newer_than_listing || it.blueprints.is_asking() || leased.contains(&name);
-            let blocked = it.settings.is_some() && (troubled || it.blueprints.refusal().is_some());
+            let blocked =
+                it.settings.is_some() && (it.trouble.is_some() || it.blueprints.refusal().is_some());
             let always = it.settings.as_ref().is_some_and(|settings| settings.state == State::Running);
             !it.containers.is_empty() || busy || blocked || always
         });

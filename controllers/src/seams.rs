@@ -104,6 +104,14 @@ pub struct Listed {
     pub state: EngineState,
 }
 
+/// What a stop leaves of a container.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Halted {
+    /// It can be started again.
+    Kept,
+    Removed,
+}
+
 /// A container engine. Every call ends in bounded time, and may be repeated after a crash.
 pub trait Engine: Send + Sync + 'static {
     /// Every container of this install that belongs to a conversation.
@@ -125,7 +133,7 @@ pub trait Engine: Send + Sync + 'static {
     fn start(&self, blueprint: &Blueprint) -> impl Future<Output = Result<(), Refusal>> + Send;
 
     /// Succeeds only once the engine no longer counts the container as running.
-    fn stop(&self, container: &ContainerName) -> impl Future<Output = Result<(), Refusal>> + Send;
+    fn stop(&self, container: &ContainerName) -> impl Future<Output = Result<Halted, Refusal>> + Send;
 
     fn unpause(&self, container: &ContainerName) -> impl Future<Output = Result<(), Refusal>> + Send;
 
@@ -133,7 +141,7 @@ pub trait Engine: Send + Sync + 'static {
     fn remove(&self, container: &ContainerName) -> impl Future<Output = Result<(), Refusal>> + Send;
 
     /// Why a container died, such as "out of memory".
-    fn post_mortem(&self, container: &ContainerName) -> impl Future<Output = String> + Send;
+    fn post_mortem(&self, container: &ContainerName) -> impl Future<Output = Result<String, Refusal>> + Send;
 }
 
 /// Where desired state comes from and status goes. No call waits for a disk.

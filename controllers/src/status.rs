@@ -127,6 +127,7 @@ impl View<'_> {
             conditions: [self.ready(settings, blocker, phase), image_ready(image), self.up_to_date()]
                 .into_iter()
                 .chain(self.withdrawn_access(settings))
+                .chain(self.death())
                 .collect(),
         }
     }
@@ -210,6 +211,11 @@ impl View<'_> {
         } else {
             Condition::new("Ready", Truth::True, "Ready", "takes work")
         }
+    }
+
+    fn death(&self) -> Option<Condition> {
+        let Refusal { reason, message, .. } = &self.conversation.trouble.as_ref()?.refusal;
+        (*reason == Reason::CrashLoop).then(|| Condition::new("Interrupted", Truth::True, "Died", message))
     }
 
     fn up_to_date(&self) -> Condition {

@@ -5,6 +5,9 @@
 
 pub mod files;
 pub mod history;
+pub mod install;
+#[cfg(feature = "cluster")]
+pub mod pod;
 pub mod protocol;
 pub mod supervisor;
 pub mod tools;

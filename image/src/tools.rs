@@ -59,6 +59,14 @@ pub fn main(arguments: &[String]) -> io::Result<()> {
             let sizes: std::collections::BTreeMap<_, _> = fs::read_dir(folder)?.flatten().map(size).collect();
             fs::write(answer, serde_json::to_vec(&sizes)?)
         }
+        ["artifacts", folder, run, most] => {
+            let most = most.parse().map_err(io::Error::other)?;
+            output.write_all(&serde_json::to_vec(&crate::files::list(folder.as_ref(), run.as_ref(), most)?)?)
+        }
+        ["artifact", folder, run, path] => {
+            let file = crate::files::file_in(folder.as_ref(), run.as_ref(), path.as_ref());
+            copy(file.map_err(|error| io::Error::new(io::ErrorKind::NotFound, error))?, &mut output)
+        }
         ["sshd"] => sshd(),
         [verb @ ("export-history" | "import-history"), claude, codex] => {
             let side = Side { home: &expand("~"), working_folder: &std::env::current_dir()?, claude, codex };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::*;
+use crate::{cluster::host_only, kinds::Layer, *};
 
 /// With more Profiles than this, none is suggested: each unknown name would be compared with them all.
 const MAX_SUGGESTED: usize = 200;
@@ -54,9 +54,21 @@ impl<'a> Checker<'a> {
         let name = &record.metadata.name;
         match &record.spec {
             Spec::Runtime(spec) => {
-                spec.defaults.iter().flat_map(|it| self.mounts(it.layer().mounts, "spec.defaults")).collect()
+                let mut faults: Vec<_> =
+                    spec.defaults.iter().flat_map(|it| self.layer(it.layer(), "spec.defaults")).collect();
+                if spec.is_on_cluster() {
+                    faults.extend(
+                        spec.clone().take_host_only().iter().map(|(field, what)| host_only(field, what)),
+                    );
+                    if spec.defaults.as_ref().and_then(|it| it.limits.as_ref()?.pids).is_none() {
+                        faults.extend(
+                            self.policy.cluster.lacks(Limits::PIDS).map(|why| Fault::at("spec.engine", why)),
+                        );
+                    }
+                }
+                faults
             }
-            Spec::Profile(spec) => self.mounts(spec.layer().mounts, "spec"),
+            Spec::Profile(spec) => self.layer(spec.layer(), "spec"),
             Spec::Connector(spec) => {
                 let named = spec.profiles.iter().flatten().enumerate();
                 named
@@ -70,7 +82,7 @@ impl<'a> Checker<'a> {
                 other.map(|other| Fault::at("spec.reference", why(other))).into_iter().collect()
             }
             Spec::Conversation(spec) => {
-                let mut faults = self.mounts(spec.layer().mounts, "spec");
+                let mut faults = self.layer(spec.layer(), "spec");
                 faults.extend(spec.workspace.as_ref().and_then(|path| self.shared(path, "spec.workspace")));
                 faults.extend(self.layered_targets(name));
                 faults.extend(spec.profile.as_ref().and_then(|name| self.profile(name, "spec.profile")));
@@ -80,14 +92,24 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn mounts(&self, mounts: &[Mount], parent: &str) -> Vec<Fault> {
+    fn layer(&self, layer: Layer, parent: &str) -> Vec<Fault> {
         let unshared = |(index, mount): (usize, &Mount)| {
             self.shared(&mount.source, &format!("{parent}.mounts.{index}.source"))
         };
-        mounts.iter().enumerate().filter_map(unshared).collect()
+        let pids = layer.limits.and_then(|limits| limits.pids?.0).filter(|_| self.is_on_cluster());
+        let unenforced = pids.and_then(|pids| self.policy.cluster.lacks(pids));
+        let unenforced = unenforced.map(|why| Fault::at(&format!("{parent}.limits.pids"), why));
+        layer.mounts.iter().enumerate().filter_map(unshared).chain(unenforced).collect()
+    }
+
+    fn is_on_cluster(&self) -> bool {
+        self.policy.engine == EngineChoice::Kubernetes
     }
 
     fn shared(&self, path: &HostPath, field: &str) -> Option<Fault> {
+        if self.is_on_cluster() {
+            return Some(host_only(field.trim_end_matches(".source"), "host folders"));
+        }
         let shared = self.policy.shared_folders.iter().any(|folder| path.is_under(folder));
         let why = || {
             format!("`{path}` is not under any of the Runtime's `sharedFolders`; add it, or a parent, there")

@@ -94,7 +94,7 @@ impl From<BTreeMap<EnvName, Option<Text>>> for Variables {
 
 keywords!(
     /// Which container engine Berth uses.
-    EngineChoice { Auto = "auto", Podman = "podman", Docker = "docker" }
+    EngineChoice { Auto = "auto", Podman = "podman", Docker = "docker", Kubernetes = "kubernetes" }
 );
 
 keywords!(
@@ -108,9 +108,11 @@ spec! {
     RuntimeSpec
     optional {
         /// `auto` takes `CONTAINER_HOST` or `DOCKER_HOST` if set, else Podman, else Docker, and then stays
-        /// with the engine that holds the HOME volumes. `podman` and `docker` insist on one.
+        /// with the engine that holds the HOME volumes. The other values insist on one.
         #[schemars(extend("default" = "auto"))]
         engine: EngineChoice,
+        /// How the cluster is set up, for `engine: kubernetes`.
+        cluster: ClusterSpec,
         /// How many containers may be up at once. Those that are starting or stopping count.
         #[schemars(extend("default" = Policy::MAX_RUNNING))]
         max_running: Count<1>,

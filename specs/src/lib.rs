@@ -6,6 +6,7 @@
 mod access;
 mod catalog;
 mod check;
+mod cluster;
 mod diff;
 mod kinds;
 pub mod load;
@@ -26,6 +27,7 @@ mod yaml;
 
 pub use access::*;
 pub use catalog::Catalog;
+pub use cluster::*;
 pub use diff::*;
 pub use kinds::*;
 pub use names::*;

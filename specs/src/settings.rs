@@ -12,6 +12,7 @@ use crate::{kinds::Layer, *};
 #[serde(rename_all = "camelCase")]
 pub struct Policy {
     pub engine: EngineChoice,
+    pub cluster: ClusterSpec,
     pub max_running: usize,
     pub max_concurrent_runs: Option<usize>,
     pub wait_timeout: Span,
@@ -74,6 +75,7 @@ impl From<&RuntimeSpec> for Policy {
     fn from(spec: &RuntimeSpec) -> Self {
         Self {
             engine: spec.engine.unwrap_or(EngineChoice::Auto),
+            cluster: spec.cluster.clone().unwrap_or_default(),
             max_running: spec.max_running.map_or(Self::MAX_RUNNING, |count| count.0 as usize),
             max_concurrent_runs: spec
                 .max_concurrent_runs

@@ -40,6 +40,9 @@ keywords!(
         EngineUnavailable = "EngineUnavailable",
         NoCapacity = "NoCapacity",
         StartFailed = "StartFailed",
+        Unschedulable = "Unschedulable",
+        NodeLost = "NodeLost",
+        Unsupported = "Unsupported",
         CrashLoop = "CrashLoop",
         Stopped = "Stopped",
         NotFound = "NotFound",
@@ -185,9 +188,10 @@ report! {
 report! {
     /// The engine in use.
     EngineInfo {
-        /// `podman` or `docker`.
+        /// `podman`, `docker` or `kubernetes`.
         name: EngineChoice,
         version: String,
+        /// On Kubernetes, the URL of the namespace.
         socket: String,
         rootless: bool,
     }

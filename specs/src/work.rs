@@ -271,3 +271,8 @@ report! {
         refusal: Refusal,
     }
 }
+
+impl Run {
+    /// How long a finished run is kept, with its log and its artifacts.
+    pub const KEPT: std::time::Duration = std::time::Duration::from_secs(7 * 24 * 3600);
+}

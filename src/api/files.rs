@@ -8,14 +8,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Result, State,
+    Api, Result, State,
     caller::Caller,
     conversations::start,
     extract::{Named, Query},
     runs::bytes_response,
 };
 use crate::{
-    runs::{Mode, Route},
+    runs::{Mode, Route, ToolOutput},
     wire::Status,
 };
 
@@ -40,13 +40,23 @@ pub async fn download(
     Named(name): Named,
     Query(query): Query<FileQuery>,
 ) -> Result<Response> {
-    let request = api.runs.tool_request(
-        &[if query.archive.0 { "pack" } else { "read" }, &query.path],
-        query.sender,
-        false,
-    )?;
-    let mut output =
-        api.runs.tool(start(&api, &caller, &name, request, Mode::Service, Route::General).await?)?.output;
+    let arguments = [if query.archive.0 { "pack" } else { "read" }, &query.path];
+    streamed(output_of(&api, &caller, &name, &arguments, query.sender).await?).await
+}
+
+/// Runs a tool that takes no input.
+pub async fn output_of(
+    api: &Api,
+    caller: &Caller,
+    conversation: &Name,
+    arguments: &[&str],
+    sender: Option<Sender>,
+) -> Result<ToolOutput> {
+    let request = api.runs.tool_request(arguments, sender, false)?;
+    Ok(api.runs.tool(start(api, caller, conversation, request, Mode::Service, Route::General).await?)?.output)
+}
+
+pub async fn streamed(mut output: ToolOutput) -> Result<Response> {
     // The first bytes decide the status. A later failure breaks the body off, which no client takes for its end.
     let Some(first) = output.next().await? else { return Ok(bytes_response(Body::empty())) };
     let rest = stream::try_unfold(output, |mut output| async {

@@ -1,5 +1,6 @@
 //! The HTTP API, in the shape of Kubernetes'. [`routes`] lists all of it.
 
+mod artifacts;
 mod caller;
 mod conversations;
 mod discovery;

@@ -173,8 +173,8 @@ pub fn all() -> Vec<Route> {
         route(POST, "runs/{name}/kill", "Cancel or end a run", runs::kill).takes(json::<SignalRequest>()).gives(run),
         route(POST, "runs/{name}/park", "Let go of a run's lease", runs::park).gives(run),
         route(POST, "runs/{name}/resume", "Admit a parked run anew", runs::resume).takes(json::<OnBehalf>()).gives(run),
-        route(GET, "runs/{name}/artifacts", "List a run's artifacts", runs::artifacts).gives(json::<Items<Artifact>>()),
-        route(GET, "runs/{name}/artifact", "Fetch one artifact", runs::artifact).query::<runs::ArtifactQuery>().gives(Bytes),
+        route(GET, "runs/{name}/artifacts", "List a run's artifacts", artifacts::list).gives(json::<Items<Artifact>>()),
+        route(GET, "runs/{name}/artifact", "Fetch one artifact", artifacts::fetch).query::<artifacts::ArtifactQuery>().gives(Bytes),
 
         route(POST, "leases", "Take a lease", leases::take)
             .query::<leases::TakeQuery>().takes(json::<leases::NewLease>()).gives(lease),
@@ -194,6 +194,8 @@ pub fn all() -> Vec<Route> {
             .takes(json::<Clear>()).gives(json::<Items<Removal>>()),
         route(POST, "conversations/{name}/purge", "Delete its storage, or reset its HOME", storage::purge)
             .takes(json::<Clear>()).gives(json::<Items<Removal>>()),
+        route(POST, "pull", "On Kubernetes, take what an image's tag now stands for", storage::pull)
+            .takes(json::<Pull>()).gives(json::<Items<Pulled>>()),
         route(GET, "backup", "A backup, as a tar archive", storage::backup).query::<storage::BackupQuery>().gives(Bytes),
         route(POST, "restore/survey", "What the backup with this manifest would overwrite", storage::survey)
             .query::<storage::RestoreQuery>().takes(json::<Value>()).gives(json::<Restored>()),

@@ -1,6 +1,6 @@
-//! What can be done to a run: wait for it, signal it, park it, and read what it left.
+//! What can be done to a run: wait for it, signal it, park it, and read its log.
 
-use std::{io, sync::Arc};
+use std::sync::Arc;
 
 use axum::{
     Json,
@@ -8,13 +8,11 @@ use axum::{
     http::header,
     response::{IntoResponse, Response},
 };
-use berth_image::{files, protocol::Channel};
+use berth_image::protocol::Channel;
 use berth_specs::*;
 use futures_util::stream;
-use rustix::fs::FileType;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tokio_util::io::ReaderStream;
 
 use super::{
     Api, Result, State,
@@ -24,12 +22,8 @@ use super::{
 use crate::{
     runs::{Piece, RunError, signal_number},
     store::{Object, Resource},
-    util::blocking,
-    wire::{Artifact, Items, OnBehalf, SignalRequest, Status},
+    wire::{OnBehalf, SignalRequest, Status},
 };
-
-/// How many artifacts a listing holds.
-const MAX_ARTIFACTS: usize = 10_000;
 
 type Shown = Result<Json<Arc<Object>>>;
 
@@ -178,59 +172,4 @@ pub async fn logs(
         }
     });
     Ok((start, bytes_response(HttpBody::from_stream(pieces))).into_response())
-}
-
-fn artifacts_folder(api: &Api, run: &Run) -> std::path::PathBuf {
-    let role = run.status.access.as_ref().map_or(Some(Role::Standard), |access| access.role);
-    api.layout.artifacts(&run.spec.conversation, role)
-}
-
-pub async fn artifacts(api: State, caller: Caller, Named(name): Named) -> Result<Json<Items<Artifact>>> {
-    let folder = artifacts_folder(&api, &*own(&api, &caller, &name).await?);
-    let listed = blocking(move || {
-        let mut items = Vec::new();
-        files::walk(&files::open_root(&folder)?, (*name).as_ref(), "".as_ref(), &mut |found| {
-            if found.kind() == FileType::RegularFile && items.len() < MAX_ARTIFACTS {
-                items.push(Artifact {
-                    path: found.path.to_string_lossy().into_owned(),
-                    size: found.stat.st_size as u64,
-                });
-            }
-            Ok(items.len() < MAX_ARTIFACTS)
-        })?;
-        Ok::<_, io::Error>(items)
-    });
-    match listed.await {
-        Ok(items) => Ok(Json(Items { items })),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Json(Items { items: Vec::new() })),
-        Err(error) => Err(Status::conflict(format!("cannot list the artifacts: {error}"))),
-    }
-}
-
-#[derive(Deserialize, JsonSchema)]
-pub struct ArtifactQuery {
-    /// As the listing gives it.
-    path: String,
-}
-
-pub async fn artifact(
-    api: State,
-    caller: Caller,
-    Named(name): Named,
-    Query(ArtifactQuery { path }): Query<ArtifactQuery>,
-) -> Result<Response> {
-    let folder = artifacts_folder(&api, &*own(&api, &caller, &name).await?);
-    let open = || {
-        files::file_beneath(
-            files::folder_beneath(files::open_root(&folder)?, (*name).as_ref())?,
-            path.as_ref(),
-        )
-    };
-    let file = open().map_err(|error| {
-        Status::new(404, "NotFound", format!("run/{name} has no artifact {path}: {error}"))
-    })?;
-    Ok(bytes_response(HttpBody::from_stream(ReaderStream::with_capacity(
-        tokio::fs::File::from_std(file),
-        1 << 18,
-    ))))
 }

@@ -1,4 +1,4 @@
-//! Usage, prune, purge, backup and restore.
+//! Usage, prune, purge, pull, backup and restore.
 
 use std::{io, time::Duration};
 
@@ -18,7 +18,7 @@ use crate::{
     storage::archive::BUFFER,
     store::storage_failed,
     util::blocking,
-    wire::{Clear, Items, Removal, Restored, Status, Used},
+    wire::{Clear, Items, Pull, Pulled, Removal, Restored, Status, Used},
 };
 
 pub async fn usage(api: State) -> Result<Json<Items<Used>>> {
@@ -42,6 +42,22 @@ pub async fn purge(
     Ok(Json(Items {
         items: tokio::spawn(api.storage.clone().purge(name, !confirm)).await.map_err(storage_failed)??,
     }))
+}
+
+/// Every image is tried, and the first that failed is the answer.
+pub async fn pull(api: State, Payload(Pull { reference }): Payload<Pull>) -> Result<Json<Items<Pulled>>> {
+    let references =
+        reference.map_or_else(|| api.store.catalog().image_references(), |it| [it.canonical()].into());
+    let pull = |reference: ImageRef| {
+        let engine = api.storage.engine.clone();
+        tokio::spawn(
+            async move { engine.pull(&reference).await.map(|id| Pulled { reference, image_id: id.0 }) },
+        )
+    };
+    let pulled =
+        futures_util::future::try_join_all(references.into_iter().map(pull)).await.map_err(storage_failed)?;
+    api.controller.images_changed();
+    Ok(Json(Items { items: pulled.into_iter().collect::<std::result::Result<_, _>>()? }))
 }
 
 #[derive(Deserialize, JsonSchema)]

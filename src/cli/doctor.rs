@@ -10,7 +10,10 @@ use serde::Serialize;
 
 use super::output;
 use crate::{
-    engine::{self, Client, Direct},
+    engine::{
+        examine_cluster,
+        local::{self as engine, Client, Direct},
+    },
     images::{Hasher, Recipe},
     layout::Layout,
     storage::{disk::disks, markers},
@@ -77,23 +80,35 @@ impl Doctor {
         });
         findings.extend(permissions(&layout));
 
-        let engine = Direct::connect(&layout, catalog.policy().engine, &facts, Duration::from_secs(30)).await;
-        let client = engine.as_ref().ok().map(|engine| &engine.client);
-        findings.extend(
-            engine
-                .as_ref()
-                .map_or_else(|refusal| vec![refused("engine", refusal.clone())], |it| of_engine(&it.client)),
-        );
-        if client.map_or(!geteuid().is_root(), |client| client.info.rootless) {
-            findings.extend(of_account(Path::new("/"), geteuid().as_raw(), wants_cgroups(&catalog)));
-        }
-        if let Some(client) = client {
-            findings.extend(of_images(client, &catalog, &layout).await);
+        let mut storage = None;
+        if catalog.policy().engine == EngineChoice::Kubernetes {
+            findings.push(
+                examine_cluster()
+                    .await
+                    .map_or_else(|refusal| refused("engine", refusal), |info| answers(&info)),
+            );
+        } else {
+            let engine =
+                Direct::connect(&layout, catalog.policy().engine, &facts, Duration::from_secs(30)).await;
+            let client = engine.as_ref().ok().map(|engine| &engine.client);
+            findings.extend(
+                engine.as_ref().map_or_else(
+                    |refusal| vec![refused("engine", refusal.clone())],
+                    |it| of_engine(&it.client),
+                ),
+            );
+            if client.map_or(!geteuid().is_root(), |client| client.info.rootless) {
+                findings.extend(of_account(Path::new("/"), geteuid().as_raw(), wants_cgroups(&catalog)));
+            }
+            if let Some(client) = client {
+                findings.extend(of_images(client, &catalog, &layout).await);
+                storage = Some(client.host.storage.clone());
+            }
         }
         let own =
             [("state", &*layout.state), ("database", &layout.database), ("workspaces", &layout.workspaces)];
         findings.extend(
-            disks(own.into_iter().chain(client.map(|it| ("engine", &*it.host.storage)))).into_iter().map(
+            disks(own.into_iter().chain(storage.as_deref().map(|path| ("engine", path)))).into_iter().map(
                 |disk| {
                     let message = format!("{} free for {}", human_size(disk.free), disk.holds.join(", "));
                     match disk.free < catalog.policy().min_free_disk.0 {
@@ -164,12 +179,15 @@ fn permissions(layout: &Layout) -> Vec<Finding> {
     }
 }
 
+fn answers(EngineInfo { name, version, socket, .. }: &EngineInfo) -> Finding {
+    ok("engine", format!("{name} {version} at {socket}"))
+}
+
 fn of_engine(client: &Client) -> Vec<Finding> {
-    let EngineInfo { name, version, socket, rootless } = &client.info;
     let driver = &client.host.storage_driver;
     vec![
-        ok("engine", format!("{name} {version} at {socket}")),
-        match rootless {
+        answers(&client.info),
+        match client.info.rootless {
             true => ok("rootless", "the engine runs without root"),
             false => warn(
                 "rootless",

@@ -1,4 +1,4 @@
-//! `berth image build` and `berth image status`. Both talk to the engine themselves, with no daemon.
+//! `berth image`. `build` and `status` talk to this host's engine themselves, with no daemon.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -7,12 +7,13 @@ use berth_specs::*;
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::{output, validate};
+use super::{client, output, validate};
 use crate::{
-    engine::{self, Client, Direct},
+    engine::local::{self as engine, Client, Direct},
     images::{Hasher, Inputs, Recipe},
     layout::Layout,
     store::Offline,
+    wire::{Items, Pull, Pulled},
 };
 
 #[derive(Subcommand)]
@@ -32,6 +33,11 @@ pub enum Image {
         #[command(flatten)]
         form: output::Form,
     },
+    /// On Kubernetes, take what an image's tag now stands for. Conversations move over by themselves
+    Pull {
+        /// [default: all that are in use]
+        reference: Option<ImageRef>,
+    },
 }
 
 #[derive(Args)]
@@ -44,8 +50,8 @@ pub struct Which {
 }
 
 impl Which {
-    /// The engine, and the inputs of each image that is meant.
-    async fn resolve(&self) -> Result<(Direct, Vec<Result<Inputs, (Box<Recipe>, Refusal)>>)> {
+    /// The engine, the Runtime, and the inputs of each image that is meant.
+    async fn resolve(&self) -> Result<(Direct, Policy, Vec<Result<Inputs, (Box<Recipe>, Refusal)>>)> {
         let layout = Layout::from_env()?;
         let Offline { mut catalog, facts, .. } = Offline::read(&layout)?;
         if !self.files.is_empty() {
@@ -79,6 +85,7 @@ impl Which {
         });
         Ok((
             Direct::connect(&layout, catalog.policy().engine, &facts, Duration::from_secs(60)).await?,
+            catalog.policy(),
             inputs.collect(),
         ))
     }
@@ -88,16 +95,32 @@ impl Image {
     pub async fn run(self) -> Result<u8> {
         match self {
             Self::Build { which, no_cache } => {
-                let (engine, all) = which.resolve().await?;
+                let (engine, policy, all) = which.resolve().await?;
                 let mut done = Vec::new();
                 for inputs in all {
-                    build(&engine.client, &inputs.map_err(|(_, refusal)| refusal)?, no_cache, &mut done)
+                    let inputs = inputs.map_err(|(_, refusal)| refusal)?;
+                    let is_for_cluster = policy.engine == EngineChoice::Kubernetes;
+                    let pushed = is_for_cluster.then(|| inputs.pushed_tag(&policy.cluster)).transpose()?;
+                    build(&engine.client, &inputs, no_cache, &mut done).await?;
+                    let Some(pushed) = pushed else { continue };
+                    engine::push(&engine.client, &engine::built(&engine.client, &inputs).await?, &pushed)
                         .await?;
+                    if pull(Some(inputs.recipe.reference)).await.is_err() {
+                        eprintln!(
+                            "Pushed {pushed}. To move over at once, run beside the daemon: berth image pull"
+                        );
+                    }
+                }
+                Ok(0)
+            }
+            Self::Pull { reference } => {
+                for Pulled { reference, image_id } in pull(reference).await? {
+                    output::line(format_args!("{reference} is {image_id}"))?;
                 }
                 Ok(0)
             }
             Self::Status { which, form } => {
-                let (engine, all) = which.resolve().await?;
+                let (engine, _, all) = which.resolve().await?;
                 let mut states = Vec::new();
                 for inputs in all {
                     states.push(match inputs {
@@ -124,6 +147,10 @@ impl Image {
             }
         }
     }
+}
+
+async fn pull(reference: Option<ImageRef>) -> Result<Vec<Pulled>> {
+    Ok(client::Client::new()?.post::<Items<Pulled>>("pull", &Pull { reference }).await?.items)
 }
 
 /// Builds an image after those that it builds on. `done` are the references that have been dealt with.

@@ -1,52 +1,38 @@
-//! Podman and Docker, behind the loop's [`Engine`] seam.
+//! The engines behind the loop's [`Engine`] seam: Podman and Docker on this host, and Kubernetes.
 
-mod accounts;
-mod build;
-mod builds;
-mod choose;
-mod client;
-mod containers;
-mod direct;
-mod events;
+#[cfg(feature = "kubernetes")]
+mod cluster;
+mod container;
 mod home;
-mod mounts;
-mod network;
-mod request;
-mod resolve;
+pub mod local;
+mod user;
 mod volumes;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
 use berth_controllers::*;
 use berth_specs::*;
-use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::{
+    io::DuplexStream,
+    sync::watch,
+    time::{Instant, sleep},
+};
 
+#[cfg(feature = "kubernetes")]
+pub use self::cluster::{Cluster, examine as examine_cluster};
+use self::local::Local;
 pub use self::{
-    accounts::User,
-    build::{build, tag},
-    choose::{Chooser, Known},
-    client::{Client, Failure},
-    direct::Direct,
-    mounts::mount_points,
-    request::{ARTIFACTS, BINARY, GATEWAY_SOCKET},
-    resolve::{built, present},
-    volumes::Hatch,
+    container::{ARTIFACTS, BINARY, GATEWAY_SOCKET},
+    user::User,
+    volumes::Volumes,
 };
-use crate::{
-    images::{Hasher, Recipe},
-    layout::Layout,
-    links::{Installed, Links},
-    store::Store,
-    util::{blocking, to_json},
-};
+use crate::store::{Store, Volume};
 
 /// The labels that Berth's containers and volumes carry. Only they prove ownership.
 mod label {
     pub const INSTALL: &str = "berth.install";
     pub const CONVERSATION: &str = "berth.conversation";
-    pub const CONTAINER: &str = "berth.container";
-    /// On a container that only keeps this volume from being pruned.
-    pub const KEEPS: &str = "berth.keeps";
     /// On a volume that a restore made.
     pub const RESTORED: &str = "berth.restored";
     /// The install again, on conversations' containers alone, so that a listing can leave helpers out.
@@ -55,124 +41,104 @@ mod label {
     pub const FINGERPRINT: &str = "berth.fingerprint";
 }
 
-/// The store's facts about the engine: the last one used, and the one that holds the HOME volumes.
-pub const LAST_ENGINE: &str = "last-engine";
+/// The store's fact that names the engine which holds the HOME volumes.
 pub const HOME_ENGINE: &str = "home-engine";
 
-/// An engine on this host.
-pub struct Local {
-    layout: Layout,
-    store: Arc<Store>,
-    links: Arc<Links>,
-    supervisor: Installed,
-    chooser: tokio::sync::Mutex<Chooser>,
-    client: Mutex<Option<Arc<Client>>>,
-    /// The engine's id for each container whose labels have been checked. Calls go by id, never by name.
-    ids: Mutex<HashMap<ContainerName, String>>,
-    hasher: Arc<Hasher>,
-    preparing: tokio::sync::Mutex<()>,
-    /// Held while something is made that several conversations share.
-    creating_shared: tokio::sync::Mutex<()>,
-    /// Read by whoever uses a helper container, so that it is not taken for one that a crash left.
-    helpers: tokio::sync::RwLock<()>,
-    marked: Mutex<std::collections::HashSet<String>>,
+/// The pauses between attempts to follow an engine's events.
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LAST_RETRY: Duration = Duration::from_secs(10);
+
+/// An engine that has been used before.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Known {
+    pub name: EngineChoice,
+    pub socket: std::path::PathBuf,
 }
 
-impl Local {
-    pub fn new(
-        layout: &Layout,
-        store: Arc<Store>,
-        links: Arc<Links>,
-        supervisor: Installed,
-        chooser: Chooser,
-    ) -> Self {
-        Self {
-            layout: layout.clone(),
-            store,
-            links,
-            supervisor,
-            chooser: chooser.into(),
-            client: Mutex::default(),
-            ids: Mutex::default(),
-            hasher: Arc::default(),
-            preparing: Default::default(),
-            creating_shared: Default::default(),
-            helpers: Default::default(),
-            marked: Mutex::default(),
-        }
-    }
-
-    /// Where the engine keeps images and volumes, once it has answered.
-    pub fn storage(&self) -> Option<std::path::PathBuf> {
-        self.client.lock().as_ref().map(|client| client.host.storage.clone())
-    }
-
-    /// A conversation's workspace, as a container would get it. A run may have swapped a shared one for a link.
-    pub fn checked_workspace(&self, name: &Name, identity: &Identity) -> Result<std::path::PathBuf, Refusal> {
-        let (catalog, client) = (self.store.catalog(), self.client.lock().clone());
-        let (socket, storage) =
-            client.map(|it| (it.info.socket.clone(), it.host.storage.clone())).unwrap_or_default();
-        let policy = mounts::Policy {
-            layout: &self.layout,
-            catalog: &catalog,
-            engine_socket: socket.as_ref(),
-            engine_storage: &storage,
-        };
-        policy.workspace(
-            catalog.conversation(name).and_then(|spec| spec.workspace.as_ref()),
-            &self.layout.own_workspace(name, identity),
-        )
-    }
-
-    /// The engine, connected to anew if the last connection broke or the Runtime now names another.
-    pub async fn client(&self) -> Result<Arc<Client>, Refusal> {
-        let choice =
-            self.store.catalog().runtime().and_then(|runtime| runtime.engine).unwrap_or(EngineChoice::Auto);
-        let usable = || {
-            self.client
-                .lock()
-                .clone()
-                .filter(|it| !it.is_broken() && [EngineChoice::Auto, it.info.name].contains(&choice))
-        };
-        if let Some(client) = usable() {
-            return Ok(client);
-        }
-        let mut chooser = self.chooser.lock().await;
-        if let Some(client) = usable() {
-            return Ok(client);
-        }
-        let holder = self.store.fact(HOME_ENGINE).filter(|_| self.store.has_homes());
-        let client =
-            Arc::new(chooser.connect(choice, holder.and_then(|it| serde_json::from_str(&it).ok())).await?);
-        self.remove_helpers(&client).await;
-        self.store.set_engine(client.info.clone());
-        // Only `berth image` reads this, so a full disk need not keep the engine from being used.
-        self.store.set_fact(LAST_ENGINE, to_json(&Known::from(&client.info))).await.ok();
-        *self.client.lock() = Some(client.clone());
-        Ok(client)
+impl From<&EngineInfo> for Known {
+    fn from(info: &EngineInfo) -> Self {
+        Self { name: info.name, socket: info.socket.clone().into() }
     }
 }
 
-impl Engine for Local {
+/// Whichever engine the Runtime names.
+pub struct Engines {
+    pub store: Arc<Store>,
+    pub local: Local,
+    #[cfg(feature = "kubernetes")]
+    pub cluster: Cluster,
+    /// Whether the last listing came from the cluster.
+    pub listed_cluster: watch::Sender<bool>,
+}
+
+#[cfg(not(feature = "kubernetes"))]
+fn not_built() -> Refusal {
+    Refusal::new(Reason::EngineUnavailable, "this build of Berth has no Kubernetes engine")
+        .remedy("Install it with: cargo install --locked --features kubernetes --path .")
+}
+
+#[cfg(not(feature = "kubernetes"))]
+pub async fn examine_cluster() -> Result<EngineInfo, Refusal> {
+    Err(not_built())
+}
+
+/// Makes a call on the chosen engine.
+macro_rules! chosen {
+    ($self:ident.$method:ident($($argument:expr),*)) => {
+        match $self.is_cluster() {
+            false => $self.local.$method($($argument),*).await,
+            #[cfg(feature = "kubernetes")]
+            true => $self.cluster.$method($($argument),*).await,
+            #[cfg(not(feature = "kubernetes"))]
+            true => Err(not_built()),
+        }
+    };
+}
+
+impl Engines {
+    pub fn is_cluster(&self) -> bool {
+        self.store.catalog().runtime().is_some_and(RuntimeSpec::is_on_cluster)
+    }
+
+    /// The engine on this host, unless the Runtime names the cluster.
+    pub fn on_host(&self) -> Option<&Local> {
+        (!self.is_cluster()).then_some(&self.local)
+    }
+
+    /// Takes what a reference's tag now stands for.
+    pub async fn pull(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
+        chosen!(self.pull(reference))
+    }
+
+    /// Events differ between engines and get lost, so each is only a hint to look.
+    pub async fn follow_events(&self, controller: &Controller) {
+        let (mut retry, mut switches) = (FIRST_RETRY, self.listed_cluster.subscribe());
+        loop {
+            let began = Instant::now();
+            let read = async {
+                if let Err(refusal) = chosen!(self.read_events(controller)) {
+                    tracing::debug!("no engine events: {}", refusal.message);
+                }
+                controller.containers_changed();
+                retry = if began.elapsed() > LAST_RETRY { FIRST_RETRY } else { LAST_RETRY.min(retry * 2) };
+                sleep(retry).await;
+            };
+            tokio::select! {
+                () = read => {}
+                _ = switches.changed() => {}
+            }
+        }
+    }
+}
+
+impl Engine for Engines {
     async fn list(&self) -> Result<Vec<Listed>, Refusal> {
-        self.list_containers(&*self.client().await?).await
+        self.listed_cluster.send_if_modified(|was| std::mem::replace(was, self.is_cluster()) != *was);
+        chosen!(self.list())
     }
 
     async fn resolve(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
-        let client = self.client().await?;
-        let image = match Recipe::find(&self.store.catalog(), reference) {
-            Some(recipe) => {
-                let (hasher, catalog, home) =
-                    (self.hasher.clone(), self.store.catalog(), self.layout.home.clone());
-                let image =
-                    built(&client, &blocking(move || hasher.inputs(&recipe, &catalog, &home)).await?).await?;
-                self.mark_as_used(&client, reference, &image).await;
-                image
-            }
-            None => resolve::present(&client, reference).await?,
-        };
-        self.prepare(&client, &image).await?;
-        Ok(image)
+        chosen!(self.resolve(reference))
     }
 
     async fn design(
@@ -181,36 +147,66 @@ impl Engine for Local {
         image: ImageId,
         roles: &'static [Role],
     ) -> Result<Vec<Blueprint>, Refusal> {
-        let client = self.client().await?;
-        let mut blueprints = Vec::new();
-        for role in roles {
-            blueprints.push(self.request(&client, settings.clone(), &image, *role).await?.blueprint);
-        }
-        self.check_homes(&client, &blueprints).await?;
-        Ok(blueprints)
+        chosen!(self.design(settings, image, roles))
     }
 
     async fn start(&self, blueprint: &Blueprint) -> Result<(), Refusal> {
-        self.start_container(&self.client().await?, blueprint).await
+        chosen!(self.start(blueprint))
     }
 
-    async fn stop(&self, container: &ContainerName) -> Result<(), Refusal> {
-        self.stop_container(&*self.client().await?, container).await
+    async fn stop(&self, container: &ContainerName) -> Result<Halted, Refusal> {
+        chosen!(self.stop(container))
     }
 
     async fn unpause(&self, container: &ContainerName) -> Result<(), Refusal> {
-        let (client, Some(id)) = (self.client().await?, self.id(container)) else { return Ok(()) };
-        Ok(client.call("unpause a container", client.api.unpause_container(&id)).await?)
+        chosen!(self.unpause(container))
     }
 
     async fn remove(&self, container: &ContainerName) -> Result<(), Refusal> {
-        self.remove_container(&*self.client().await?, container).await
+        chosen!(self.remove(container))
     }
 
-    async fn post_mortem(&self, container: &ContainerName) -> String {
-        match self.client().await {
-            Ok(client) => self.cause_of_death(&client, container).await,
-            Err(refusal) => refusal.message,
-        }
+    async fn post_mortem(&self, container: &ContainerName) -> Result<String, Refusal> {
+        chosen!(self.post_mortem(container))
+    }
+}
+
+impl Volumes for Engines {
+    async fn is_ours(&self, volume: &str) -> Result<Option<bool>, Refusal> {
+        chosen!(self.is_ours(volume))
+    }
+
+    async fn restored(&self) -> Result<Vec<String>, Refusal> {
+        chosen!(self.restored())
+    }
+
+    async fn measure(&self, volumes: &[String]) -> Result<HashMap<String, u64>, Refusal> {
+        chosen!(self.measure(volumes))
+    }
+
+    async fn read(&self, conversation: &Name, volume: &str, to: DuplexStream) -> Result<(), Refusal> {
+        chosen!(self.read(conversation, volume, to))
+    }
+
+    async fn top(&self) -> Result<&'static Path, Refusal> {
+        chosen!(self.top())
+    }
+
+    async fn fill(
+        &self,
+        conversation: &Name,
+        volume: &Volume,
+        beside: &[Volume],
+        from: DuplexStream,
+    ) -> Result<(), Refusal> {
+        chosen!(self.fill(conversation, volume, beside, from))
+    }
+
+    async fn adopt(&self, conversation: &Name, all: Vec<Volume>, new: &[Volume]) -> Result<(), Refusal> {
+        chosen!(self.adopt(conversation, all, new))
+    }
+
+    async fn remove_volume(&self, volume: &str) -> Result<(), Refusal> {
+        chosen!(self.remove_volume(volume))
     }
 }

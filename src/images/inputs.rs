@@ -6,6 +6,7 @@ use std::{
     io::{self, Read, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use berth_specs::*;
@@ -16,7 +17,7 @@ use super::{
     Recipe, containerfile,
     context::{self, Source},
 };
-use crate::util::{digest, to_json};
+use crate::util::{blocking, digest, to_json};
 
 /// How many inputs a build's label names one by one.
 const MAX_NAMED: usize = 200;
@@ -46,6 +47,15 @@ impl Hasher {
             Refusal::new(Reason::ImageStale, message)
                 .remedy(format!("Correct image/{}, then run: berth image build", recipe.name))
         })
+    }
+
+    pub async fn in_background(
+        self: Arc<Self>,
+        recipe: Recipe,
+        catalog: Catalog,
+        home: PathBuf,
+    ) -> Result<Inputs, Refusal> {
+        blocking(move || self.inputs(&recipe, &catalog, &home)).await
     }
 
     fn gather(&self, recipe: &Recipe, catalog: &Catalog, home: &Path, depth: usize) -> io::Result<Inputs> {
@@ -143,6 +153,36 @@ impl Inputs {
             .unwrap_or_else(|_| self.recipe.reference.clone())
     }
 
+    /// The same in a cluster's registry. A reference's own registry need not be the operator's to trust.
+    pub fn pushed_tag(&self, cluster: &ClusterSpec) -> Result<ImageRef, Refusal> {
+        let refuse = |why: String| {
+            let message = format!("image {} cannot reach the cluster: {why}", self.recipe.reference);
+            Refusal::new(Reason::ImageMissing, message).remedy("Set cluster.registry in the Runtime")
+        };
+        let (registry, tag) =
+            (cluster.registry.as_ref().ok_or_else(|| refuse("no registry is named".into()))?, self.tag());
+        let path = tag
+            .split_once('/')
+            .filter(|(first, _)| first.contains(['.', ':']))
+            .map_or(&*tag, |(_, path)| path);
+        let is_there = tag.starts_with(&format!("{registry}/"));
+        if is_there { Ok(tag) } else { format!("{registry}/{path}").parse().map_err(refuse) }
+    }
+
+    /// Why no turn can be served: the image `is` stale, or the like.
+    pub fn refusal(&self, reason: Reason, is: &str) -> Refusal {
+        Refusal::new(reason, format!("image {} {is}", self.recipe.reference))
+            .remedy(format!("Run: berth image build {}", self.recipe.name))
+    }
+
+    /// The same, given the summary of the last build if there was one.
+    pub fn unbuilt(&self, last: Option<&BTreeMap<String, String>>) -> Refusal {
+        match last {
+            Some(last) => self.refusal(Reason::ImageStale, &format!("is stale ({})", self.changes(last))),
+            None => self.refusal(Reason::ImageMissing, "has not been built"),
+        }
+    }
+
     /// A short hash for each input. In a large context, a folder at the top stands for all in it.
     pub fn summary(&self) -> BTreeMap<String, String> {
         let mut summary = BTreeMap::<String, String>::new();
@@ -163,7 +203,7 @@ impl Inputs {
     }
 
     /// What differs from the build that had the summary `then`.
-    pub fn changes(&self, then: &BTreeMap<String, String>) -> String {
+    fn changes(&self, then: &BTreeMap<String, String>) -> String {
         let now = self.summary();
         let names: BTreeSet<&String> = now.keys().chain(then.keys()).collect();
         let change = |name: &String| match (then.get(name), now.get(name)) {

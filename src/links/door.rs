@@ -8,7 +8,7 @@ use std::{
     path::PathBuf,
 };
 
-use berth_image::protocol::{KEY_LENGTH, Outbox, SOCKET, TICKET};
+use berth_image::protocol::{KEY_LENGTH, SOCKET, TICKET};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
@@ -51,7 +51,6 @@ impl Door {
             tokio::select! {
                 biased;
                 Some(caller) = callers.join_next() => if let Ok(Some(socket)) = caller {
-                    rustix::net::sockopt::set_socket_send_buffer_size(&socket, Outbox::WINDOW as usize).ok();
                     return Ok(socket);
                 },
                 accepted = listener.accept() => {

@@ -2,26 +2,29 @@
 //!
 //! Each container has a folder of its own, mounted read-only, in which the daemon listens. Runs can reach
 //! that socket too, so nothing is parsed before a caller has shown the container's key, and the socket
-//! is closed for as long as the supervisor is connected.
+//! is closed for as long as the supervisor is connected. A Pod shares no folder, so there the daemon calls,
+//! and the folder only holds the Pod's address.
 
+#[cfg(feature = "kubernetes")]
+mod dialer;
 mod door;
-mod install;
 mod verify;
 
 use std::{collections::HashMap, fs, io, time::Duration};
 
 use berth_controllers::ContainerName;
-use berth_image::protocol::{self, *};
+use berth_image::protocol::*;
 use berth_specs::Refusal;
 use parking_lot::Mutex;
 use tokio::{
-    net::UnixStream,
     sync::{mpsc, watch},
     task::AbortHandle,
 };
 
+#[cfg(feature = "kubernetes")]
+pub use self::dialer::not_isolated;
 use self::door::Door;
-pub use self::{install::Installed, verify::unenforceable};
+pub use self::verify::unenforceable;
 use crate::{
     layout::{Layout, readable_folder, replace_file, unless_missing},
     util::digest,
@@ -29,6 +32,9 @@ use crate::{
 
 /// How long a caller who has shown the key gets to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long a supervisor gets to hang up when it is told to shut down.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long a folder is kept for a container that the engine does not list.
 const ORPHANED: Duration = Duration::from_secs(3600);
@@ -50,6 +56,9 @@ pub enum Presence {
     Connected(Link),
     /// It dialled in, but its container is not what was asked for.
     Rejected(Refusal),
+    /// It is a Pod that its NetworkPolicy does not isolate, or not yet.
+    #[cfg(feature = "kubernetes")]
+    Exposed,
 }
 
 struct Post {
@@ -102,6 +111,13 @@ impl Links {
         self.presence(container).wait_for(|it| !matches!(it, Presence::Connected(_))).await.map(drop).ok();
     }
 
+    /// Tells the supervisor to end its container, and says whether it did.
+    pub async fn shut_down(&self, container: &ContainerName) -> bool {
+        let Some(link) = self.link(container) else { return false };
+        link.send(Control::Shutdown);
+        tokio::time::timeout(SHUTDOWN_TIMEOUT, self.gone(container)).await.is_ok()
+    }
+
     pub fn link(&self, container: &ContainerName) -> Option<Link> {
         match &*self.posts.lock().get(container)?.presence.borrow() {
             Presence::Connected(link) => Some(link.clone()),
@@ -151,13 +167,21 @@ impl Links {
             post.listener.take().iter().for_each(AbortHandle::abort);
             let session = Session {
                 container: container.clone(),
-                door: Door::open(self.layout.link(container), self.key(container))?,
+                way: self.way(container)?,
                 presence: post.presence.clone(),
                 news: self.news.clone(),
             };
             post.listener = Some(tokio::spawn(session.serve()).abort_handle());
             Ok(())
         })
+    }
+
+    fn way(&self, container: &ContainerName) -> io::Result<Way> {
+        #[cfg(feature = "kubernetes")]
+        if let Some(dialer) = self.dialer(container) {
+            return Ok(Way::Dialer(dialer));
+        }
+        Door::open(self.layout.link(container), self.key(container)).map(Way::Door)
     }
 
     /// Clears away what was kept for a container that no longer exists.
@@ -171,9 +195,16 @@ impl Links {
     }
 }
 
+/// How the daemon and a supervisor meet.
+enum Way {
+    Door(Door),
+    #[cfg(feature = "kubernetes")]
+    Dialer(dialer::Dialer),
+}
+
 struct Session {
     container: ContainerName,
-    door: Door,
+    way: Way,
     presence: watch::Sender<Presence>,
     news: mpsc::UnboundedSender<(ContainerName, News)>,
 }
@@ -181,8 +212,8 @@ struct Session {
 impl Session {
     async fn serve(mut self) {
         loop {
-            let served = match self.door.admit().await {
-                Ok(socket) => self.converse(socket).await,
+            let served = match self.meet().await {
+                Ok(connection) => self.converse(connection).await,
                 Err(error) => {
                     tokio::time::sleep(Duration::from_secs(1)).await;
                     Err(error)
@@ -206,15 +237,26 @@ impl Session {
         self.news.send((self.container.clone(), news)).ok();
     }
 
-    async fn converse(&self, socket: UnixStream) -> io::Result<()> {
-        let (reader, writer) = socket.into_split();
-        let (link, mut incoming) = protocol::connect(reader, writer, false);
+    async fn meet(&mut self) -> io::Result<Connection> {
+        match &mut self.way {
+            Way::Door(door) => door.admit().await.map(Into::into),
+            #[cfg(feature = "kubernetes")]
+            Way::Dialer(dialer) => Ok(dialer.call(&self.presence).await),
+        }
+    }
+
+    async fn converse(&self, connection: Connection) -> io::Result<()> {
+        let (link, mut incoming) = connection.speak(false);
         let Some(Request::Control(Control::Hello(hello))) =
             tokio::time::timeout(HELLO_TIMEOUT, incoming.next()).await??
         else {
             return Err(io::Error::other("it did not say hello"));
         };
-        self.door.withdraw_ticket()?;
+        match &self.way {
+            Way::Door(door) => door.withdraw_ticket()?,
+            #[cfg(feature = "kubernetes")]
+            Way::Dialer(_) => {}
+        }
         let accepted = match verify::container(&hello) {
             Ok(()) => {
                 self.tell(News::Hello(hello));
@@ -238,7 +280,11 @@ impl Session {
     }
 }
 
-/// A supervisor that exits with something unread resets the connection, which is no fault.
+/// A supervisor that exits with something unread resets the connection, and none says goodbye in TLS. Neither is a fault.
 fn hung_up(error: io::Error) -> io::Result<()> {
-    if error.kind() == io::ErrorKind::ConnectionReset { Ok(()) } else { Err(error) }
+    if matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::UnexpectedEof) {
+        Ok(())
+    } else {
+        Err(error)
+    }
 }

@@ -29,7 +29,7 @@ pub fn container(Hello { wanted, limits, wrong_mounts, .. }: &Hello) -> Result<(
 
 pub fn unenforceable(limit: &str, why: &str) -> Refusal {
     Refusal::new(Reason::LimitUnenforceable, format!("this host cannot enforce limits.{limit}: {why}")).remedy(format!(
-        "Set limits.{limit} to unlimited, or give the engine that cgroup controller (rootless Podman needs cgroup v2 with delegation). Run: berth doctor"
+        "Set limits.{limit} to unlimited, or give the engine that cgroup controller (rootless Podman needs cgroup v2 with delegation, and a kubelet needs podPidsLimit). Run: berth doctor"
     ))
 }
 

@@ -22,6 +22,7 @@ use std::{
 };
 
 use berth_controllers::{Controller, Hold};
+use berth_image::install::Installed;
 use berth_specs::*;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -32,10 +33,11 @@ pub use self::{
     live::{Live, signal_number},
     output::{Expired, Output, Piece},
     threads::{Route, Switch},
+    tool::ToolOutput,
 };
 use crate::{
     layout::Layout,
-    links::{Installed, Links},
+    links::Links,
     store::{Body, Resource, Store},
     util::{digest, name_from, unique_name},
 };

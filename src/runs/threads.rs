@@ -140,7 +140,9 @@ impl Runs {
         let in_thread =
             |run: &Run| run.spec.conversation == settings.name && run.spec.thread.as_ref() == Some(&id);
         let runs: Vec<_> = self.live.lock().values().filter(|live| in_thread(&live.run())).cloned().collect();
-        let refusal = if &*settings.identity.platform != SUDO_PLATFORM {
+        let refusal = if self.store.catalog().policy().engine == EngineChoice::Kubernetes {
+            Some(Refusal::new(Reason::Unsupported, "`engine: kubernetes` cannot give sudo threads"))
+        } else if &*settings.identity.platform != SUDO_PLATFORM {
             Some(forbidden("sudo is for Slack threads only"))
         } else if self.store.catalog().policy().sudoer(&claim).is_none() {
             Some(berth_controllers::not_an_admin())

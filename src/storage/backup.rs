@@ -10,12 +10,12 @@ use anyhow::Context;
 use berth_image::files::{Packer, open_root};
 use berth_specs::*;
 use tokio::runtime::Handle;
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use tokio_util::io::SyncIoBridge;
 
 use super::{Storage, archive::*};
 use crate::{
-    engine::User,
-    store::{Body, Home, Resource},
+    engine::{User, Volumes},
+    store::{Body, Resource, Volume},
     util::{raw_json, to_json},
 };
 
@@ -53,7 +53,7 @@ impl Storage {
         add(&mut packer.archive, MANIFEST, to_json(manifest))?;
         for (name, identity) in &manifest.conversations {
             let (own, shared) = (self.layout.own_workspace(name, identity), self.shared_workspace(name));
-            if self.store.homes_of(name).is_empty() && !own.exists() && shared.is_none() {
+            if self.store.volumes_of(name).is_empty() && !own.exists() && shared.is_none() {
                 continue;
             }
             let _still = match Handle::current().block_on(self.hold_still(name, "backup", wait)) {
@@ -64,24 +64,20 @@ impl Storage {
                 }
                 Err(refusal) => return Err(refusal.into()),
             };
-            for home in self.store.homes_of(name) {
-                match self
-                    .add_home(&mut packer.archive, name, &home)
-                    .map_err(anyhow::Error::downcast::<Refusal>)
-                {
-                    Ok(()) => {}
-                    Err(Ok(refusal)) if refusal.reason == Reason::HomeMissing => {
+            let volumes = self.store.volumes_of(name);
+            for volume in &volumes {
+                match Handle::current().block_on(self.engine.must_have(&volume.name)) {
+                    Err(refusal) if refusal.reason == Reason::HomeMissing => {
                         notes.push(format!("{name}: {}", refusal.message))
                     }
-                    Err(failure) => {
-                        return Err(failure
-                            .map_or_else(|error| error, Into::into)
-                            .context(format!("the HOME of {name}")));
-                    }
+                    _ => self
+                        .add_volume(&mut packer.archive, name, volume)
+                        .with_context(|| format!("the {} of {name}", volume.holds))?,
                 }
             }
-            let mut trees = Vec::from_iter(own.is_dir().then_some((own, Part::Workspace)));
-            match shared.map(|_| self.engine.checked_workspace(name, identity)) {
+            let is_folder = own.is_dir() && volumes.iter().all(|it| Part::from(it.holds) != Part::Workspace);
+            let mut trees = Vec::from_iter(is_folder.then_some((own, Part::Workspace)));
+            match shared.map(|_| self.engine.local.checked_workspace(name, identity)) {
                 Some(Ok(shared)) => trees.push((shared, Part::SharedWorkspace)),
                 Some(Err(refusal)) => {
                     notes.push(format!("the workspace of {name} is left out: {}", refusal.message))
@@ -106,19 +102,20 @@ impl Storage {
         Ok(packer.archive.into_inner()?.flush()?)
     }
 
-    fn add_home(&self, to: &mut tar::Builder<impl Write>, name: &Name, home: &Home) -> anyhow::Result<()> {
-        let client = Handle::current().block_on(self.engine.client())?;
-        let hatch = Handle::current().block_on(self.engine.hatch(&client, &home.volume))?;
-        let (top, User { uid, gid }) =
-            (if home.admin { Part::AdminHome } else { Part::Home }.path(name), User::current());
+    fn add_volume(
+        &self,
+        to: &mut tar::Builder<impl Write>,
+        name: &Name,
+        volume: &Volume,
+    ) -> anyhow::Result<()> {
+        let (reader, writer) = tokio::io::duplex(4 * BUFFER);
+        let (engine, conversation, source) = (self.engine.clone(), name.clone(), volume.name.clone());
+        let read = Handle::current().spawn(async move { engine.read(&conversation, &source, writer).await });
+        let (top, User { uid, gid }) = (Part::from(volume.holds).path(name), User::current());
         let rename =
             |path: &Path| Some(top.iter().chain(path.iter().skip(1)).collect::<std::path::PathBuf>());
-        let mut copy = || {
-            let from = BufReader::with_capacity(
-                BUFFER,
-                SyncIoBridge::new(StreamReader::new(Box::pin(hatch.read()))),
-            );
-            let mut from = tar::Archive::new(from);
+        let copy = || {
+            let mut from = tar::Archive::new(BufReader::with_capacity(BUFFER, SyncIoBridge::new(reader)));
             for entry in from.entries()? {
                 let mut entry = entry?;
                 let path = rename(&entry.path()?).unwrap_or_default();
@@ -126,12 +123,14 @@ impl Storage {
             }
             // An engine that fails half way just stops, and only a whole archive ends in a second empty block.
             match io::copy(&mut from.into_inner(), &mut io::sink())? {
-                0 => Err(io::Error::other("the engine's copy ended early")),
+                0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the engine's copy ended early")),
                 _ => Ok(()),
             }
         };
-        let copied = copy();
-        Handle::current().block_on(hatch.close())?;
-        Ok(copied?)
+        // If the engine gave up, that is why the copy ended early.
+        match (copy(), Handle::current().block_on(read)?) {
+            (Err(error), _) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error.into()),
+            (copied, read) => Ok(read.map(|()| copied)??),
+        }
     }
 }

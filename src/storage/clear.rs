@@ -8,9 +8,9 @@ use berth_specs::*;
 
 use super::{Storage, disk};
 use crate::{
-    engine::mount_points,
+    engine::{Volumes, local::mount_points},
     layout::unless_missing,
-    store::{Body, Resource, storage_failed},
+    store::{Body, Holds, Resource, storage_failed},
     util::blocking,
     wire::Removal,
 };
@@ -25,7 +25,7 @@ impl Storage {
         let _alone = self.rearranging.lock().await;
         disk::make_room(&self.layout);
         self.controller.publish().await;
-        let (report, client, mut found) = (self.store.report(), self.engine.client().await?, Vec::new());
+        let (report, mut found) = (self.store.report(), Vec::new());
         let mut note = |removal: Removal, outcome: Result<(), Refusal>| {
             found.push(Removal { kept: outcome.err().map(|it| it.message), ..removal })
         };
@@ -48,23 +48,21 @@ impl Storage {
             .filter(|(_, state)| state.is_err())
             .map(|(reference, _)| reference.repository())
             .collect();
-        let mut unused = self.engine.images().await?;
-        unused.retain(|image| !in_use.contains(&&image.id.0));
-        for image in &unused {
-            if let Some(repository) =
-                self.engine.repository_of(image).filter(|repository| !awaited.contains(repository))
-            {
-                let name = format!("{repository} {:.19}", image.id.0);
-                note(
-                    removal("image", name, Some(image.size)),
-                    if dry_run { Ok(()) } else { self.engine.release_build(image).await },
-                );
+        if let Some(local) = self.engine.on_host() {
+            for image in local.images().await?.iter().filter(|image| !in_use.contains(&&image.id.0)) {
+                if let Some(repository) = local.repository_of(image).filter(|it| !awaited.contains(it)) {
+                    let name = format!("{repository} {:.19}", image.id.0);
+                    note(
+                        removal("image", name, Some(image.size)),
+                        if dry_run { Ok(()) } else { local.release_build(image).await },
+                    );
+                }
             }
         }
-        for volume in self.engine.unfinished_volumes(&client).await? {
+        for volume in self.unfinished_volumes().await? {
             note(
                 removal("unfinished restore", &volume, None),
-                if dry_run { Ok(()) } else { self.engine.remove_volume(&client, &volume).await },
+                if dry_run { Ok(()) } else { self.engine.remove_volume(&volume).await },
             );
         }
         let (runs, layout) = (self.runs.clone(), self.layout.clone());
@@ -117,9 +115,13 @@ impl Storage {
                 Refusal::new(Reason::Busy, format!("{name} is up")).remedy(format!("Run: berth stop {name}"))
             );
         }
-        let homes = self.store.homes_of(&name);
+        let (doomed, kept): (Vec<_>, Vec<_>) = self
+            .store
+            .volumes_of(&name)
+            .into_iter()
+            .partition(|it| is_deleted || it.holds != Holds::Workspace);
         let mut removals: Vec<Removal> =
-            homes.iter().map(|home| removal("HOME", &home.volume, None)).collect();
+            doomed.iter().map(|it| removal(&it.holds.to_string(), &it.name, None)).collect();
         let is_theirs = |thread: &Thread| is_deleted && thread.spec.conversation == name;
         let threads = self
             .store
@@ -150,13 +152,14 @@ impl Storage {
             .await
             .map_err(storage_failed)?;
         self.remove_containers(&name).await?;
-        let client = self.engine.client().await?;
-        for home in homes {
-            self.engine.remove_volume(&client, &home.volume).await?;
+        for volume in doomed {
+            self.engine.remove_volume(&volume.name).await?;
         }
-        self.engine.remove_network(&client, &name).await;
+        if let Some(local) = self.engine.on_host() {
+            local.remove_network(&*local.client().await?, &name).await;
+        }
         threads.iter().for_each(|thread| self.store.forget(Resource::Threads, thread));
-        self.store.set_homes(&name, Vec::new()).await?;
+        self.store.set_volumes(&name, kept).await?;
         self.store.record(Event::new(
             Severity::Normal,
             &Key::new(Kind::Conversation, &name),

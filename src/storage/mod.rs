@@ -16,14 +16,20 @@ use berth_image::protocol::{Control, Link};
 use berth_specs::*;
 
 use crate::{
-    engine::Local, layout::Layout, links::Links, runs::Runs, store::Store, util::human_size, wire::Disk,
+    engine::{Engines, Volumes},
+    layout::Layout,
+    links::Links,
+    runs::Runs,
+    store::Store,
+    util::human_size,
+    wire::Disk,
 };
 
 pub struct Storage {
     pub layout: Layout,
     pub store: Arc<Store>,
     pub controller: Controller,
-    pub engine: Arc<Local>,
+    pub engine: Arc<Engines>,
     pub links: Arc<Links>,
     pub runs: Arc<Runs>,
     /// Who takes the most room, and when that was measured.
@@ -48,7 +54,11 @@ impl Storage {
     pub fn disks(&self) -> Vec<Disk> {
         let Layout { state, database, workspaces, .. } = &self.layout;
         let own = [("state", &**state), ("database", database), ("workspaces", workspaces)];
-        disk::disks(own.into_iter().chain(self.engine.storage().as_deref().map(|path| ("engine", path))))
+        disk::disks(
+            own.into_iter().chain(
+                self.engine.on_host().and_then(|it| it.storage()).as_deref().map(|path| ("engine", path)),
+            ),
+        )
     }
 
     /// Why a connector's work is refused, if a disk is below `minFreeDisk`.
@@ -148,13 +158,21 @@ impl Storage {
         Ok(())
     }
 
+    /// The volumes that a restore made and never put to use.
+    async fn unfinished_volumes(&self) -> Result<Vec<String>, Refusal> {
+        let (mut restored, all) = (self.engine.restored().await?, self.store.all_volumes());
+        let used: std::collections::HashSet<&String> = all.values().flatten().map(|it| &it.name).collect();
+        restored.retain(|name| !used.contains(name));
+        Ok(restored)
+    }
+
     /// Every conversation that is declared or has a HOME, with its platform and id.
     fn owners(&self) -> std::collections::BTreeMap<Name, Identity> {
         let retained = self
             .store
-            .all_homes()
+            .all_volumes()
             .into_iter()
-            .filter_map(|(name, mut homes)| Some((name, homes.pop()?.identity)));
+            .filter_map(|(name, mut volumes)| Some((name, volumes.pop()?.identity)));
         let catalog = self.store.catalog();
         retained
             .chain(

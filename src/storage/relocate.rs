@@ -109,7 +109,7 @@ impl Move {
             "the state folder lies in it; move that out first"
         );
         ensure!(
-            !crate::engine::mount_points()?
+            !crate::engine::local::mount_points()?
                 .iter()
                 .any(|it| it.starts_with(&to) || from.canonicalize().is_ok_and(|from| it.starts_with(from))),
             "a disk is mounted at one of the two; name a folder on the disk instead"

@@ -16,13 +16,13 @@ use berth_image::files::{self, Unpacker, open_root};
 use berth_specs::*;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tokio::runtime::Handle;
-use tokio_util::io::{ReaderStream, SyncIoBridge};
+use tokio_util::io::SyncIoBridge;
 
 use super::{Storage, archive::*};
 use crate::{
-    engine::{Hatch, User},
+    engine::{User, Volumes},
     layout::{private_folder, unless_missing},
-    store::{Body, Home, Manager, Write as WriteOptions, WriteError},
+    store::{Body, Holds, Manager, Volume, Write as WriteOptions, WriteError},
     util::secret,
     wire::Restored,
 };
@@ -42,7 +42,7 @@ pub fn needed_by(catalog: &Catalog, name: &Name) -> Vec<Key> {
 /// What has been unpacked for one conversation.
 #[derive(Default)]
 struct Staged {
-    homes: Vec<Home>,
+    volumes: Vec<Volume>,
     workspaces: BTreeMap<Part, PathBuf>,
 }
 
@@ -77,7 +77,14 @@ impl Storage {
             let mut record = Record::clone(record);
             // This host's engine stays, whichever the backup was taken from.
             if let Spec::Runtime(spec) = &mut record.spec {
-                spec.engine = current.runtime().and_then(|runtime| runtime.engine);
+                let RuntimeSpec { engine, cluster, .. } = current.runtime().cloned().unwrap_or_default();
+                (spec.engine, spec.cluster) = (engine, cluster);
+                if spec.is_on_cluster() {
+                    let note = |(field, what)| {
+                        format!("the Runtime's {field} is left out: a cluster cannot give {what}")
+                    };
+                    restored.notes.extend(spec.take_host_only().into_iter().map(note));
+                }
             }
             match current.get(&record.key()) {
                 // One conversation's backup must not change the others.
@@ -92,20 +99,29 @@ impl Storage {
                 }
             }
         }
+        for thread in manifest.threads.iter_mut().filter(|it| it.status.sudo && self.engine.is_cluster()) {
+            let ThreadSpec { conversation, id, .. } = &thread.spec;
+            restored.notes.push(format!(
+                "sudo is off in the thread {id} of {conversation}: a cluster has no sudo threads"
+            ));
+            let reason = Some("its history stayed on the host".into());
+            thread.status = ThreadStatus { sudo: false, history: History::Fresh, reason };
+        }
         let owners = self.owners();
         for (name, identity) in &manifest.conversations {
             ensure!(
                 owners.get(name).is_none_or(|it| it == identity),
                 "{name} is another conversation here. Delete and purge it, or restore others one by one"
             );
-            restored
-                .overwrites
-                .extend((!self.store.homes_of(name).is_empty()).then(|| format!("the HOME of {name}")));
+            restored.overwrites.extend(
+                self.store.volumes_of(name).iter().map(|volume| format!("the {} of {name}", volume.holds)),
+            );
             restored.overwrites.extend(
                 has_content(&self.layout.own_workspace(name, identity))
                     .then(|| format!("the workspace of {name}")),
             );
         }
+        restored.overwrites.dedup();
         self.write_records(records.clone(), true).await?;
         Ok((records, restored))
     }
@@ -161,9 +177,8 @@ impl Storage {
                 .context("it was cut short while it put things in place; restore again")?;
             Ok(restored)
         });
-        let client = daemon.block_on(self.engine.client())?;
-        for volume in daemon.block_on(self.engine.unfinished_volumes(&client))? {
-            daemon.block_on(self.engine.remove_volume(&client, &volume))?;
+        for volume in daemon.block_on(self.unfinished_volumes())? {
+            daemon.block_on(self.engine.remove_volume(&volume))?;
         }
         unless_missing(files::remove(&self.layout.staging()))?;
         restored
@@ -176,7 +191,7 @@ impl Storage {
         manifest: &Manifest,
         staged: &mut BTreeMap<Name, Staged>,
     ) -> Result<Vec<String>> {
-        let mut seen = BTreeSet::new();
+        let (mut seen, mut notes) = (BTreeSet::new(), Vec::new());
         loop {
             let path = match entries.peek() {
                 Some(Ok(entry)) => entry.path()?.into_owned(),
@@ -188,9 +203,9 @@ impl Storage {
                 }
             };
             if path == Path::new(NOTES) {
-                return Ok(serde_json::from_reader(
-                    entries.next().context("it ends early")??.take(16 << 20),
-                )?);
+                let archived =
+                    serde_json::from_reader(entries.next().context("it ends early")??.take(16 << 20))?;
+                return Ok([archived, notes].concat());
             }
             let (name, part, _) = Part::of(&path)
                 .with_context(|| format!("it holds {}, which belongs to no conversation", path.display()))?;
@@ -207,22 +222,31 @@ impl Storage {
                 continue;
             };
             let staged = staged.entry(name.clone()).or_default();
-            if matches!(part, Part::Workspace | Part::SharedWorkspace) {
-                staged.workspaces.insert(
-                    part,
-                    self.stage_workspace(&format!("{name}.{part:?}"), &mut tree)
-                        .with_context(|| format!("the workspace of {name}"))?,
-                );
-            } else {
-                let volume = self
-                    .stage_home(&name, &mut tree, inner)
-                    .with_context(|| format!("the HOME of {name}"))?;
-                staged.homes.push(Home {
-                    volume,
-                    admin: part == Part::AdminHome,
-                    identity: identity.clone(),
-                });
+            let holds = match part {
+                Part::Home => Holds::Home,
+                Part::AdminHome => Holds::AdminHome,
+                Part::Workspace | Part::SharedWorkspace => Holds::Workspace,
+            };
+            let what = || format!("the {holds} of {name}");
+            if holds == Holds::Workspace && !self.engine.is_cluster() {
+                let folder =
+                    self.stage_workspace(&format!("{name}.{part:?}"), &mut tree).with_context(what)?;
+                staged.workspaces.insert(part, folder);
+                continue;
             }
+            let (same, beside): (Vec<_>, Vec<_>) = staged.volumes.drain(..).partition(|it| it.holds == holds);
+            let volume = same.into_iter().next().unwrap_or_else(|| Volume {
+                name: format!("berth-{name}-{:.8}-{}-{}", secret(), holds.word(), self.store.install),
+                holds,
+                identity: identity.clone(),
+            });
+            let aside = PathBuf::from_iter((part == Part::SharedWorkspace).then(restored_folder));
+            if part == Part::SharedWorkspace {
+                notes.push(format!("the shared workspace of {name} is in {} in its own", aside.display()));
+            }
+            let placed = |path: &Path| inner(path).map(|inner| aside.iter().chain(&inner).collect());
+            self.stage_volume(&name, &volume, &beside, &mut tree, placed).with_context(what)?;
+            staged.volumes = [beside, vec![volume]].concat();
         }
     }
 
@@ -244,24 +268,19 @@ impl Storage {
     }
 
     /// Fills a new volume. The engine unpacks as root, so nothing is passed on that lies behind a link.
-    fn stage_home<'a, R: Read + 'a>(
+    fn stage_volume<'a, R: Read + 'a>(
         &self,
         name: &Name,
+        volume: &Volume,
+        beside: &[Volume],
         tree: &mut dyn Iterator<Item = tar::Entry<'a, R>>,
         inner: impl Fn(&Path) -> Option<PathBuf>,
-    ) -> Result<String> {
-        let (daemon, volume) =
-            (Handle::current(), format!("berth-{name}-{:.8}-home-{}", secret(), self.store.install));
-        let (reader, writer) = tokio::io::duplex(4 * BUFFER);
-        let top = Hatch::top(&*daemon.block_on(self.engine.client())?);
-        let (engine, conversation, new) = (self.engine.clone(), name.clone(), volume.clone());
-        let filled = daemon.spawn(async move {
-            let client = engine.client().await?;
-            engine.create_volume(&client, &new, &conversation, true).await?;
-            let hatch = engine.hatch(&client, &new).await?;
-            let written = hatch.write(ReaderStream::with_capacity(reader, BUFFER)).await;
-            hatch.close().await.and(written)
-        });
+    ) -> Result<()> {
+        let (daemon, (reader, writer)) = (Handle::current(), tokio::io::duplex(4 * BUFFER));
+        let top = daemon.block_on(self.engine.top())?;
+        let (engine, name, volume, beside) =
+            (self.engine.clone(), name.clone(), volume.clone(), beside.to_vec());
+        let filled = daemon.spawn(async move { engine.fill(&name, &volume, &beside, reader).await });
         let (mut to, User { uid, gid }) =
             (tar::Builder::new(BufWriter::with_capacity(BUFFER, SyncIoBridge::new(writer))), User::current());
         let mut links = HashSet::new();
@@ -305,7 +324,7 @@ impl Storage {
             {
                 Err(error)
             }
-            (filled, sent) => filled.map_err(Into::into).and(sent).map(|()| volume),
+            (filled, sent) => filled.map_err(Into::into).and(sent),
         }
     }
 
@@ -317,7 +336,6 @@ impl Storage {
         notes: &mut Vec<String>,
     ) -> Result<()> {
         let daemon = Handle::current();
-        let client = daemon.block_on(self.engine.client())?;
         // What is about to be removed must not be the only copy that a power cut would leave.
         for disk in self.disks() {
             disk.path
@@ -327,16 +345,16 @@ impl Storage {
                 .transpose()?;
         }
         daemon.block_on(self.write_records(records, false))?;
-        for (name, Staged { homes, workspaces }) in staged {
+        for (name, Staged { volumes, workspaces }) in staged {
             daemon.block_on(self.remove_containers(name))?;
-            let (replaced, kept): (Vec<_>, Vec<_>) = self
-                .store
-                .homes_of(name)
-                .into_iter()
-                .partition(|old| homes.iter().any(|new| new.admin == old.admin));
-            daemon.block_on(self.engine.adopt_homes(&client, name, [kept, homes.clone()].concat(), homes))?;
+            let is_replaced = |old: &Volume| {
+                volumes.iter().any(|new| new.holds == old.holds) || workspaces.contains_key(&old.holds.into())
+            };
+            let (replaced, kept): (Vec<_>, Vec<_>) =
+                self.store.volumes_of(name).into_iter().partition(is_replaced);
+            daemon.block_on(self.engine.adopt(name, [kept, volumes.clone()].concat(), volumes))?;
             for old in replaced {
-                daemon.block_on(self.engine.remove_volume(&client, &old.volume))?;
+                daemon.block_on(self.engine.remove_volume(&old.name))?;
             }
             for (part, staged) in workspaces {
                 let identity = &manifest.conversations[name];
@@ -368,7 +386,7 @@ impl Storage {
     fn place_shared(&self, name: &Name, identity: &Identity, staged: &Path) -> Result<Option<String>> {
         let fill = || {
             ensure!(self.shared_workspace(name).is_some(), "the spec names none");
-            let checked = self.engine.checked_workspace(name, identity)?;
+            let checked = self.engine.local.checked_workspace(name, identity)?;
             ensure!(!has_content(&checked), "{} is not empty", checked.display());
             let mut packer = files::Packer::new(tempfile::tempfile_in(self.layout.staging())?);
             packer.add_even_if_locked(&open_root(staged)?, ".".as_ref(), "top".as_ref())?;
@@ -380,13 +398,18 @@ impl Storage {
                 .unpack(BufReader::new(archive))?)
         };
         let Err(why): Result<()> = fill() else { return Ok(None) };
-        let aside = self.layout.own_workspace(name, identity).join(format!("restored-{:.8}", secret()));
+        let aside = self.layout.own_workspace(name, identity).join(restored_folder());
         self.place_own(&aside, staged)?;
         Ok(Some(format!(
             "the workspace of {name} is in {}, and not in the shared folder: {why}",
             aside.display()
         )))
     }
+}
+
+/// Where in a conversation's own workspace a shared one goes that cannot be put back.
+fn restored_folder() -> String {
+    format!("restored-{:.8}", secret())
 }
 
 fn has_content(folder: &Path) -> bool {

@@ -7,6 +7,8 @@ use berth_specs::*;
 
 use super::Storage;
 use crate::{
+    engine::Volumes,
+    store::Holds,
     util::{blocking, human_size},
     wire::Used,
 };
@@ -17,9 +19,13 @@ const REMEASURE: Duration = Duration::from_secs(300);
 impl Storage {
     /// Every conversation that has anything on disk, largest first.
     pub async fn usage(self: &Arc<Self>) -> Result<Vec<Used>, Refusal> {
-        let (homes, images) = (self.store.all_homes(), self.engine.images().await?);
-        let volumes: Vec<String> = homes.values().flatten().map(|home| home.volume.clone()).collect();
-        let sizes = self.engine.measure(&volumes).await?;
+        let images = match self.engine.on_host() {
+            Some(local) => local.images().await?,
+            None => Vec::new(),
+        };
+        let volumes = self.store.all_volumes();
+        let names: Vec<String> = volumes.values().flatten().map(|volume| volume.name.clone()).collect();
+        let sizes = self.engine.measure(&names).await?;
         let (storage, report) = (self.clone(), self.store.report());
         let mut all: Vec<Used> = blocking(move || {
             let catalog = storage.store.catalog();
@@ -36,11 +42,13 @@ impl Storage {
                     .and_then(|it| report.images.get(&it.image)?.as_ref().ok())
                     .map(|id| &id.0);
                 let used: Vec<&String> = containers.chain(current).collect();
-                let volumes = homes.get(&name).into_iter().flatten();
+                let (claims, homes): (Vec<_>, Vec<_>) =
+                    volumes.get(&name).into_iter().flatten().partition(|it| it.holds == Holds::Workspace);
                 Used {
                     retained: settings.is_none(),
-                    home: volumes.map(|home| sizes.get(&home.volume)).sum(),
-                    workspace: size(&storage.layout.own_workspace(&name, &identity))
+                    home: homes.iter().map(|home| sizes.get(&home.name)).sum(),
+                    workspace: claims.iter().filter_map(|claim| sizes.get(&claim.name)).sum::<u64>()
+                        + size(&storage.layout.own_workspace(&name, &identity))
                         + storage.shared_workspace(&name).map_or(0, |folder| size(&folder)),
                     artifacts: storage.layout.every_artifacts(&name).iter().map(|folder| size(folder)).sum(),
                     images: images

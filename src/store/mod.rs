@@ -6,13 +6,13 @@
 mod audit;
 mod database;
 mod history;
-mod homes;
 mod object;
 mod offline;
 mod records;
 mod statuses;
 mod tokens;
 mod view;
+mod volumes;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -25,11 +25,11 @@ use rusqlite::Connection;
 use self::{database::Database, history::History, statuses::Statuses, tokens::Tokens};
 pub use self::{
     database::{Lock, with_suffix},
-    homes::Home,
     object::{Body, Object, Resource, Status},
     offline::Offline,
     records::{Edit, Manager, Outcome, Write, WriteError},
     view::{Change, TooOld, View},
+    volumes::{Holds, Volume},
 };
 use crate::{layout::Layout, metrics::Metrics, util};
 
@@ -46,7 +46,7 @@ pub struct Store {
     /// Held from the first look at a write until it has been committed and shown.
     writing: tokio::sync::Mutex<()>,
     facts: Mutex<BTreeMap<String, String>>,
-    homes: Mutex<BTreeMap<Name, Vec<Home>>>,
+    volumes: Mutex<BTreeMap<Name, Vec<Volume>>>,
     statuses: Mutex<Statuses>,
     history: History,
     tokens: Tokens,
@@ -117,7 +117,7 @@ impl Store {
                 catalog: Mutex::new(catalog),
                 writing: tokio::sync::Mutex::new(()),
                 facts: Mutex::new(facts),
-                homes: Mutex::new(homes::load(connection)?),
+                volumes: Mutex::new(volumes::load(connection)?),
                 statuses: Mutex::default(),
                 history: History::default(),
                 tokens: Tokens::load(connection)?,

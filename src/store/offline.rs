@@ -31,7 +31,7 @@ impl Offline {
             Some(connection) => anyhow::Ok(Self {
                 catalog: records::load(&connection)?,
                 facts: facts(&connection)?,
-                has_homes: !super::homes::load(&connection)?.is_empty(),
+                has_homes: !super::volumes::load(&connection)?.is_empty(),
             }),
             None => Ok(Self::default()),
         };

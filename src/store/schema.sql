@@ -13,15 +13,15 @@ CREATE TABLE objects (
 ) STRICT, WITHOUT ROWID;
 
 -- The HOME volumes that exist. A row outlives its conversation, until a purge.
-CREATE TABLE homes (
+CREATE TABLE volumes (
     conversation TEXT NOT NULL,
-    volume TEXT PRIMARY KEY,
-    -- `admin` for the HOME of admins' turns, else `standard`.
-    role TEXT NOT NULL,
+    name TEXT PRIMARY KEY,
+    -- `home`, `admin` for the HOME of admins' turns, or on a cluster `workspace`.
+    holds TEXT NOT NULL,
     platform TEXT NOT NULL,
     id TEXT NOT NULL
 ) STRICT, WITHOUT ROWID;
-CREATE INDEX homes_by_conversation ON homes (conversation);
+CREATE INDEX volumes_by_conversation ON volumes (conversation);
 
 -- When each conversation's last lease ended, for as long as it has a container.
 CREATE TABLE activity (

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, process::Command};
 
 use crate::support::*;
 
-on_both_engines!(a_secret_is_kept_nowhere);
+on_every_engine!(a_secret_is_kept_nowhere,);
 
 fn start(engine: &Engine) -> Berth<'_> {
     Berth::new(engine).with("--listen 127.0.0.1:0").started()
@@ -327,9 +327,12 @@ fn a_secret_is_kept_nowhere(engine: &Engine) {
         .into_iter()
         .flatten()
         .filter(|file| file.file_type().is_file() && file.file_name() != "berth");
-    let shown =
-        [engine.cli(&format!("inspect {}", berth.container("one"))).ok(), berth.cli("get runs -o json").ok()]
-            .map(String::into_bytes);
+    let inspect = if engine.is_cluster() { "get -o json pod" } else { "inspect" };
+    let shown = [
+        engine.cli(&format!("{inspect} {}", berth.container("one"))).ok(),
+        berth.cli("get runs -o json").ok(),
+    ]
+    .map(String::into_bytes);
     for bytes in processes.chain(files.filter_map(|file| fs::read(file.path()).ok())).chain(shown) {
         assert!(!String::from_utf8_lossy(&bytes).contains(&secret));
     }

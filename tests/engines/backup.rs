@@ -4,20 +4,21 @@ use std::{os::unix::fs::PermissionsExt, process::Command};
 
 use crate::support::*;
 
-on_both_engines!(
+on_every_engine!(
     a_backup_restores_identically_on_the_other_engine,
     a_damaged_archive_is_refused_and_changes_nothing,
+    busy_conversations_are_waited_for_or_named_and_leftovers_held_still;
+    host_only:
     restore_overwrites_only_when_told_and_only_what_it_is_told,
-    busy_conversations_are_waited_for_or_named_and_leftovers_held_still,
     locked_files_and_an_earlier_workspace_are_kept_and_a_missing_one_is_named,
 );
 
-const FILL: &str = "for tree in . ~; do (cd $tree; mkdir -p 'a b/sealed' empty; head -c 3000000 /dev/urandom > 'a b/sealed/data'; echo x > tool; chmod 751 tool
+pub const FILL: &str = "for tree in . ~; do (cd $tree; mkdir -p 'a b/sealed' empty; head -c 3000000 /dev/urandom > 'a b/sealed/data'; echo x > tool; chmod 751 tool
     ln tool twin; ln -s /etc/passwd outside; ln -s ../../../tmp above; ln -s ./a\\ b//sealed inside; mkfifo pipe; echo x > $(printf 'long%.0s' $(seq 40)); find . -exec touch -hd 2021-02-03 {} +; touch -d 2020-01-01 tool empty; chmod 555 'a b/sealed'); done";
-const DESCRIBE: &str = "for tree in . ~; do (cd $tree; find . -mindepth 1 | sort | while read -r it; do stat -c '%N %F %a %Y %U' \"$it\"; done; stat -c %h tool; find . -type f -exec sha256sum {} + | sort); done";
+pub const DESCRIBE: &str = "for tree in . ~; do (cd $tree; find . -mindepth 1 | sort | while read -r it; do stat -c '%N %F %a %Y %U' \"$it\"; done; stat -c %h tool; find . -type f -exec sha256sum {} + | sort); done";
 
 /// An install with no records, on a host that shares nothing with `from` but the file `backup`.
-fn fresh<'a>(engine: &'a Engine, from: &Berth) -> Berth<'a> {
+pub fn fresh<'a>(engine: &'a Engine, from: &Berth) -> Berth<'a> {
     let mut berth = Berth::new(engine);
     fs::write(berth.path("backup"), fs::read(from.path("backup")).unwrap()).unwrap();
     berth.serve();
@@ -26,14 +27,16 @@ fn fresh<'a>(engine: &'a Engine, from: &Berth) -> Berth<'a> {
 
 fn a_backup_restores_identically_on_the_other_engine(engine: &Engine) {
     let berth = Berth::start(engine);
-    berth.runtime(
-        json!({"engine": if engine.is_podman { "podman" } else { "docker" }, "admins": ["slack:ADMIN"]}),
-    );
+    if !engine.is_cluster() {
+        berth.runtime(
+            json!({"engine": if engine.is_podman { "podman" } else { "docker" }, "admins": ["slack:ADMIN"]}),
+        );
+        berth.cli("sudo on one --thread t --as slack:ADMIN").ok();
+    }
     ["deleted", "unused"].iter().for_each(|name| berth.declare(name, json!({})));
     berth.sh("one", FILL).ok();
     berth.sh("deleted", "echo kept > ~/note").ok();
     berth.cli("delete conversation deleted").ok();
-    berth.cli("sudo on one --thread t --as slack:ADMIN").ok();
     let files = berth.sh("one", DESCRIBE).ok();
     berth.cli("backup backup").ok();
     assert_eq!(fs::metadata(berth.path("backup")).unwrap().permissions().mode() & 0o777, 0o600);
@@ -49,7 +52,7 @@ fn a_backup_restores_identically_on_the_other_engine(engine: &Engine) {
     other.sh("one", "touch new ~/new ~/empty/new").ok();
     assert_eq!(other.cli("get conversations -o name").ok(), "conversation/one\nconversation/unused");
     assert_eq!(other.cli("sudo log").ok(), berth.cli("sudo log").ok());
-    assert_contains!(other.cli("sudo status one --thread t").ok(), "sudo is on");
+    assert_eq!(other.cli("sudo status one --thread t").ok().contains("sudo is on"), !engine.is_cluster());
     other.declare("deleted", json!({}));
     assert_eq!(other.sh("deleted", "cat ~/note").ok(), "kept");
 }

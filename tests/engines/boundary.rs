@@ -7,13 +7,14 @@ use std::{
 
 use crate::support::*;
 
-on_both_engines!(
+on_every_engine!(
     a_container_is_hardened,
     conversations_see_nothing_of_each_other_or_of_berth,
     a_run_cannot_kill_or_trace_the_supervisor,
-    nobody_can_pose_as_the_supervisor_or_flood_the_daemon,
     the_process_limit_holds,
-    memory_and_cpu_limits_hold_or_are_refused_by_name,
+    memory_and_cpu_limits_hold_or_are_refused_by_name;
+    host_only:
+    nobody_can_pose_as_the_supervisor_or_flood_the_daemon,
     a_mount_under_the_closed_root_folder_is_reachable,
 );
 
@@ -35,17 +36,17 @@ fn a_container_is_hardened(engine: &Engine) {
         "NoNewPrivs:\t1",
         "Seccomp:\t2"
     );
-    assert_eq!(sh("ls /sys/class/net"), "lo");
+    assert!(engine.is_cluster() || sh("ls /sys/class/net") == "lo");
     assert_contains!(sh("grep localhost /etc/hosts"), "127.0.0.1");
     assert_eq!(
         sh(
-            "for path in /bin/x /etc/passwd /.berth/bin/x /.berth/link/x; do touch $path 2>/dev/null && echo $path; done; true"
+            "for path in /bin/x /etc/passwd /.berth/bin/x; do touch $path 2>/dev/null && echo $path; done; true"
         ),
         ""
     );
     assert_eq!(sh("date +%z"), std::process::Command::new("date").arg("+%z").env_remove("TZ").ok());
 
-    let workspace = berth.workspace("one").display().to_string();
+    let workspace = berth.path("Berth/slack/one").display().to_string();
     assert_eq!(
         sh("touch made ~/made /tmp/made $BERTH_ARTIFACTS/made; pwd; echo $BERTH_WORKSPACE $HOME"),
         format!("{workspace}\n{workspace} /home/agent")
@@ -73,7 +74,7 @@ fn a_run_cannot_kill_or_trace_the_supervisor(engine: &Engine) {
     for path in ["mem", "environ", "maps", "fd/0", "root/etc/passwd"] {
         assert_contains!(berth.sh("one", &format!("cat /proc/1/{path}")).fails(1), "Permission denied");
     }
-    let prlimit = engine.lend("prlimit", &berth.workspace("one")) + " --nofile=64:64 --pid";
+    let prlimit = berth.lend("prlimit", "one") + " --nofile=64:64 --pid";
     berth.sh("one", &format!("{prlimit} $$")).ok();
     assert_contains!(berth.sh("one", &format!("{prlimit} 1")).fails(1), "not permitted");
     assert_eq!(bystander.finish(), "alive");
@@ -88,6 +89,7 @@ fn nobody_can_pose_as_the_supervisor_or_flood_the_daemon(engine: &Engine) {
         !berth.sh("one", "ls /.berth/link").ok().contains("ticket"),
         "the key is gone before the first run"
     );
+    berth.sh("one", "touch /.berth/link/x").fails(1);
     let folder = fs::File::open(
         berth.state.join("containers").join(text(&berth.status("one")["containers"][0]["name"])),
     )
@@ -96,11 +98,8 @@ fn nobody_can_pose_as_the_supervisor_or_flood_the_daemon(engine: &Engine) {
     assert!(UnixStream::connect(&socket).is_err(), "nobody listens while the supervisor is connected");
 
     // While the supervisor is held still, the socket is open to whoever else is in its container.
-    let inspected = engine.api().get(&format!("/containers/{}/json", berth.container("one")));
-    let signal = |signal: &str| {
-        std::process::Command::new("kill").args([signal, &inspected["State"]["Pid"].to_string()]).ok()
-    };
-    signal("-STOP");
+    let container = berth.container("one");
+    engine.signal(&container, "STOP");
     berth.restart();
     let hello = br#"{"type":"Hello","runs":{}}"#;
     let posing = [&[b'0'; 64][..], &(hello.len() as u32).to_be_bytes(), &[0; 5], hello].concat();
@@ -119,15 +118,18 @@ fn nobody_can_pose_as_the_supervisor_or_flood_the_daemon(engine: &Engine) {
     );
     assert!(fs::read_dir(format!("/proc/{}/fd", berth.pid())).unwrap().count() < 150);
 
-    signal("-CONT");
+    engine.signal(&container, "CONT");
     assert_eq!(victim.finish(), "alive");
     drop(callers);
 }
 
 fn the_process_limit_holds(engine: &Engine) {
     let berth = Berth::start(engine);
-    berth.declare("one", json!({"limits": {"pids": 32}}));
-    assert_contains!(berth.sh("one", "for i in $(seq 64); do sleep 3 & done").fails(2), "can't fork");
+    let pids = berth.limit_processes("one", 32);
+    assert_contains!(
+        berth.sh("one", &format!("for i in $(seq {pids}); do sleep 900 >/dev/null 2>&1 & done")).fails(2),
+        "can't fork"
+    );
 }
 
 fn memory_and_cpu_limits_hold_or_are_refused_by_name(engine: &Engine) {

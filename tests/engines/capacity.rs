@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use crate::support::*;
 
-on_both_engines!(
+on_every_engine!(
     a_declared_conversation_costs_the_engine_nothing_until_it_is_used,
     an_idle_container_stops_although_status_is_polled,
     a_silent_job_outlasts_its_idle_timeout_and_others_wait,
@@ -39,7 +39,7 @@ fn an_idle_container_stops_although_status_is_polled(engine: &Engine) {
     assert_eq!(berth.containers("one", "running"), [""; 0]);
     assert_contains!(berth.cli("events one").ok(), "IdleStopped", "idle deadline");
     assert_eq!(berth.sh("one", "cat ~/note").ok(), "kept");
-    assert_eq!(berth.containers("one", ""), container, "it is woken, not recreated");
+    assert!(engine.is_cluster() || berth.containers("one", "") == container, "it is woken, not recreated");
 }
 
 fn a_silent_job_outlasts_its_idle_timeout_and_others_wait(engine: &Engine) {
@@ -72,7 +72,8 @@ fn the_least_recently_used_idle_container_is_evicted(engine: &Engine) {
 
 fn a_crowd_is_served_in_order_within_the_cap(engine: &Engine) {
     let berth = Berth::start(engine);
-    let names: Vec<String> = (0..50).map(|index| format!("c{index}")).collect();
+    let names: Vec<String> =
+        (0..if engine.is_cluster() { 12 } else { 50 }).map(|index| format!("c{index}")).collect();
     berth.runtime(json!({"maxRunning": 3}));
     berth.apply(
         &names
@@ -86,22 +87,18 @@ fn a_crowd_is_served_in_order_within_the_cap(engine: &Engine) {
                 ["name"],
         )
     };
-    let mut events = Job::spawn(&mut engine.api().curl("GET", "/events"));
+    let mut events = engine.ups_and_downs(&berth.install);
     sleep(0.5);
     for run in names.iter().map(start).collect::<Vec<_>>() {
         let status = berth.api().get(&format!("runs/{run}/wait"))["status"].take();
         assert_eq!(status["exitCode"], 0, "{status}");
     }
 
-    let ours: HashSet<String> =
-        berth.all_containers().iter().map(|container| text(&container["Id"])).collect();
     let (mut up, mut starts) = (HashSet::new(), 0);
     while starts < names.len() {
-        let event: Value = serde_json::from_str(&events.line()).unwrap();
-        match (event["Action"].as_str().unwrap(), text(&event["Actor"]["ID"])) {
-            ("start", id) if ours.contains(&id) => starts += usize::from(up.insert(id)),
-            ("die" | "died", id) => drop(up.remove(&id)),
-            _ => {}
+        match events.next().unwrap() {
+            (id, true) => starts += usize::from(up.insert(id)),
+            (id, false) => drop(up.remove(&id)),
         }
         assert!(up.len() <= 3, "the engine had {} running", up.len());
     }

@@ -8,11 +8,12 @@ use std::{
 
 use crate::support::*;
 
-on_both_engines!(
+on_every_engine!(
     trees_are_copied_both_ways,
-    a_copy_never_follows_a_planted_link,
     connectors_upload_and_download_single_files,
-    a_forwarded_port_holds_a_lease_and_needs_no_network,
+    a_forwarded_port_holds_a_lease_and_needs_no_network;
+    host_only:
+    a_copy_never_follows_a_planted_link,
 );
 
 fn trees_are_copied_both_ways(engine: &Engine) {

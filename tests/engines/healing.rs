@@ -2,21 +2,22 @@
 
 use crate::support::*;
 
-on_both_engines!(
+on_every_engine!(
     a_run_whose_container_goes_is_lost_and_the_next_one_works,
     a_running_conversation_comes_back_and_backs_off,
-    a_container_started_from_outside_does_not_stay_up,
     a_container_whose_supervisor_never_answers_is_stopped,
     leftovers_that_hold_the_process_limit_restart_the_container,
-    two_installs_share_an_engine_and_a_name,
+    two_installs_share_an_engine_and_a_name;
+    host_only:
+    a_container_started_from_outside_does_not_stay_up,
 );
 
 fn a_run_whose_container_goes_is_lost_and_the_next_one_works(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.sh("one", "echo kept > ~/note").ok();
-    for verb in ["kill", "rm -f"] {
+    for harm in [Engine::kill, Engine::remove] {
         let mut job = Job::start(&berth, "one", "true");
-        engine.cli(&format!("{verb} {}", berth.container("one"))).ok();
+        harm(engine, &berth.container("one"));
         assert_contains!(job.fails(125), "Lost", "its container");
         assert_eq!(berth.sh("one", "cat ~/note").ok(), "kept");
     }
@@ -27,7 +28,7 @@ fn a_running_conversation_comes_back_and_backs_off(engine: &Engine) {
     berth.declare("one", json!({"state": "Running"}));
     for death in 1..=4 {
         berth.wait_for("one", "Idle");
-        engine.cli(&format!("kill {}", berth.container("one"))).ok();
+        engine.kill(&berth.container("one"));
         eventually("the death is noticed", || berth.events().matches("Died").count() == death);
     }
     assert_contains!(
@@ -61,8 +62,7 @@ fn a_container_started_from_outside_does_not_stay_up(engine: &Engine) {
 fn a_container_whose_supervisor_never_answers_is_stopped(engine: &Engine) {
     let mut berth = Berth::new(engine).with("--grace 3s").started();
     berth.sh("one", "echo kept > ~/note").ok();
-    let inspected = engine.api().get(&format!("/containers/{}/json", berth.container("one")));
-    std::process::Command::new("kill").args(["-STOP", &inspected["State"]["Pid"].to_string()]).ok();
+    engine.signal(&berth.container("one"), "STOP");
     berth.restart();
     assert_eq!(berth.sh("one", "cat ~/note").ok(), "kept");
     assert_contains!(berth.events(), "Unresponsive");
@@ -70,9 +70,11 @@ fn a_container_whose_supervisor_never_answers_is_stopped(engine: &Engine) {
 
 fn leftovers_that_hold_the_process_limit_restart_the_container(engine: &Engine) {
     let berth = Berth::start(engine);
-    berth.declare("one", json!({"limits": {"pids": 40}}));
+    let pids = berth.limit_processes("one", 40);
     let job = Job::start(&berth, "one", "echo finished");
-    berth.sh("one", "i=0; while [ $i -lt 34 ]; do sleep 900 >/dev/null 2>&1 & i=$((i+1)); done").ok();
+    berth
+        .sh("one", &format!("i=7; while [ $i -le {pids} ]; do sleep 900 >/dev/null 2>&1 & i=$((i+1)); done"))
+        .ok();
     eventually("status says so", || berth.condition("one", "Ready")["reason"] == "OutOfProcesses");
     assert_eq!(job.finish(), "finished");
     assert_eq!(berth.cli("run one -- ps -o pid=").ok().lines().count(), 2);

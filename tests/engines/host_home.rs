@@ -123,10 +123,8 @@ fn a_member_reaches_no_socket_in_the_host_home(engine: &Engine) {
         listener.set_nonblocking(true).unwrap();
         listener
     });
-    let call = format!(
-        "{} --max-time 1 --unix-socket {home}agent.sock http://agent",
-        engine.lend("curl", &berth.workspace("one"))
-    );
+    let call =
+        format!("{} --max-time 1 --unix-socket {home}agent.sock http://agent", berth.lend("curl", "one"));
     berth.sh(MEMBER, &call).fails(7);
     assert!(agent.accept().is_err());
     berth.sh(ADMIN, &call).fails(28);

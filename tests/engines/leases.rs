@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-on_both_engines!(
+on_every_engine!(
     a_lease_wakes_and_keeps_a_container_until_it_expires,
     a_waiting_caller_sees_its_place_and_can_cancel,
     warm_leases_on_every_slot_follow_a_new_image,
@@ -51,13 +51,12 @@ fn a_waiting_caller_sees_its_place_and_can_cancel(engine: &Engine) {
 
 fn warm_leases_on_every_slot_follow_a_new_image(engine: &Engine) {
     let berth = Berth::start(engine);
-    engine.make_image("berth-test/leased", "1");
+    berth.pull_image("berth-test/leased", "1");
     berth.runtime(json!({"maxRunning": 2, "defaults": {"image": "berth-test/leased"}}));
     berth.declare("two", json!({}));
     let leases = ["one", "two"].map(|name| take(&berth, name, json!({})));
     leases.iter().for_each(|lease| berth.wait_for(lease, "Held"));
-    engine.make_image("berth-test/leased", "2");
-    sleep(1.0);
+    berth.pull_image("berth-test/leased", "2");
     let turns = ["one", "two"]
         .map(|name| Job::spawn(&mut berth.sh(&format!("{name} --wait-timeout 30s"), "cat /version")));
     assert_eq!(turns.map(|mut turn| turn.ok()), ["2", "2"]);
@@ -69,7 +68,7 @@ fn a_pinning_lease_keeps_its_container_through_a_recreation(engine: &Engine) {
     let lease = take(&berth, "one", json!({"purpose": "Background"}));
     berth.wait_for(&lease, "Held");
     let pinned = berth.container("one");
-    berth.declare("one", json!({"limits": {"pids": 500}}));
+    berth.declare("one", json!({"limits": {"pids": 2000}}));
     berth.sh("one", "true").ok();
     assert!(berth.containers("one", "running").contains(&pinned));
     berth.cli(&format!("delete lease {}", &lease["leases/".len()..])).ok();

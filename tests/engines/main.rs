@@ -12,6 +12,7 @@ mod backup;
 mod boundary;
 mod capacity;
 mod clients;
+mod cluster;
 mod connector;
 mod engine_faults;
 mod files;

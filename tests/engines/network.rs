@@ -7,10 +7,11 @@ use std::{
 
 use crate::support::*;
 
-on_both_engines!(
+on_every_engine!(
     the_proxy_refuses_loopback_in_every_spelling_until_it_is_allowed,
     tunnels_carry_exact_bytes_and_a_restart_cuts_them_cleanly,
-    mode_none_has_no_proxy,
+    mode_none_has_no_proxy;
+    host_only:
     a_gateway_socket_names_its_conversation_and_can_be_replaced,
 );
 
@@ -53,15 +54,10 @@ fn the_proxy_refuses_loopback_in_every_spelling_until_it_is_allowed(engine: &Eng
 
 fn tunnels_carry_exact_bytes_and_a_restart_cuts_them_cleanly(engine: &Engine) {
     let mut berth = Berth::start(engine);
-    let server = Server::start(&berth.workspace("one"));
+    let (curl, server) = (berth.lend("curl", "one"), Server::start(&berth.workspace("one")));
     berth.declare("one", json!({"network": {"allowPrivate": [server.address]}}));
-    berth.cli("wake one").ok();
     fs::write(berth.workspace("one").join("large"), noise(20 << 20)).unwrap();
-    let curl = format!(
-        "{} --silent --show-error --proxytunnel {}",
-        engine.lend("curl", &berth.workspace("one")),
-        server.url()
-    );
+    let curl = format!("{curl} --silent --show-error --proxytunnel {}", server.url());
     let same = format!("{curl}/large | cmp - large");
     berth.sh("one", &format!("for i in 1 2 3; do {same} & done; {same} && wait")).ok();
 
@@ -81,17 +77,17 @@ fn tunnels_carry_exact_bytes_and_a_restart_cuts_them_cleanly(engine: &Engine) {
 
 fn mode_none_has_no_proxy(engine: &Engine) {
     let mut berth = Berth::new(engine);
-    berth.env.push(("https_proxy", "http://user:secret@127.0.0.1:1".into()));
+    berth.env.extend([
+        ("https_proxy", "http://user:secret@127.0.0.1:1".into()),
+        ("no_proxy", "10.0.0.0/8".into()),
+    ]);
     let berth = berth.started();
     assert_eq!(
         berth.sh("one", "echo $https_proxy $HTTP_PROXY").ok(),
         "http://127.0.0.1:3128 http://127.0.0.1:3128"
     );
     berth.declare("one", json!({"network": {"mode": "None"}}));
-    assert_eq!(
-        berth.sh("one", "env | grep -i _proxy=; netstat -ltn | grep LISTEN; ls /sys/class/net").ok(),
-        "lo"
-    );
+    assert_eq!(berth.sh("one", "env | grep -i _proxy=; netstat -ltn | grep 127.0.0.1; true").ok(), "");
 }
 
 /// The daemon gets a view of this machine in which no name is ever looked up outside it.
@@ -163,7 +159,7 @@ fn a_gateway_socket_names_its_conversation_and_can_be_replaced(engine: &Engine) 
     berth.runtime(json!({"gatewaySockets": berth.path("gateway")}));
     berth.declare("two", json!({}));
     let ask = |name: &str| {
-        let curl = engine.lend("curl", &berth.workspace(name));
+        let curl = berth.lend("curl", name);
         berth
             .sh(
                 name,

@@ -4,7 +4,11 @@ use std::{os::unix::net::UnixDatagram, process::Command};
 
 use crate::support::*;
 
-on_both_engines!(doctor_finds_faults_and_gives_their_fixes, health_shows_use_against_limits);
+on_every_engine!(
+    health_shows_use_against_limits;
+    host_only:
+    doctor_finds_faults_and_gives_their_fixes,
+);
 
 fn doctor_finds_faults_and_gives_their_fixes(engine: &Engine) {
     let mut berth = Berth::start(engine);

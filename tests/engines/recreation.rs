@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-on_both_engines!(
+on_every_engine!(
     an_idle_container_is_replaced_at_once_and_keeps_its_home,
     only_what_shapes_a_container_recreates_it,
     a_busy_container_drains_beside_its_replacement,
@@ -17,7 +17,7 @@ fn an_idle_container_is_replaced_at_once_and_keeps_its_home(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.sh("one", "echo kept > ~/note").ok();
     let old = berth.container("one");
-    berth.declare("one", json!({"limits": {"pids": 500}}));
+    berth.declare("one", json!({"limits": {"pids": 2000}}));
     eventually("it is replaced", || {
         berth.containers("one", "").len() == 1
             && berth.containers("one", "running").iter().any(|new| *new != old)
@@ -39,27 +39,33 @@ fn only_what_shapes_a_container_recreates_it(engine: &Engine) {
 
 fn a_busy_container_drains_beside_its_replacement(engine: &Engine) {
     let berth = Berth::start(engine);
-    let job = Job::start(&berth, "one", "ls /mnt 2>/dev/null; cat ~/note");
+    let job = Job::start(&berth, "one", "ls /mnt 2>/dev/null; echo $http_proxy; cat ~/note note");
     let old = berth.container("one");
-    berth.declare("one", json!({"mounts": [{"source": berth.shared("new"), "target": "/mnt/new"}]}));
-    assert_eq!(berth.sh("one", "echo shared > ~/note; ls /mnt").ok(), "new");
+    let (mounts, listed) = match engine.is_cluster() {
+        true => (json!([]), ""),
+        false => (json!([{"source": berth.shared("new"), "target": "/mnt/new"}]), "new"),
+    };
+    berth.declare("one", json!({"mounts": mounts, "network": {"mode": "None"}}));
+    assert_eq!(
+        berth.sh("one", "echo shared | tee note > ~/note; ls /mnt 2>/dev/null; echo $http_proxy").ok(),
+        listed
+    );
     assert_eq!(berth.status("one")["containers"][0]["state"], "Draining");
-    assert_contains!(berth.condition("one", "UpToDate"), "False", "mounts");
-    assert_eq!(job.finish(), "shared");
+    assert_contains!(berth.condition("one", "UpToDate"), "False", "network.mode");
+    assert_eq!(job.finish(), "http://127.0.0.1:3128\nshared\nshared");
     eventually("the old one is removed", || !berth.containers("one", "").contains(&old));
 }
 
 fn a_moved_tag_recreates_running_and_stopped_containers(engine: &Engine) {
     let berth = Berth::start(engine);
-    engine.make_image("berth-test/moved", "1");
+    berth.pull_image("berth-test/moved", "1");
     berth.declare("one", json!({"image": "berth-test/moved"}));
     assert_eq!(berth.sh("one", "touch ~/kept; cat /version").ok(), "1");
     for (version, stopped) in [("2", false), ("3", true)] {
         if stopped {
             berth.cli("stop one").ok();
         }
-        engine.make_image("berth-test/moved", version);
-        sleep(1.0);
+        berth.pull_image("berth-test/moved", version);
         assert_eq!(berth.sh("one", "ls ~/kept >/dev/null && touch ~/new && cat /version").ok(), version);
     }
 }
@@ -75,7 +81,7 @@ fn a_missing_image_refuses_new_work_and_removes_nothing(engine: &Engine) {
     sleep(0.5);
     assert_eq!(berth.containers("one", "running"), [container]);
 
-    engine.make_image("berth-test/late", "here");
+    berth.pull_image("berth-test/late", "here");
     assert_eq!(berth.sh("one", "cat /version").ok(), "here");
 }
 
@@ -99,13 +105,20 @@ fn a_vanished_home_is_never_replaced(engine: &Engine) {
     berth.sh("one", "true").ok();
     berth.cli("stop one").ok();
     let volume = berth.volumes().remove(0);
-    engine.cli(&format!("rm {}", berth.containers("one", "")[0])).ok();
-    engine.cli(&format!("volume rm --force {volume}")).ok();
+    berth.containers("one", "").iter().for_each(|stopped| engine.remove(stopped));
+    engine
+        .cli(&format!("{} {volume}", if engine.is_cluster() { "delete pvc" } else { "volume rm --force" }))
+        .ok();
     assert_contains!(berth.refusal("one"), "HomeMissing", "berth storage purge one");
     assert_eq!(berth.volumes(), [""; 0]);
 
-    engine.cli(&format!("volume create {volume}")).ok();
-    assert_contains!(berth.refusal("one"), "HomeMissing");
+    if engine.is_cluster() {
+        let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+        engine.api().post("persistentvolumeclaims", json!({"metadata": {"name": volume}, "spec": spec}));
+    } else {
+        engine.cli(&format!("volume create {volume}")).ok();
+    }
+    assert_contains!(berth.refusal("one"), "HomeMissing", "did not make");
 }
 
 fn diff_says_what_the_planner_would_do(engine: &Engine) {

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use crate::support::*;
 
-on_both_engines!(
+on_every_engine!(
     a_stream_loses_and_repeats_no_byte_across_crashes,
     a_run_that_ends_while_the_daemon_is_away_keeps_its_status,
     a_detached_run_and_its_log_outlive_crashes,
@@ -103,7 +103,7 @@ fn queued_runs_are_refused_and_dead_ones_lost(engine: &Engine) {
     eventually("both are queued", || berth.status("runtimes/default")["queued"] == 2);
     let container = berth.container("one");
     berth.crash();
-    engine.cli(&format!("kill {container}")).ok();
+    engine.kill(&container);
     berth.serve();
 
     assert_contains!(berth.cli(&format!("attach {running}")).fails(125), "Lost");

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use crate::support::*;
 
-on_both_engines!(
+on_every_engine!(
     exit_statuses_follow_docker_exec,
     variables_arrive_whole_and_belong_to_one_run,
     binary_streams_are_exact_with_a_slow_reader,

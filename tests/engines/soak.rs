@@ -86,14 +86,9 @@ impl Soak<'_> {
     fn watch_the_cap(&self) -> usize {
         let mut most = 0;
         while !self.is_over.load(Relaxed) {
-            let mut events = Job::spawn(&mut self.engine.api().curl("GET", "/events"));
-            let mut up = HashSet::new();
-            while let Ok(event) = serde_json::from_str::<Value>(&events.line()) {
-                match (event["Action"].as_str(), event["Actor"]["ID"].to_string()) {
-                    (Some("start"), id) => drop(up.insert(id)),
-                    (Some("die" | "died"), id) => drop(up.remove(&id)),
-                    _ => {}
-                }
+            let (install, mut up) = (self.berth.read().install.clone(), HashSet::new());
+            for (id, is_up) in self.engine.ups_and_downs(&install) {
+                _ = if is_up { up.insert(id) } else { up.remove(&id) };
                 most = most.max(up.len());
             }
             sleep(0.1);

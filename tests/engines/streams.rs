@@ -6,7 +6,7 @@ use tokio_tungstenite::tungstenite::{self, Message, WebSocket};
 
 use crate::support::*;
 
-on_both_engines!(
+on_every_engine!(
     a_terminal_is_given_and_resized,
     a_detached_run_is_reattached_by_offset_in_both_directions,
     signals_reach_the_process_or_its_tree,
@@ -196,15 +196,19 @@ fn artifacts_are_listed_fetched_and_confined(engine: &Engine) {
         berth.api().get(&format!("runs/{run}/artifacts"))["items"],
         json!([{"path": "plots/a b.txt", "size": 5}])
     );
-    let fetch = |path: &str| berth.api().bytes("GET", &format!("runs/{run}/artifact?path={path}"), None);
-    assert_eq!(fetch("plots/a%20b.txt"), (200, b"data\n".into()));
+    let fetch = |berth: &Berth, path: &str| {
+        berth.api().bytes("GET", &format!("runs/{run}/artifact?path={path}"), None)
+    };
+    assert_eq!(fetch(&berth, "plots/a%20b.txt"), (200, b"data\n".into()));
     for path in ["file", "folder/hostname", "../../../berth.db", "/etc/hostname", "pipe"] {
-        assert_eq!(fetch(path).0, 404, "{path}");
+        assert_eq!(fetch(&berth, path).0, 404, "{path}");
     }
 
     berth.sh("one", "mkdir -p $BERTH_ARTIFACTS/../one-old/sealed; cd $BERTH_ARTIFACTS/../one-old; touch sealed/file; chmod 500 sealed; touch -d 2020-01-01 .").ok();
-    berth.shut_down();
-    berth.serve();
-    eventually("old artifacts expire", || !berth.state.join("artifacts/one/one-old").exists());
-    assert!(berth.state.join("artifacts/one").join(run).exists());
+    berth.cli("stop one").ok();
+    berth.restart();
+    eventually("old artifacts expire", || {
+        berth.sh("one", "test -e $BERTH_ARTIFACTS/../one-old").outcome().code == 1
+    });
+    assert_eq!(fetch(&berth, "plots/a%20b.txt").0, 200);
 }

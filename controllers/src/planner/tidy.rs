@@ -72,7 +72,7 @@ impl<'a> Planner<'a> {
             ContainerState::Paused => {
                 self.operate(name, Action::Unpause(name.clone(), container.name.clone()))
             }
-            ContainerState::Gone => self.operate(name, remove("it was removed from outside")),
+            ContainerState::Gone => self.operate(name, remove("the engine no longer has it")),
             ContainerState::Stopped if conversation.settings.is_none() => {
                 self.operate(name, remove("the conversation is deleted"))
             }

@@ -124,12 +124,12 @@ impl Engine for Machine {
         result
     }
 
-    async fn stop(&self, container: &ContainerName) -> Result<(), Refusal> {
+    async fn stop(&self, container: &ContainerName) -> Result<Halted, Refusal> {
         self.host().check_is_listed("stop", container);
         self.call("stop", |host| {
             host.check_is_idle(container);
             host.halt(container);
-            Ok(())
+            Ok(Halted::Kept)
         })
         .await
     }
@@ -157,8 +157,8 @@ impl Engine for Machine {
         .await
     }
 
-    async fn post_mortem(&self, _: &ContainerName) -> String {
-        self.call("inspect", |_| Ok("it was killed".into())).await.unwrap_or_else(|refusal| refusal.message)
+    async fn post_mortem(&self, _: &ContainerName) -> Result<String, Refusal> {
+        self.call("inspect", |_| Ok("it was killed".into())).await
     }
 }
 

@@ -9,8 +9,12 @@ use std::{
     ffi::OsStr,
     fs::File,
     io,
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
     path::{Component, Path},
+    time::{Duration, UNIX_EPOCH},
 };
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
@@ -151,6 +155,30 @@ pub fn size(path: &Path) -> u64 {
         open_root(parent).and_then(|parent| walk(&parent, name, "".as_ref(), &mut add))
     });
     size
+}
+
+/// Whether nothing has changed the entry for `age`. A run can set an mtime to any date, but not a ctime.
+pub fn is_older(entry: &std::fs::DirEntry, age: Duration) -> bool {
+    let changed =
+        entry.metadata().map(|it| UNIX_EPOCH + Duration::from_secs(it.mtime().min(it.ctime()).max(0) as u64));
+    changed.is_ok_and(|time| time.elapsed().is_ok_and(|elapsed| elapsed > age))
+}
+
+/// The plain file at `relative` under the folder `name` in `parent`.
+pub fn file_in(parent: &Path, name: &Path, relative: &Path) -> io::Result<File> {
+    file_beneath(folder_beneath(open_root(parent)?, name)?, relative)
+}
+
+/// The path and the size of the first `most` plain files under the folder `name` in `parent`.
+pub fn list(parent: &Path, name: &OsStr, most: usize) -> io::Result<Vec<(String, u64)>> {
+    let mut files = Vec::new();
+    walk(&open_root(parent)?, name, "".as_ref(), &mut |found| {
+        if found.kind() == FileType::RegularFile && files.len() < most {
+            files.push((found.path.to_string_lossy().into_owned(), found.stat.st_size as u64));
+        }
+        Ok(files.len() < most)
+    })?;
+    Ok(files)
 }
 
 /// Removes a file or a whole tree, also one whose folders are read-only, as package caches are.

@@ -15,12 +15,13 @@ use futures_util::StreamExt;
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt},
+    net::UnixStream,
     sync::mpsc,
     task::JoinHandle,
 };
 use tokio_util::codec::FramedRead;
 
-use super::{Codec, Control, Frame, Message, Purpose};
+use super::{Codec, Control, Frame, Message, Outbox, Purpose};
 
 /// What may wait unread in one stream. A peer that keeps to its window stays far below this.
 const MAX_UNREAD: usize = 8 << 20;
@@ -60,21 +61,35 @@ pub enum Request {
     Open(Purpose, Stream),
 }
 
-/// Speaks the protocol on a connection. The side that `dialled` numbers its streams evenly.
-pub fn connect(
-    reader: impl AsyncRead + Send + Unpin + 'static,
-    writer: impl AsyncWrite + Send + Unpin + 'static,
-    dialled: bool,
-) -> (Link, Incoming) {
-    let (frames, queued) = mpsc::unbounded_channel();
-    let next_stream = AtomicU32::new(if dialled { 2 } else { 1 });
-    let link = Link(Arc::new(Shared { frames, inboxes: Mutex::new(Some(HashMap::new())), next_stream }));
-    let incoming = Incoming {
-        link: link.clone(),
-        frames: FramedRead::new(Box::new(reader), Codec),
-        writer: tokio::spawn(write_frames(queued, writer)),
-    };
-    (link, incoming)
+/// The two halves of a byte stream to the peer.
+pub struct Connection(Box<dyn AsyncRead + Send + Unpin>, Box<dyn AsyncWrite + Send + Unpin>);
+
+impl From<UnixStream> for Connection {
+    fn from(socket: UnixStream) -> Self {
+        rustix::net::sockopt::set_socket_send_buffer_size(&socket, Outbox::WINDOW as usize).ok();
+        let (reader, writer) = socket.into_split();
+        Self(Box::new(reader), Box::new(writer))
+    }
+}
+
+impl Connection {
+    pub fn over(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> Self {
+        let (reader, writer) = tokio::io::split(stream);
+        Self(Box::new(reader), Box::new(writer))
+    }
+
+    /// Speaks the protocol. The supervisor numbers its streams evenly, and the daemon oddly.
+    pub fn speak(self, is_supervisor: bool) -> (Link, Incoming) {
+        let (frames, queued) = mpsc::unbounded_channel();
+        let next_stream = AtomicU32::new(if is_supervisor { 2 } else { 1 });
+        let link = Link(Arc::new(Shared { frames, inboxes: Mutex::new(Some(HashMap::new())), next_stream }));
+        let incoming = Incoming {
+            link: link.clone(),
+            frames: FramedRead::new(self.0, Codec),
+            writer: tokio::spawn(write_frames(queued, self.1)),
+        };
+        (link, incoming)
+    }
 }
 
 /// Small frames that are ready together share one write; large ones are written without a copy.
@@ -223,9 +238,8 @@ mod tests {
     #[tokio::test]
     async fn a_peer_that_ignores_its_window_is_cut_off() {
         let (ours, theirs) = tokio::net::UnixStream::pair().unwrap();
-        let ((ours_in, ours_out), (theirs_in, theirs_out)) = (ours.into_split(), theirs.into_split());
-        let (_link, mut incoming) = connect(ours_in, ours_out, false);
-        let (peer, _peer_incoming) = connect(theirs_in, theirs_out, true);
+        let (_link, mut incoming) = Connection::from(ours).speak(false);
+        let (peer, _peer_incoming) = Connection::from(theirs).speak(true);
         let flood = peer.open(Purpose::Input { run: "one".into() });
         let chunk = Chunk::new(Channel::Stdout, &vec![0; MAX_CHUNK]);
         (0..64).for_each(|_| flood.send(Message::Data(chunk.clone())));

@@ -1,6 +1,6 @@
 //! The messages that travel as JSON.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +43,10 @@ pub struct Ticket {
     pub gateway: Option<PathBuf>,
     /// Whether the supervisor is on the host, for one run, and not a container's PID 1.
     pub on_host: bool,
+    /// In a Pod: its address, at which the supervisor waits for the daemon to call.
+    pub address: Option<IpAddr>,
+    /// In a Pod: the process limit that its init container ran into.
+    pub pod_pids: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

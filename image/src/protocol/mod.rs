@@ -12,7 +12,7 @@ mod outbox;
 mod tunnel;
 
 pub use frame::{Channel, Chunk, ChunkBuffer, Codec, Frame, MAX_CHUNK, Message};
-pub use link::{Incoming, Link, Request, Stream, connect};
+pub use link::{Connection, Incoming, Link, Request, Stream};
 pub use messages::*;
 pub use outbox::Outbox;
 pub use tunnel::Tunnel;

@@ -14,6 +14,7 @@ mod tree;
 use std::{
     collections::HashMap,
     fs, io,
+    net::IpAddr,
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
     time::Duration,
@@ -24,7 +25,7 @@ use tokio::{
     io::AsyncWriteExt,
     net::UnixStream,
     signal::unix::{SignalKind, signal},
-    sync::watch,
+    sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until},
 };
 
@@ -58,7 +59,26 @@ pub fn main(folder: &Path) -> io::Result<()> {
         ticket.limits.nproc.into_iter().for_each(kernel::limit_processes);
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(async { Supervisor::new(folder, ticket)?.serve().await })
+    runtime.block_on(async {
+        let calls = ticket.address.map(|address| answer(folder, address, &ticket.key)).transpose()?;
+        Supervisor::new(folder, ticket)?.serve(calls).await
+    })
+}
+
+/// The daemon's calls to a Pod. It cannot reach this ticket to take it back, so that is done here.
+#[cfg(feature = "cluster")]
+fn answer(folder: &Path, address: IpAddr, key: &str) -> io::Result<mpsc::Receiver<Connection>> {
+    fs::remove_file(folder.join(TICKET))?;
+    let (listener, (caller, calls)) = (crate::pod::tls::Listener::bind(address, key)?, mpsc::channel(1));
+    tokio::spawn(
+        async move { while caller.send(Connection::over(listener.answer().await)).await.is_ok() {} },
+    );
+    Ok(calls)
+}
+
+#[cfg(not(feature = "cluster"))]
+fn answer(_: &Path, _: IpAddr, _: &str) -> io::Result<mpsc::Receiver<Connection>> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 struct Supervisor {
@@ -81,10 +101,11 @@ impl Supervisor {
             !fs::metadata(&mount.target)
                 .is_ok_and(|found| (found.dev(), found.ino()) == (mount.device, mount.inode))
         };
+        let limits = kernel::limits(Path::new("/"));
         let hello = Hello {
             wanted: ticket.limits,
             version: protocol::VERSION,
-            limits: kernel::limits(Path::new("/")),
+            limits: KernelLimits { pids: limits.pids.into_iter().chain(ticket.pod_pids).min(), ..limits },
             wrong_mounts: ticket.mounts.into_iter().filter(is_wrong).map(|mount| mount.target).collect(),
             ..Hello::default()
         };
@@ -111,7 +132,8 @@ impl Supervisor {
         })
     }
 
-    async fn serve(mut self) -> io::Result<()> {
+    /// It dials the daemon, unless it has `calls` to wait for.
+    async fn serve(mut self, mut calls: Option<mpsc::Receiver<Connection>>) -> io::Result<()> {
         let mut children = signal(SignalKind::child())?;
         let mut incoming: Option<Incoming> = None;
         let mut dial_at = Instant::now();
@@ -129,8 +151,13 @@ impl Supervisor {
                         self.freeze(false);
                     }
                 },
-                () = until(dial_at), if incoming.is_none() => {
-                    incoming = self.dial().await;
+                // A daemon whose node was lost never hangs up, so the newest call wins.
+                Some(call) = async { calls.as_mut()?.recv().await } => {
+                    self.freeze(false);
+                    incoming = Some(self.greet(call));
+                }
+                () = until(dial_at), if incoming.is_none() && calls.is_none() => {
+                    incoming = self.dial().await.map(|connection| self.greet(connection));
                     if incoming.is_none() && self.is_abandoned() {
                         break;
                     }
@@ -142,19 +169,21 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn dial(&mut self) -> Option<Incoming> {
+    async fn dial(&self) -> Option<Connection> {
         // A socket's path holds 107 bytes, so the folder is named by its descriptor.
         let folder = fs::File::open(&self.folder).ok()?;
         let mut socket =
             UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())).await.ok()?;
         socket.write_all(self.key.as_bytes()).await.ok()?;
-        rustix::net::sockopt::set_socket_send_buffer_size(&socket, Outbox::WINDOW as usize).ok();
-        let (reader, writer) = socket.into_split();
-        let (link, incoming) = protocol::connect(reader, writer, true);
+        Some(socket.into())
+    }
+
+    fn greet(&self, connection: Connection) -> Incoming {
+        let (link, incoming) = connection.speak(true);
         let runs = self.runs.iter().map(|(name, run)| (name.clone(), run.note.clone())).collect();
         link.send(Control::Hello(Box::new(Hello { runs, ..self.hello.clone() })));
         self.link.send_replace(Some(link));
-        Some(incoming)
+        incoming
     }
 
     fn obey(&mut self, control: Control) {

@@ -63,7 +63,7 @@ pub struct Berth<'a> {
     pub wrapper: Vec<String>,
     home: TempDir,
     daemon: Option<Child>,
-    install: String,
+    pub install: String,
 }
 
 impl<'a> Berth<'a> {
@@ -114,7 +114,40 @@ impl<'a> Berth<'a> {
     }
 
     pub fn workspace(&self, conversation: &str) -> PathBuf {
-        self.path("Berth/slack").join(conversation)
+        let on_a_node = |cluster: &Cluster| {
+            let claims = cluster.list(
+                "persistentvolumeclaims",
+                &format!("berth.install={},berth.conversation={conversation}", self.install),
+            );
+            cluster.folder_of(
+                claims.iter().find(|claim| text(&claim["metadata"]["name"]).contains("-workspace-"))?,
+            )
+        };
+        self.engine
+            .cluster
+            .as_ref()
+            .and_then(on_a_node)
+            .unwrap_or_else(|| self.path("Berth/slack").join(conversation))
+    }
+
+    /// One of this machine's programs, as a command for the conversation's runs.
+    pub fn lend(&self, program: &str, conversation: &str) -> String {
+        self.cli(&format!("wake {conversation}")).ok();
+        let copy = format!(
+            "cp $0 $(ldd $0 | grep -o '=> /[^ ]*' | cut -c4-) {}",
+            self.workspace(conversation).display()
+        );
+        Command::new("sh").args(["-c", &copy, &format!("/usr/bin/{program}")]).ok();
+        format!("/.berth/bin/ld-* --library-path $BERTH_WORKSPACE $BERTH_WORKSPACE/{program}")
+    }
+
+    /// Makes an image or moves its tag, as a pull would, and waits out the second that this may take to apply.
+    pub fn pull_image(&self, reference: &str, version: &str) {
+        self.engine.make_image(reference, version);
+        if self.engine.is_cluster() {
+            self.cli(&format!("image pull {reference}")).ok();
+        }
+        sleep(1.0);
     }
 
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
@@ -225,10 +258,15 @@ impl<'a> Berth<'a> {
         outcome.stdout
     }
 
-    /// A Runtime with the test image as its default, and `shared/` as its shared folder.
+    /// A Runtime with the test image as its default, and on a host `shared/` as its shared folder.
     pub fn runtime_record(&self, spec: Value) -> Value {
-        let base =
-            json!({"defaults": {"image": BUSYBOX}, "sharedFolders": [self.path("shared")], "minFreeDisk": 0});
+        let place = match &self.engine.cluster {
+            Some(cluster) => {
+                json!({"engine": "kubernetes", "cluster": {"podPidsLimit": 1024, "registry": cluster.registry}})
+            }
+            None => json!({"sharedFolders": [self.path("shared")]}),
+        };
+        let base = merged(place, json!({"defaults": {"image": BUSYBOX}, "minFreeDisk": 0}));
         record("Runtime", "default", merged(base, spec))
     }
 
@@ -240,6 +278,13 @@ impl<'a> Berth<'a> {
     #[track_caller]
     pub fn declare(&self, name: &str, spec: Value) {
         self.apply(&[record("Conversation", name, merged(json!({"platform": "slack"}), spec))]);
+    }
+
+    /// Lowers a conversation's process limit to `pids`, or as far as the engine goes, and gives the limit.
+    pub fn limit_processes(&self, name: &str, pids: u32) -> u32 {
+        let pids = if self.engine.is_cluster() { 1024 } else { pids };
+        self.declare(name, json!({"limits": {"pids": pids}}));
+        pids
     }
 
     /// `berth run`, where `how` is the conversation and any options.
@@ -303,6 +348,13 @@ impl<'a> Berth<'a> {
 
     /// This install's containers, as the engine lists them.
     pub fn all_containers(&self) -> Vec<Value> {
+        if let Some(cluster) = &self.engine.cluster {
+            return cluster
+                .list("pods", &format!("berth.owner={}", self.install))
+                .iter()
+                .map(Cluster::as_container)
+                .collect();
+        }
         let mut listed = Value::Null;
         // Podman fails a listing during which a container is removed.
         eventually("the engine lists containers", || {
@@ -331,7 +383,16 @@ impl<'a> Berth<'a> {
         self.containers(conversation, "running").remove(0)
     }
 
+    /// The HOME volumes.
     pub fn volumes(&self) -> Vec<String> {
+        if let Some(cluster) = &self.engine.cluster {
+            let claims = cluster.list("persistentvolumeclaims", &format!("berth.install={}", self.install));
+            return claims
+                .iter()
+                .map(|claim| text(&claim["metadata"]["name"]))
+                .filter(|it| it.contains("-home-"))
+                .collect();
+        }
         let listed = self.engine.api().get(&format!("/volumes?{}", self.filter()));
         listed["Volumes"].as_array().into_iter().flatten().map(|volume| text(&volume["Name"])).collect()
     }
@@ -359,6 +420,14 @@ impl Drop for Berth<'_> {
                     .collect::<Vec<_>>()
                     .join("\n")
             );
+        }
+        if self.engine.is_cluster() {
+            for kind in ["pods", "persistentvolumeclaims"] {
+                let path =
+                    format!("{kind}?gracePeriodSeconds=0&labelSelector=berth.install={}", self.install);
+                self.engine.api().send("DELETE", &path, None);
+            }
+            return;
         }
         let listed =
             self.engine.api().send("GET", &format!("/containers/json?all=1&{}", self.filter()), None).1;

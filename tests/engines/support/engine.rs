@@ -19,20 +19,30 @@ pub const BUSYBOX: &str = "berth-test/busybox:latest";
 pub enum Kind {
     Docker,
     Podman,
+    Cluster,
+    TwoNodes,
+    ClusterWithoutPolicies,
     PodmanAsRoot,
     DockerWithBridge,
     PodmanWithBridge,
 }
 
+/// A cluster has no socket, and its daemons run as root.
 #[derive(Deserialize)]
 pub struct Engine {
-    pub socket: PathBuf,
     pub dir: PathBuf,
+    #[serde(default)]
+    pub socket: PathBuf,
+    #[serde(default)]
     pub uid: u32,
+    #[serde(default)]
     pub gid: u32,
+    #[serde(default)]
     pub env: BTreeMap<String, String>,
     #[serde(skip)]
     pub is_podman: bool,
+    #[serde(skip)]
+    pub cluster: Option<Cluster>,
     /// The script cleans up once its input closes, which is at the latest when the tests exit.
     #[serde(skip)]
     script: Option<Child>,
@@ -40,8 +50,10 @@ pub struct Engine {
 
 impl Engine {
     pub fn shared(kind: Kind) -> &'static Self {
-        static ENGINES: [OnceLock<Engine>; 2] = [const { OnceLock::new() }; 2];
-        ENGINES[kind as usize].get_or_init(|| Self::start(kind))
+        static ENGINES: [OnceLock<Engine>; 3] = [const { OnceLock::new() }; 3];
+        let engine = ENGINES[kind as usize].get_or_init(|| Self::start(kind));
+        engine.cluster.iter().for_each(Cluster::enter);
+        engine
     }
 
     /// An engine that the test may end or prune.
@@ -50,21 +62,47 @@ impl Engine {
             rustix::process::geteuid().is_root(),
             "these tests start engines, which takes root: run ./dev test"
         );
-        let name = ["docker", "podman", "podman-root", "docker-bridge", "podman-bridge"][kind as usize];
-        let mut command = Command::new(repository().join("scripts/engine"));
-        let mut script =
-            command.arg(name).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let ready = BufReader::new(script.stdout.take().unwrap()).lines().next();
-        let mut engine: Self =
-            serde_json::from_str(&ready.expect("the engine did not start").unwrap()).unwrap();
-        (engine.is_podman, engine.script) = (name.starts_with("podman"), Some(script));
+        let (script, arguments): (_, &[&str]) = match kind {
+            Kind::Docker => ("engine", &["docker"]),
+            Kind::Podman => ("engine", &["podman"]),
+            Kind::PodmanAsRoot => ("engine", &["podman-root"]),
+            Kind::DockerWithBridge => ("engine", &["docker-bridge"]),
+            Kind::PodmanWithBridge => ("engine", &["podman-bridge"]),
+            Kind::Cluster => ("cluster", &["1"]),
+            Kind::TwoNodes => ("cluster", &["2"]),
+            Kind::ClusterWithoutPolicies => ("cluster", &["1", "--no-network-policy"]),
+        };
+        let mut command = Command::new(repository().join("scripts").join(script));
+        let mut child = command
+            .args(arguments)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let ready = BufReader::new(child.stdout.take().unwrap())
+            .lines()
+            .next()
+            .expect("the engine did not start")
+            .unwrap();
+        let mut engine: Self = serde_json::from_str(&ready).unwrap();
+        (engine.is_podman, engine.script) = (arguments[0].starts_with("podman"), Some(child));
+        if script == "cluster" {
+            let cluster: &Cluster = engine.cluster.insert(serde_json::from_str(&ready).unwrap());
+            cluster.enter();
+            engine.env = cluster.prepare(env!("CARGO_BIN_EXE_berth").as_ref()).into();
+        }
         // The checkout may be closed to the engine's account.
         Command::new("cp").arg(env!("CARGO_BIN_EXE_berth")).arg(engine.binary()).ok();
         engine
     }
 
+    pub fn is_cluster(&self) -> bool {
+        self.cluster.is_some()
+    }
+
     pub fn other(&self) -> &'static Self {
-        Self::shared(if self.is_podman { Kind::Docker } else { Kind::Podman })
+        Self::shared(if self.is_podman || self.is_cluster() { Kind::Docker } else { Kind::Podman })
     }
 
     pub fn binary(&self) -> PathBuf {
@@ -89,13 +127,55 @@ impl Engine {
     }
 
     pub fn cli(&self, arguments: &str) -> Command {
+        if let Some(cluster) = &self.cluster {
+            return cluster.kubectl(arguments);
+        }
         let mut command = self.command(if self.is_podman { "podman" } else { "docker" });
         command.args(arguments.split(' '));
         command
     }
 
     pub fn api(&self) -> Api {
-        Api::unix(&self.socket, "")
+        self.cluster.as_ref().map_or_else(|| Api::unix(&self.socket, ""), Cluster::api)
+    }
+
+    /// Sends a signal to a container's PID 1, from outside.
+    pub fn signal(&self, container: &str, signal: &str) {
+        let pid = match &self.cluster {
+            Some(cluster) => cluster.supervisor_of(container),
+            None => self.api().get(&format!("/containers/{container}/json"))["State"]["Pid"].to_string(),
+        };
+        Command::new("kill").args(["-s", signal, &pid]).ok();
+    }
+
+    pub fn kill(&self, container: &str) {
+        match self.cluster {
+            Some(_) => self.signal(container, "KILL"),
+            None => drop(self.cli(&format!("kill {container}")).ok()),
+        }
+    }
+
+    pub fn remove(&self, container: &str) {
+        self.cli(&format!("{} {container}", if self.is_cluster() { "delete pod" } else { "rm -f" })).ok();
+    }
+
+    /// The engine's own events from now on, until it restarts: each container's id, and whether it came up.
+    pub fn ups_and_downs(&self, install: &str) -> impl Iterator<Item = (String, bool)> + use<> {
+        let path = if self.is_cluster() { "pods?watch=1" } else { "/events" };
+        let (mut events, install) = (Job::spawn(&mut self.api().curl("GET", path)), install.to_owned());
+        std::iter::from_fn(move || serde_json::from_str(&events.line()).ok()).filter_map(
+            move |event: Value| {
+                let (actor, pod) = (&event["Actor"], &event["object"]["metadata"]);
+                let name = actor["Attributes"]["name"].as_str().or(pod["name"].as_str())?;
+                let is_up = match event["Action"].as_str().or(event["type"].as_str())? {
+                    "start" | "ADDED" => true,
+                    "die" | "died" | "DELETED" => false,
+                    _ => return None,
+                };
+                let is_meant = name.ends_with(&install) && !name.starts_with("berth-helper-");
+                is_meant.then(|| (text(if pod.is_null() { &actor["ID"] } else { &pod["uid"] }), is_up))
+            },
+        )
     }
 
     /// Makes an image, or moves its tag, so that `/version` in it says `version`.
@@ -110,14 +190,10 @@ impl Engine {
     }
 
     pub fn import(&self, tar: &Path, reference: &str) {
-        self.cli(&format!("import - {reference}")).stdin(fs::File::open(tar).unwrap()).ok();
-    }
-
-    /// One of this machine's programs, as a script that runs it in any container that has `workspace`.
-    pub fn lend(&self, program: &str, workspace: &Path) -> String {
-        let copy = format!("cp $0 $(ldd $0 | grep -o '=> /[^ ]*' | cut -c4-) {}", workspace.display());
-        Command::new("sh").args(["-c", &copy, &format!("/usr/bin/{program}")]).ok();
-        format!("/.berth/bin/ld-* --library-path {0} {0}/{program}", workspace.display())
+        match &self.cluster {
+            Some(cluster) => cluster.script("push").arg(reference).arg(tar).ok(),
+            None => self.cli(&format!("import - {reference}")).stdin(fs::File::open(tar).unwrap()).ok(),
+        };
     }
 
     /// Ends the engine's processes. Its script starts another.

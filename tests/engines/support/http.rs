@@ -29,6 +29,10 @@ impl Api {
         Self { arguments: arguments.map(String::from).into(), origin: url.into(), root: "/apis/berth/v1/" }
     }
 
+    pub fn under(self, root: &'static str) -> Self {
+        Self { root, ..self }
+    }
+
     /// A path that does not start with a slash lies under the API's root.
     pub fn curl(&self, method: &str, path: &str) -> Command {
         let root = if path.starts_with('/') { "" } else { self.root };

@@ -1,6 +1,7 @@
 //! What the tests share: private engines, daemons, and ways to wait.
 
 mod berth;
+mod cluster;
 mod engine;
 mod http;
 mod job;
@@ -14,21 +15,35 @@ pub use serde_json::{Value, json};
 
 pub use self::{
     berth::{Berth, Outcome, Run},
+    cluster::{Cluster, OWN_IMAGE},
     engine::{BUSYBOX, Engine, Kind},
     http::Api,
     job::Job,
     server::Server,
 };
 
-/// Makes a test on Docker and one on rootless Podman of each function, which takes the engine.
+/// Makes a module with a test of each function, which takes the shared engine of that kind.
+macro_rules! tests_on {
+    ($module:ident, $kind:ident: $($test:ident),*) => {
+        mod $module {
+            $(#[test] fn $test() { super::$test($crate::support::Engine::shared($crate::support::Kind::$kind)) })*
+        }
+    };
+}
+
+/// Tests on Docker and on rootless Podman.
 macro_rules! on_both_engines {
     ($($test:ident),+ $(,)?) => {
-        mod docker {
-            $(#[test] fn $test() { super::$test($crate::support::Engine::shared($crate::support::Kind::Docker)) })+
-        }
-        mod podman {
-            $(#[test] fn $test() { super::$test($crate::support::Engine::shared($crate::support::Kind::Podman)) })+
-        }
+        tests_on!(docker, Docker: $($test),+);
+        tests_on!(podman, Podman: $($test),+);
+    };
+}
+
+/// The same, and on Kubernetes too, except those that are about what only a single host has.
+macro_rules! on_every_engine {
+    ($($test:ident),+ $(,)? $(; host_only: $($local:ident),+ $(,)?)?) => {
+        on_both_engines!($($test,)+ $($($local,)+)?);
+        tests_on!(cluster, Cluster: $($test),+);
     };
 }
 

@@ -9,7 +9,8 @@ use std::{
 use berth_image::protocol::Inode;
 use berth_specs::*;
 
-use super::{accounts::User, choose::usual_sockets};
+use super::choose::usual_sockets;
+use crate::engine::User;
 use crate::{
     layout::{Layout, MARKER, private_folder, readable_folder},
     store::storage_failed,

@@ -135,6 +135,14 @@ impl Client {
         self.info.name == EngineChoice::Podman
     }
 
+    /// The engine's name for the user namespace that keeps the user's ids as they are on the host.
+    pub fn user_namespace(&self) -> Option<&'static str> {
+        match self.info.rootless {
+            true => Some("keep-id"),
+            false => self.host.has_security_option("userns").then_some("host"),
+        }
+    }
+
     /// Whether a call has gone unanswered. What now listens on the socket may be another engine.
     pub fn is_broken(&self) -> bool {
         self.broken.load(Relaxed)
@@ -224,7 +232,8 @@ impl Client {
     pub async fn get<T: DeserializeOwned>(&self, step: &str, path: &str) -> Result<T, Failure> {
         let mut pauses = [10, 50, 250].map(Duration::from_millis).into_iter();
         loop {
-            let read = async { Ok(serde_json::from_slice(&self.open(path).await?.collect().await?.to_bytes())?) };
+            let read =
+                async { Ok(serde_json::from_slice(&self.open(path).await?.collect().await?.to_bytes())?) };
             match (self.call(step, read).await, pauses.next()) {
                 (Err(Failure { status: Some(500), .. }), Some(pause)) => tokio::time::sleep(pause).await,
                 (answer, _) => return answer,

@@ -9,8 +9,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::layout::readable_folder;
-
 const PROGRAM: &str = "berth";
 
 #[derive(Clone, Debug)]
@@ -20,7 +18,6 @@ pub struct Installed {
 
 impl Installed {
     pub fn copy_to(folder: &Path) -> io::Result<Self> {
-        readable_folder(folder)?;
         copy(Path::new("/proc/self/exe"), &folder.join(PROGRAM))?;
         let maps = fs::read_to_string("/proc/self/maps")?;
         let mut mapped: Vec<PathBuf> =
@@ -68,7 +65,10 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     let mut copy = tempfile::NamedTempFile::new_in(to.parent().unwrap_or(to))?;
     io::copy(&mut source, copy.as_file_mut())?;
     copy.as_file().set_permissions(Permissions::from_mode(0o555))?;
-    copy.as_file().sync_data()?;
+    // A Pod's copy goes with the Pod, so only the host's has to outlast a power cut.
+    if !rustix::process::getpid().is_init() {
+        copy.as_file().sync_data()?;
+    }
     copy.as_file().set_modified(wanted.modified()?)?;
     copy.persist(to)?;
     Ok(())

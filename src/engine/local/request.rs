@@ -1,35 +1,32 @@
 //! The request that creates a container, and the fingerprint that is taken of it.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use berth_controllers::*;
-use berth_image::protocol::{self, KernelLimits, Ticket};
+use berth_image::protocol::{KernelLimits, Ticket};
 use berth_specs::*;
 use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
 use super::{
-    Client, Local,
-    accounts::User,
-    label,
+    Client, Local, label,
     mounts::{self, Checked, Folders},
 };
 use crate::{
+    engine::{
+        User,
+        container::{self, *},
+    },
     links::unenforceable,
     util::{blocking, digest, to_json},
 };
 
-/// Where Berth's folders appear in a container.
-pub const BINARY: &str = "/.berth/bin";
-const LINK: &str = "/.berth/link";
 const GATEWAY: &str = "/.berth/gateway";
-pub const GATEWAY_SOCKET: &str = "/.berth/gateway/gateway.sock";
-pub const ARTIFACTS: &str = "/.berth/artifacts";
 
 /// Open files that a run gets, and that it may raise its limit to.
 const OPEN_FILES: (u64, u64) = (65_536, 524_288);
@@ -118,7 +115,7 @@ impl Local {
             .try_for_each(|it| bind(client, host, it.source(), it.target(), it.is_read_only()))?;
         // What a former admin left running must not stay beside the turns of the others.
         let admins = if role == Role::Admin { self.store.catalog().policy().admins } else { Vec::new() };
-        let fingerprint = fingerprint(&body, &settings, image, role, &folders, &admins);
+        let fingerprint = fingerprint(&body, &settings, image, role, &host_fields(&folders, &admins));
         let name = ContainerName::new(&settings.name, &fingerprint, &self.store.install);
 
         // The rest follows from the fingerprint, or from how the daemon happened to be started.
@@ -145,19 +142,19 @@ impl Local {
         }
         host["Ulimits"] = json!(ulimits(client));
 
-        let Limits { memory, cpus, pids } = settings.limits;
-        let pids = pids.map(|pids| u64::from(pids.0));
-        let limits = KernelLimits {
-            memory: memory.map(|memory| memory.0.0),
-            milli_cpus: cpus.map(|cpus| u64::from(cpus.0)),
-            pids,
+        let usual = container::ticket(&settings);
+        let no_unix_sockets = role == Role::Reader;
+        let ticket = Ticket {
             // With a user namespace for each container, this holds even where there is no cgroup.
-            nproc: pids.filter(|_| client.info.rootless),
+            limits: KernelLimits {
+                nproc: usual.limits.pids.filter(|_| client.info.rootless),
+                ..usual.limits
+            },
+            mounts: folders.shared().map(|mount| mount.expected().clone()).collect(),
+            gateway: folders.gateway.as_ref().filter(|_| no_unix_sockets).map(|_| GATEWAY_SOCKET.into()),
+            no_unix_sockets,
+            ..usual
         };
-        let mounts = folders.shared().map(|mount| mount.expected().clone()).collect();
-        let (proxy, no_unix_sockets) = (settings.network.mode == NetworkMode::Proxy, role == Role::Reader);
-        let gateway = folders.gateway.as_ref().filter(|_| no_unix_sockets).map(|_| GATEWAY_SOCKET.into());
-        let ticket = Ticket { limits, mounts, proxy, no_unix_sockets, gateway, ..Ticket::default() };
         let access = Arc::new(self.access(client, &settings, image, role, &folders));
         let workspace = folders.workspace.target().to_owned();
         Ok(CreateRequest {
@@ -190,25 +187,14 @@ impl Local {
             ),
         };
         let own = [
-            fact(self.home_volume(&settings.name, role).as_ref(), HOME.as_ref(), Grant::ReadWrite),
+            fact(self.home(settings, role).name.as_ref(), HOME.as_ref(), Grant::ReadWrite),
             fact(&folders.artifacts, ARTIFACTS.as_ref(), Grant::ReadWrite),
         ];
         let gateway = folders.gateway.iter().map(|folder| fact(folder, GATEWAY.as_ref(), Grant::ReadOnly));
+        let mounts = folders.shared().map(shared).chain(own).chain(gateway).collect();
         Access {
-            runtime: Place::Container,
-            user: User::NAME.into(),
-            uid: User::current().uid,
             rootless: client.info.rootless,
-            host_home: match role {
-                Role::Standard => Grant::None,
-                Role::Reader => Grant::ReadOnly,
-                Role::Admin => Grant::ReadWrite,
-            },
-            mounts: folders.shared().map(shared).chain(own).chain(gateway).collect(),
-            limits: settings.limits,
-            role: Some(role),
-            image_id: Some(image.0.clone()),
-            network: Some(settings.network.clone()),
+            ..container::access(settings, image, role, User::current(), mounts)
         }
     }
 
@@ -228,7 +214,7 @@ impl Local {
             "Entrypoint": self.supervisor.command(BINARY),
             "Cmd": [berth_image::supervisor::COMMAND, LINK],
             "WorkingDir": "/",
-            "Env": [format!("HOME={HOME}"), format!("USER={}", User::NAME), format!("LOGNAME={}", User::NAME)],
+            "Env": VARIABLES.map(|(name, value)| format!("{name}={value}")),
             "Healthcheck": {"Test": ["NONE"]},
             // The supervisor handles no signal that a run could forge. Berth asks it to stop instead.
             "StopSignal": "SIGKILL",
@@ -237,7 +223,7 @@ impl Local {
             "HostConfig": {
                 "NetworkMode": bridge.as_deref().unwrap_or("none"),
                 "IpcMode": "private",
-                "UsernsMode": User::namespace(client),
+                "UsernsMode": client.user_namespace(),
                 "CapDrop": ["ALL"],
                 "SecurityOpt": security_options(client),
                 "Init": false,
@@ -247,7 +233,7 @@ impl Local {
                 "CpuPeriod": cpus.map(|_| 100_000),
                 "CpuQuota": cpus.map(|cpus| cpus.0 * 100),
                 "PidsLimit": has_cgroup.then(|| pids.map_or(no_limit, |pids| i64::from(pids.0))),
-                "Binds": [format!("{}:{HOME}:nocopy", self.home_volume(&settings.name, role))],
+                "Binds": [format!("{}:{HOME}:nocopy", self.home(settings, role).name)],
                 "Mounts": [],
             },
         })
@@ -275,37 +261,21 @@ pub fn ulimits(client: &Client) -> Option<Value> {
     ]))
 }
 
-fn fingerprint(
-    body: &Value,
-    settings: &Settings,
-    image: &ImageId,
-    role: Role,
-    folders: &Folders,
-    admins: &[Sender],
-) -> Fingerprint {
-    fn limit(limit: Option<impl ToString>) -> String {
-        limit.map_or("unlimited".into(), |limit| limit.to_string())
-    }
+/// The parts of a fingerprint that only a container on this host has.
+fn host_fields(folders: &Folders, admins: &[Sender]) -> [(&'static str, String); 4] {
     // A folder that was deleted and made again is another folder, which a running container would not see.
     let folder = |mounts: &[Checked]| {
         let each: Vec<_> =
             mounts.iter().map(|it| (it.source(), it.target(), it.is_read_only(), it.identity())).collect();
         digest(&[&to_json(&each)])[..12].to_owned()
     };
-    let fields = [
-        ("limits.memory", limit(settings.limits.memory)),
-        ("limits.cpus", limit(settings.limits.cpus)),
-        ("limits.pids", limit(settings.limits.pids)),
-        ("network.mode", settings.network.mode.to_string()),
+    [
         ("admins", digest(&[&to_json(&admins.iter().collect::<BTreeSet<_>>())])[..12].to_owned()),
         (
             "gatewaySockets",
-            limit(folders.gateway.as_ref().and_then(|it| it.metadata().ok()).map(|it| it.ino())),
+            or_unlimited(folders.gateway.as_ref().and_then(|it| it.metadata().ok()).map(|it| it.ino())),
         ),
         ("mounts", folder(&folders.mounts)),
         ("workspace", folder(std::slice::from_ref(&folders.workspace))),
-    ];
-    let fields = BTreeMap::from(fields.map(|(field, value)| (field.to_owned(), value)));
-    let hash = digest(&[&body.to_string(), &to_json(&fields), role.as_str(), &protocol::VERSION.to_string()]);
-    Fingerprint { hash: hash[..32].to_owned(), image: image.clone(), fields }
+    ]
 }

@@ -63,17 +63,13 @@ pub async fn present(client: &Client, reference: &ImageRef) -> Result<ImageId, R
 /// The build that was made from exactly these inputs, on base images that have not moved since.
 pub async fn built(client: &Client, inputs: &Inputs) -> Result<ImageId, Refusal> {
     let reference = &inputs.recipe.reference;
-    let refuse = |reason, what: String| {
-        Refusal::new(reason, format!("image {reference} {what}"))
-            .remedy(format!("Run: berth image build {}", inputs.recipe.name))
-    };
     let tag = inputs.tag();
     let (image, bases) = tokio::try_join!(find_image(client, &tag), base_ids(client, inputs))?;
     if let Some(image) = image {
         let built_on = read_map(image.config.and_then(|config| config.labels).as_ref(), label::BASES);
         return match bases.iter().find(|(base, id)| built_on.get(*base).is_some_and(|then| then != *id)) {
             Some((base, _)) => {
-                Err(refuse(Reason::ImageStale, format!("is stale (its base image {base} changed)")))
+                Err(inputs.refusal(Reason::ImageStale, &format!("is stale (its base image {base} changed)")))
             }
             None => Ok(image.id),
         };
@@ -82,13 +78,8 @@ pub async fn built(client: &Client, inputs: &Inputs) -> Result<ImageId, Refusal>
     let builds: Vec<Summary> = client.get("list images", &path).await?;
     let is_build =
         |it: &&Summary| it.repo_tags.iter().flatten().any(|tag| tag.contains(&inputs.recipe.tag_prefix()));
-    Err(match builds.iter().filter(is_build).max_by_key(|build| build.created) {
-        Some(last) => refuse(
-            Reason::ImageStale,
-            format!("is stale ({})", inputs.changes(&read_map(last.labels.as_ref(), label::INPUTS))),
-        ),
-        None => refuse(Reason::ImageMissing, "has not been built".into()),
-    })
+    let last = builds.iter().filter(is_build).max_by_key(|build| build.created);
+    Err(inputs.unbuilt(last.map(|last| read_map(last.labels.as_ref(), label::INPUTS)).as_ref()))
 }
 
 /// The id of each base image that the engine has.

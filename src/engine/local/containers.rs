@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fs, sync::Arc, time::Duration};
 
 use berth_controllers::*;
-use berth_image::protocol::{Control, LOCALTIME};
+use berth_image::protocol::{LOCALTIME, Ticket};
 use berth_specs::*;
 use bollard::query_parameters::StopContainerOptions;
 use serde::Deserialize;
@@ -13,6 +13,7 @@ use super::{
     Client, Failure, Local, accounts::remove_by_force, client::filter, label, request::CreateRequest,
 };
 use crate::{
+    engine::container,
     layout::{readable_folder, replace_file},
     links::{Presence, unenforceable},
     store::storage_failed,
@@ -116,6 +117,7 @@ impl Local {
     }
 
     pub(super) async fn list_containers(&self, client: &Client) -> Result<Vec<Listed>, Refusal> {
+        self.store.set_engine(client.info.clone());
         let summaries = self.summaries(client, label::OWNER, &self.store.install).await?;
         let mut ids = self.ids.lock();
         let remember = |summary: Summary| {
@@ -205,10 +207,7 @@ impl Local {
     /// Starts a container. Its supervisor often dials in before the engine answers, and that is enough.
     async fn launch(&self, client: &Arc<Client>, id: &str, request: &CreateRequest) -> Result<(), Refusal> {
         let name = &request.blueprint.name;
-        let zone = fs::read_link("/etc/localtime")
-            .ok()
-            .and_then(|path| Some(path.to_str()?.split_once("zoneinfo/")?.1.to_owned()));
-        let ticket = berth_image::protocol::Ticket { zone, ..request.ticket.clone() };
+        let ticket = Ticket { zone: container::zone(), ..request.ticket.clone() };
         let mut presence = self.links.expect(name, ticket).map_err(storage_failed)?;
         if let Ok(zone) = fs::read("/etc/localtime") {
             replace_file(&self.layout.link(name).join(LOCALTIME), &zone, 0o644).map_err(storage_failed)?;
@@ -253,11 +252,7 @@ impl Local {
         client: &Client,
         container: &ContainerName,
     ) -> Result<(), Refusal> {
-        let mut asked = false;
-        if let Some(link) = self.links.link(container) {
-            link.send(Control::Shutdown);
-            asked = timeout(STOP_TIMEOUT, self.links.gone(container)).await.is_ok();
-        }
+        let asked = self.links.shut_down(container).await;
         let Some(id) = self.id(container) else { return Ok(()) };
         if asked && has_stopped(client, &id, STOP_TIMEOUT).await? {
             return Ok(());

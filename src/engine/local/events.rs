@@ -1,21 +1,16 @@
-//! Follows the engine's events. They differ between engines and get lost, so each is only a hint to look.
+//! Reads the engine's events.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
 
 use berth_controllers::Controller;
+use berth_specs::{Reason, Refusal};
 use futures_util::TryStreamExt;
 use http_body_util::BodyExt;
 use serde::Deserialize;
-use tokio::{
-    io::AsyncBufReadExt,
-    time::{Instant, sleep},
-};
+use tokio::io::AsyncBufReadExt;
 use tokio_util::io::StreamReader;
 
 use super::{Local, client::filter, label};
-
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LAST_RETRY: Duration = Duration::from_secs(10);
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
@@ -32,27 +27,14 @@ struct Actor {
 }
 
 impl Local {
-    pub async fn follow_events(&self, controller: &Controller) {
-        let mut retry = FIRST_RETRY;
-        loop {
-            let began = Instant::now();
-            if let Err(error) = self.read_events(controller).await {
-                tracing::debug!("no engine events: {error}");
-            }
-            controller.containers_changed();
-            retry = if began.elapsed() > LAST_RETRY { FIRST_RETRY } else { LAST_RETRY.min(retry * 2) };
-            sleep(retry).await;
+    pub async fn read_events(&self, controller: &Controller) -> Result<(), Refusal> {
+        fn broke(error: impl std::fmt::Display) -> Refusal {
+            Refusal::new(Reason::EngineUnavailable, error)
         }
-    }
-
-    async fn read_events(&self, controller: &Controller) -> anyhow::Result<()> {
-        let response = self
-            .client()
-            .await?
-            .open(&format!("/events?{}", filter("type", &["container", "image"])))
-            .await?;
+        let path = format!("/events?{}", filter("type", &["container", "image"]));
+        let response = self.client().await?.open(&path).await.map_err(broke)?;
         let mut lines = StreamReader::new(response.into_data_stream().map_err(std::io::Error::other)).lines();
-        while let Some(line) = lines.next_line().await? {
+        while let Some(line) = lines.next_line().await.map_err(broke)? {
             let Event { r#type, action, actor } = serde_json::from_str(&line).unwrap_or_default();
             // Some of Podman's events carry no labels, but all carry the container's name.
             let ours = actor.attributes.get(label::INSTALL) == Some(&self.store.install)

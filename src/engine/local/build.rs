@@ -53,6 +53,18 @@ pub async fn tag(client: &Client, image: &ImageId, reference: &ImageRef) -> Resu
         .map_err(berth_specs::Refusal::from)?)
 }
 
+/// Through the engine's own command, which knows the operator's credentials.
+pub async fn push(client: &Client, image: &ImageId, reference: &ImageRef) -> Result<()> {
+    tag(client, image, reference).await?;
+    let engine = client.info.name;
+    let mut command = tokio::process::Command::new(engine.as_str());
+    command.env("DOCKER_HOST", format!("unix://{}", client.info.socket)).args(["push", reference]);
+    let status =
+        command.stdout(io::stderr()).status().await.with_context(|| format!("cannot run {engine}"))?;
+    anyhow::ensure!(status.success(), "`{engine} push {reference}` failed");
+    Ok(())
+}
+
 async fn build_once(
     client: &Client,
     inputs: &Inputs,

@@ -4,8 +4,12 @@ use std::{collections::BTreeMap, time::Duration};
 
 use berth_specs::{EngineChoice, Refusal};
 
-use super::{Chooser, Client, HOME_ENGINE, Known, LAST_ENGINE};
-use crate::{layout::Layout, store::storage_failed};
+use super::{Chooser, Client, LAST_ENGINE};
+use crate::{
+    engine::{HOME_ENGINE, Known},
+    layout::Layout,
+    store::storage_failed,
+};
 
 pub struct Direct {
     pub client: Client,
@@ -21,7 +25,11 @@ impl Direct {
         facts: &BTreeMap<String, String>,
         timeout: Duration,
     ) -> Result<Self, Refusal> {
-        let known = |fact| serde_json::from_str::<Known>(facts.get(fact)?).ok();
+        // A cluster builds no images, so that takes whichever engine this host has.
+        let is_local = |engine: &EngineChoice| *engine != EngineChoice::Kubernetes;
+        let choice = Some(choice).filter(is_local).unwrap_or(EngineChoice::Auto);
+        let known =
+            |fact| serde_json::from_str::<Known>(facts.get(fact)?).ok().filter(|it| is_local(&it.name));
         if let Some(last) =
             known(LAST_ENGINE).filter(|last| [EngineChoice::Auto, last.name].contains(&choice))
             && tokio::net::UnixStream::connect(layout.socket()).await.is_ok()

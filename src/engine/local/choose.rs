@@ -8,7 +8,6 @@ use std::{
 };
 
 use berth_specs::*;
-use serde::{Deserialize, Serialize};
 use tokio::{
     io::AsyncReadExt,
     net::UnixStream,
@@ -17,6 +16,7 @@ use tokio::{
 };
 
 use super::Client;
+use crate::engine::Known;
 
 const DOCKER_SOCKET: &str = "/var/run/docker.sock";
 const SERVICE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -27,19 +27,6 @@ const SERVICE: &str = r#"exec 3<&0
 podman system service --time 0 "unix://$1" </dev/null & service=$!
 { read -r _ <&3; kill "$service"; } 2>/dev/null & minder=$!
 wait "$service"; kill "$minder" 2>/dev/null"#;
-
-/// An engine that has been used before.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Known {
-    pub name: EngineChoice,
-    pub socket: PathBuf,
-}
-
-impl From<&EngineInfo> for Known {
-    fn from(info: &EngineInfo) -> Self {
-        Self { name: info.name, socket: info.socket.clone().into() }
-    }
-}
 
 pub struct Chooser {
     service_socket: PathBuf,
@@ -83,6 +70,10 @@ impl Chooser {
     pub async fn connect(&mut self, choice: EngineChoice, holder: Option<Known>) -> Result<Client, Refusal> {
         let holder = holder.filter(|holder| [EngineChoice::Auto, holder.name].contains(&choice));
         let wanted = holder.as_ref().map_or(choice, |holder| holder.name);
+        if wanted == EngineChoice::Kubernetes {
+            let remedy = "Set engine: kubernetes in the Runtime, or name another engine there to change over";
+            return Err(unavailable("a Kubernetes cluster holds the HOME volumes", remedy));
+        }
         let socket = self.socket(choice, wanted, holder.map(|holder| holder.socket)).await?;
         let client = Client::connect(&socket, self.timeout).await?;
         let EngineInfo { name, socket, rootless, .. } = &client.info;

@@ -1,0 +1,180 @@
+//! The claims that hold HOMEs and workspaces.
+
+use std::{collections::HashMap, path::Path};
+
+use berth_specs::*;
+use kube::{ResourceExt, api::DynamicObject};
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream};
+
+use super::{Cluster, Kind};
+use crate::{
+    engine::{HOME_ENGINE, Known, Volumes, home, label},
+    store::{Volume, storage_failed},
+    util::to_json,
+};
+
+const BUFFER: usize = 1 << 18;
+
+impl Cluster {
+    /// The claim, unless it is as good as gone: one that is deleted stays until its last Pod has ended.
+    async fn find_claim(&self, name: &str) -> Result<Option<DynamicObject>, Refusal> {
+        let claim = self.client().await?.get(Kind::Claim, name).await?;
+        Ok(claim
+            .filter(|it| it.metadata.deletion_timestamp.is_none() && it.data["status"]["phase"] != "Lost"))
+    }
+
+    fn owns(&self, claim: &DynamicObject) -> bool {
+        claim.labels().get(label::INSTALL) == Some(&self.store.install)
+    }
+
+    async fn claims(&self) -> Result<Vec<DynamicObject>, Refusal> {
+        self.client().await?.list(Kind::Claim, &format!("{}={}", label::INSTALL, self.store.install)).await
+    }
+
+    /// Those that are yet to be made. Fails if one has been made, and has vanished.
+    pub(super) async fn missing_claims(&self, settings: &Settings) -> Result<Vec<Volume>, Refusal> {
+        let claims = self.claims_of(settings);
+        let exists = |claim| home::exists(self, &self.store, &settings.name, claim);
+        let (home, workspace) = tokio::join!(exists(&claims[0]), exists(&claims[1]));
+        Ok(claims
+            .into_iter()
+            .zip([home?, workspace?])
+            .filter_map(|(claim, exists)| (!exists).then_some(claim))
+            .collect())
+    }
+
+    pub(super) async fn provide_claims(&self, settings: &Settings) -> Result<(), Refusal> {
+        for claim in self.missing_claims(settings).await? {
+            self.client().await?.create(Kind::Claim, self.claim(&settings.name, &claim, false)).await?;
+            home::record(self, &self.store, &settings.name, &claim).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The bytes in a Kubernetes quantity, such as `10Gi`.
+fn bytes(quantity: &str) -> Option<u64> {
+    let (number, unit) = quantity.split_at(quantity.find(char::is_alphabetic).unwrap_or(quantity.len()));
+    let power = unit
+        .chars()
+        .next()
+        .map_or(Some(0), |prefix| Some("KMGTPE".find(prefix.to_ascii_uppercase())? as i32 + 1))?;
+    Some(
+        (number.parse::<f64>().ok()? * if unit.ends_with('i') { 1024f64 } else { 1000f64 }.powi(power))
+            as u64,
+    )
+}
+
+impl Volumes for Cluster {
+    async fn is_ours(&self, volume: &str) -> Result<Option<bool>, Refusal> {
+        Ok(self.find_claim(volume).await?.map(|claim| self.owns(&claim)))
+    }
+
+    async fn restored(&self) -> Result<Vec<String>, Refusal> {
+        let is_meant = |it: &&DynamicObject| {
+            it.labels().contains_key(label::RESTORED) && it.metadata.deletion_timestamp.is_none()
+        };
+        Ok(self.claims().await?.iter().filter(is_meant).map(ResourceExt::name_any).collect())
+    }
+
+    /// A claim takes its whole size, however full it is.
+    async fn measure(&self, _: &[String]) -> Result<HashMap<String, u64>, Refusal> {
+        let size =
+            |claim: &DynamicObject| claim.data["status"]["capacity"]["storage"].as_str().and_then(bytes);
+        Ok(self
+            .claims()
+            .await?
+            .iter()
+            .map(|claim| (claim.name_any(), size(claim).unwrap_or_default()))
+            .collect())
+    }
+
+    /// The helper names all of the conversation's claims, so that any that is still unbound lands with the rest.
+    async fn read(&self, conversation: &Name, volume: &str, mut to: DuplexStream) -> Result<(), Refusal> {
+        let mut claims = vec![volume.to_owned()];
+        for other in self.store.volumes_of(conversation).into_iter().filter(|other| other.name != volume) {
+            claims.extend((self.is_ours(&other.name).await? == Some(true)).then_some(other.name));
+        }
+        let claims: Vec<&str> = claims.iter().map(String::as_str).collect();
+        self.with_helper(
+            self.hatch("read", &claims, self.beside_its_claims(conversation))?,
+            |pod| async move {
+                let mut archive = BufReader::with_capacity(BUFFER, self.call(&pod).await?);
+                match tokio::io::copy_buf(&mut archive, &mut to).await {
+                    // The helper has failed, and says why as it ends.
+                    Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
+                        self.follow(&pod, |_| Ok(None)).await
+                    }
+                    copied => copied.map(drop).map_err(storage_failed),
+                }
+            },
+        )
+        .await
+    }
+
+    async fn top(&self) -> Result<&'static Path, Refusal> {
+        Ok(berth_image::pod::FILES.as_ref())
+    }
+
+    async fn fill(
+        &self,
+        conversation: &Name,
+        volume: &Volume,
+        beside: &[Volume],
+        from: DuplexStream,
+    ) -> Result<(), Refusal> {
+        self.client().await?.create(Kind::Claim, self.claim(conversation, volume, true)).await?;
+        home::check_name(self, volume).await?;
+        let claims: Vec<&str> = [volume].into_iter().chain(beside).map(|claim| &*claim.name).collect();
+        self.with_helper(self.hatch("fill", &claims, json!({}))?, |pod| async move {
+            let ((answer, mut archive), mut error) =
+                (tokio::io::split(self.call(&pod).await?), String::new());
+            let (mut from, mut answer) = (BufReader::with_capacity(BUFFER, from), answer.take(4096));
+            let send = async {
+                tokio::io::copy_buf(&mut from, &mut archive).await?;
+                archive.shutdown().await?;
+                std::future::pending().await
+            };
+            let answered = tokio::select! {
+                biased;
+                answered = answer.read_to_string(&mut error) => answered,
+                failed = send => failed,
+            };
+            answered.map_err(storage_failed)?;
+            if error.is_empty() { Ok(()) } else { Err(storage_failed(error)) }
+        })
+        .await
+    }
+
+    async fn adopt(&self, conversation: &Name, all: Vec<Volume>, _: &[Volume]) -> Result<(), Refusal> {
+        self.store.set_fact(HOME_ENGINE, to_json(&Known::from(&self.client().await?.info))).await?;
+        self.store.set_volumes(conversation, all).await
+    }
+
+    /// Waits for the name to be free, since a HOME that is reset gets the same one again.
+    async fn remove_volume(&self, volume: &str) -> Result<(), Refusal> {
+        let client = self.client().await?;
+        let Some(claim) = client.get(Kind::Claim, volume).await?.filter(|claim| self.owns(claim)) else {
+            return Ok(());
+        };
+        client.delete(Kind::Claim, &claim, false).await?;
+        let began = tokio::time::Instant::now();
+        while client.get(Kind::Claim, volume).await?.is_some() && began.elapsed() < self.timeout {
+            tokio::time::sleep(std::time::Duration::from_millis(50) + began.elapsed() / 4).await;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn quantities_are_binary_only_with_an_i() {
+        let read = ["10Gi", "10G", "1500k", "1.5Ti", "4096", "1x"].map(super::bytes);
+        assert_eq!(
+            read,
+            [Some(10 << 30), Some(10_000_000_000), Some(1_500_000), Some(3 << 39), Some(4096), None]
+        );
+    }
+}

@@ -1,0 +1,278 @@
+//! The objects that Berth writes. Every Pod meets the restricted Pod Security Standard and has no token.
+
+use std::{path::Path, sync::Arc};
+
+use berth_controllers::*;
+use berth_image::pod::{self, Setup, mount, tls, variable};
+use berth_specs::*;
+use serde_json::{Value, json};
+
+use super::{Cluster, own_image};
+use crate::{
+    engine::{
+        User,
+        container::{self, ARTIFACTS, BINARY, LINK, VARIABLES},
+        home, label,
+    },
+    store::{Body, Holds, Resource, Volume},
+    util::to_json,
+};
+
+/// The label that picks a Pod's NetworkPolicy.
+const NETWORK: &str = "berth.network";
+/// The label of all Pods that mount one conversation's claims.
+const CLAIMS: &str = "berth.claims";
+const SETUP: &str = "berth.setup";
+
+const ETC: [&str; 2] = ["passwd", "group"];
+
+pub fn merged(mut base: Value, more: Value) -> Value {
+    json_patch::merge(&mut base, &more);
+    base
+}
+
+fn hardened(container: Value) -> Value {
+    let context = json!({"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
+    merged(
+        json!({"securityContext": context, "terminationMessagePolicy": "FallbackToLogsOnError"}),
+        container,
+    )
+}
+
+pub fn claim_volume(name: &str, claim: &str) -> Value {
+    json!({"name": name, "persistentVolumeClaim": {"claimName": claim}})
+}
+
+pub fn mounted(volume: &str, at: impl AsRef<Path>) -> Value {
+    json!({"name": volume, "mountPath": at.as_ref()})
+}
+
+fn part_of(volume: &str, part: &str, at: impl AsRef<Path>) -> Value {
+    merged(mounted(volume, at), json!({"subPath": part}))
+}
+
+fn read_only(mount: Value) -> Value {
+    merged(mount, json!({"readOnly": true}))
+}
+
+impl Cluster {
+    fn own_name(&self, what: &str) -> String {
+        format!("berth-{what}-{}", self.store.install)
+    }
+
+    pub(super) fn secret(&self) -> Value {
+        let metadata = json!({"name": self.own_name("keys"), "labels": {label::INSTALL: self.store.install}});
+        json!({"metadata": metadata, "immutable": true, "stringData": {"secret": self.links.pod_secret()}})
+    }
+
+    /// Only the daemon may call in. It is a Pod that Berth did not make, or a machine outside the cluster.
+    pub(super) fn policy(&self, mode: NetworkMode) -> Value {
+        let pods = json!({"podSelector": {"matchExpressions": [{"key": label::INSTALL, "operator": "DoesNotExist"}]}});
+        let interfaces =
+            if_addrs::get_if_addrs().unwrap_or_default().into_iter().filter(|it| !it.is_loopback());
+        let own = interfaces.map(|it| json!({"ipBlock": {"cidr": format!("{}/{}", it.ip(), if it.ip().is_ipv4() { 32 } else { 128 })}}));
+        json!({
+            "metadata": {"name": self.own_name(&mode.as_str().to_lowercase()), "labels": {label::INSTALL: self.store.install}},
+            "spec": {
+                "podSelector": {"matchLabels": {label::INSTALL: self.store.install, NETWORK: mode}},
+                "policyTypes": ["Ingress", "Egress"],
+                "ingress": [{"from": Vec::from_iter(own.chain([pods])), "ports": [{"protocol": "TCP", "port": tls::PORT}]}],
+                // The proxy's traffic goes back over the daemon's own connection.
+                "egress": if mode == NetworkMode::Bridge { json!([{}]) } else { json!([]) },
+            },
+        })
+    }
+
+    pub(super) fn claim(&self, conversation: &Name, volume: &Volume, is_restored: bool) -> Value {
+        let ClusterSpec { storage_class, home_size, workspace_size, .. } =
+            self.store.catalog().policy().cluster;
+        let size = if volume.holds == Holds::Workspace { workspace_size } else { home_size };
+        let labels = json!({label::INSTALL: self.store.install, label::CONVERSATION: conversation});
+        json!({
+            "metadata": {"name": volume.name, "labels": merged(labels, json!({label::RESTORED: is_restored.then_some("true")}))},
+            "spec": {
+                "accessModes": ["ReadWriteOnce"],
+                "storageClassName": storage_class,
+                "resources": {"requests": {"storage": size.unwrap_or(ClusterSpec::CLAIM_SIZE).0.to_string()}},
+            },
+        })
+    }
+
+    /// What every Pod has, and `more`.
+    pub(super) fn pod(&self, name: &str, network: NetworkMode, more: Value) -> Value {
+        let User { uid, gid } = User::FIRST;
+        let base = json!({
+            "metadata": {
+                "name": name,
+                "labels": {label::INSTALL: self.store.install, NETWORK: network},
+                // An autoscaler would otherwise end live work to save a node.
+                "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"},
+            },
+            "spec": {
+                "restartPolicy": "Never",
+                "automountServiceAccountToken": false,
+                "enableServiceLinks": false,
+                // The supervisor handles no signal that a run could forge, so waiting for it gains nothing.
+                "terminationGracePeriodSeconds": 1,
+                "securityContext": {
+                    "runAsNonRoot": true,
+                    "runAsUser": uid,
+                    "runAsGroup": gid,
+                    "fsGroup": gid,
+                    "fsGroupChangePolicy": "OnRootMismatch",
+                    "seccompProfile": {"type": "RuntimeDefault"},
+                },
+            },
+        });
+        merged(base, more)
+    }
+
+    /// Keeps a Pod on the node of any other that has the conversation's claims, as ReadWriteOnce demands.
+    pub(super) fn beside_its_claims(&self, conversation: &Name) -> Value {
+        let selector = json!({"matchLabels": {label::INSTALL: self.store.install, CLAIMS: conversation}});
+        let together = json!([{"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}]);
+        json!({
+            "metadata": {"labels": {CLAIMS: conversation}},
+            "spec": {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": together}}},
+        })
+    }
+
+    /// A container of Berth's own image. Only these are given the secret.
+    pub(super) fn errand(&self, errand: &str, mounts: Vec<Value>) -> Result<Value, Refusal> {
+        let field = |name, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+        Ok(hardened(json!({
+            "name": "berth",
+            "image": own_image()?,
+            "imagePullPolicy": "IfNotPresent",
+            "command": ["berth", pod::COMMAND, errand],
+            "env": [
+                {"name": variable::SECRET, "valueFrom": {"secretKeyRef": {"name": self.own_name("keys"), "key": "secret"}}},
+                field(variable::NAME, "metadata.name"),
+                field(variable::ADDRESS, "status.podIP"),
+                // In a variable's own value, the kubelet would expand `$(...)`.
+                field(variable::SETUP, &format!("metadata.annotations['{SETUP}']")),
+            ],
+            "volumeMounts": mounts,
+        })))
+    }
+
+    /// A container of a user's image, which runs the binary that an [errand](Self::errand) has left for it.
+    pub(super) fn guest(&self, image: &str, arguments: [&str; 2], mounts: Vec<Value>) -> Value {
+        hardened(json!({
+            "name": "agent",
+            "image": image,
+            "imagePullPolicy": "IfNotPresent",
+            "command": self.supervisor.command(BINARY),
+            "args": arguments,
+            "workingDir": "/",
+            "env": VARIABLES.map(|(name, value)| json!({"name": name, "value": value})),
+            "volumeMounts": Vec::from_iter([read_only(mounted("bin", BINARY))].into_iter().chain(mounts)),
+        }))
+    }
+
+    pub(super) fn claims_of(&self, settings: &Settings) -> [Volume; 2] {
+        [Holds::Home, Holds::Workspace].map(|holds| home::volume(&self.store, settings, holds))
+    }
+
+    /// The part of a conversation's Pod that its fingerprint is taken of. Berth's own image is not in it.
+    fn shape(&self, settings: &Settings, image: &ImageId) -> Value {
+        let ([home, workspace], folder) =
+            (self.claims_of(settings), self.layout.own_workspace(&settings.name, &settings.identity));
+        let mut mounts = vec![
+            mounted("link", LINK),
+            part_of("home", pod::FILES, HOME),
+            part_of("workspace", pod::FILES, &folder),
+            part_of("workspace", pod::ARTIFACTS, ARTIFACTS),
+        ];
+        mounts.extend(ETC.map(|file| read_only(part_of("bin", file, format!("/etc/{file}")))));
+        // Debian's /root is closed to others, which would hide a workspace in it.
+        mounts.extend(folder.starts_with("/root").then(|| mounted("root", "/root")));
+        let Limits { memory, cpus, .. } = settings.limits;
+        let limits = json!({"memory": memory.map(|it| it.0.0.to_string()), "cpu": cpus.map(|it| format!("{}m", it.0))});
+        let agent = self.guest(&image.0, [berth_image::supervisor::COMMAND, LINK], mounts);
+        json!({
+            "hostname": settings.name,
+            "containers": [merged(agent, json!({"resources": {"limits": limits}}))],
+            "volumes": [
+                claim_volume("home", &home.name),
+                claim_volume("workspace", &workspace.name),
+                {"name": "bin", "emptyDir": {}},
+                {"name": "root", "emptyDir": {}},
+                // The ticket holds the Pod's key, so it never touches a disk.
+                {"name": "link", "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}},
+            ],
+        })
+    }
+
+    pub(super) fn blueprint(&self, settings: Arc<Settings>, image: &ImageId) -> Result<Blueprint, Refusal> {
+        let (role, workspace) =
+            (Role::Standard, self.layout.own_workspace(&settings.name, &settings.identity));
+        let volumes = self.pins.describe(image)?.volumes;
+        container::refuse_volumes_within(volumes.iter().map(AsRef::as_ref), &[&workspace, HOME.as_ref()])?;
+        let fingerprint = container::fingerprint(&self.shape(&settings, image), &settings, image, role, &[]);
+        let [home, claim] = self.claims_of(&settings);
+        let mounts = [(&home, HOME.as_ref()), (&claim, &*workspace), (&claim, ARTIFACTS.as_ref())].map(
+            |(volume, target)| MountFact {
+                source: volume.name.clone().into(),
+                target: target.into(),
+                mode: Grant::ReadWrite,
+            },
+        );
+        let access = container::access(&settings, image, role, User::FIRST, mounts.into()).into();
+        let name = ContainerName::new(&settings.name, &fingerprint, &self.store.install);
+        Ok(Blueprint { name, role, fingerprint, settings, workspace, access })
+    }
+
+    /// `beside` are the conversation's other Pods.
+    pub(super) fn conversation_pod(
+        &self,
+        blueprint: &Blueprint,
+        beside: Vec<ContainerName>,
+    ) -> Result<Value, Refusal> {
+        let Blueprint { name, role, fingerprint, settings, .. } = blueprint;
+        let described = self.pins.describe(&fingerprint.image)?;
+        let with_user = |(file, text): (&str, String)| (file.into(), User::FIRST.add_to(file, &text));
+        let setup = Setup {
+            ticket: berth_image::protocol::Ticket { zone: container::zone(), ..container::ticket(settings) },
+            etc: ETC.into_iter().zip([described.passwd, described.group]).map(with_user).collect(),
+            tmp: beside.iter().chain([name]).map(ToString::to_string).collect(),
+            artifacts_kept: Run::KEPT,
+            long_runs: self.long_runs(&settings.name),
+        };
+        let mounts = [
+            ("bin", mount::BINARY),
+            ("link", mount::LINK),
+            ("home", mount::HOME),
+            ("workspace", mount::WORKSPACE),
+        ];
+        let mut spec = self.shape(settings, &fingerprint.image);
+        spec["initContainers"] =
+            json!([self.errand("prepare", mounts.map(|(volume, at)| mounted(volume, at)).into())?]);
+        let tmp = part_of("workspace", &format!("{}/{name}", pod::TMP), "/tmp");
+        spec["containers"][0]["volumeMounts"]
+            .as_array_mut()
+            .into_iter()
+            .for_each(|all| all.push(tmp.clone()));
+        let metadata = json!({
+            "labels": {label::OWNER: self.store.install, label::CONVERSATION: settings.name, label::ROLE: role},
+            "annotations": {label::FINGERPRINT: to_json(fingerprint), SETUP: to_json(&setup)},
+        });
+        let pod = self.pod(&name.0, settings.network.mode, json!({"metadata": metadata, "spec": spec}));
+        Ok(merged(pod, self.beside_its_claims(&settings.name)))
+    }
+
+    /// The runs that are still kept, although they began so long ago that their artifacts look expired.
+    fn long_runs(&self, conversation: &Name) -> Vec<String> {
+        let is_old = |time| Timestamp::now().since(time) > Run::KEPT;
+        let name = |object: Arc<crate::store::Object>| match &object.body {
+            Body::Run(run)
+                if run.spec.conversation == *conversation
+                    && run.metadata.creation_timestamp.is_some_and(is_old) =>
+            {
+                Some(run.metadata.name.to_string())
+            }
+            _ => None,
+        };
+        self.store.view.all(Resource::Runs).into_iter().filter_map(name).collect()
+    }
+}

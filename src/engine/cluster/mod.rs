@@ -1,0 +1,145 @@
+//! Kubernetes: a container is a Pod, and HOME and the workspace are claims that no Pod owns.
+//!
+//! All of it lives in one namespace, which the daemon's service account or kubeconfig names.
+
+mod claims;
+mod client;
+mod helpers;
+mod images;
+mod manifests;
+mod pod;
+mod pods;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use berth_controllers::*;
+use berth_image::install::Installed;
+use berth_specs::*;
+use parking_lot::Mutex;
+
+use self::{
+    client::{Client, Kind},
+    images::Pins,
+    pods::Sighting,
+};
+use crate::{images::Hasher, layout::Layout, links::Links, store::Store};
+
+/// The variable that names an image with this build of `berth` on its `PATH`.
+const OWN_IMAGE: &str = "BERTH_IMAGE";
+
+pub struct Cluster {
+    layout: Layout,
+    store: Arc<Store>,
+    links: Arc<Links>,
+    supervisor: Installed,
+    timeout: Duration,
+    client: tokio::sync::OnceCell<Client>,
+    hasher: Arc<Hasher>,
+    pins: Pins,
+    /// Each Pod whose labels have been checked. A delete names its uid, and so never hits a namesake.
+    seen: Mutex<HashMap<ContainerName, Sighting>>,
+}
+
+impl Cluster {
+    pub fn new(
+        layout: &Layout,
+        store: Arc<Store>,
+        links: Arc<Links>,
+        supervisor: Installed,
+        timeout: Duration,
+    ) -> Self {
+        Self {
+            layout: layout.clone(),
+            pins: Pins::load(&store),
+            store,
+            links,
+            supervisor,
+            timeout,
+            client: Default::default(),
+            hasher: Arc::default(),
+            seen: Mutex::default(),
+        }
+    }
+
+    async fn client(&self) -> Result<&Client, Refusal> {
+        let connect = async || {
+            let client = Client::connect(self.timeout).await?;
+            self.remove_helpers(&client).await?;
+            Ok(client)
+        };
+        self.client.get_or_try_init(connect).await
+    }
+}
+
+fn own_image() -> Result<String, Refusal> {
+    std::env::var(OWN_IMAGE).ok().filter(|image| !image.is_empty()).ok_or_else(|| {
+        Refusal::new(
+            Reason::EngineUnavailable,
+            "Pods get their supervisor from Berth's own image, and none is named",
+        )
+        .remedy(format!("Set {OWN_IMAGE} for the daemon"))
+    })
+}
+
+/// For `berth doctor`: whether the cluster answers, and lets the daemon do all that it needs to.
+pub async fn examine() -> Result<EngineInfo, Refusal> {
+    let client = Client::connect(Duration::from_secs(30)).await?;
+    let needs: [(Kind, &[&str]); 4] = [
+        (Kind::Pod, &["create", "delete", "get", "list", "watch"]),
+        (Kind::Claim, &["create", "delete", "get", "list"]),
+        (Kind::Policy, &["create", "patch"]),
+        (Kind::Secret, &["create"]),
+    ];
+    for (kind, verbs) in needs {
+        for verb in verbs {
+            client.check_access(verb, kind).await?;
+        }
+    }
+    own_image().map(|_| client.info)
+}
+
+impl Engine for Cluster {
+    async fn list(&self) -> Result<Vec<Listed>, Refusal> {
+        self.list_pods().await
+    }
+
+    async fn resolve(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
+        self.pinned(reference).await
+    }
+
+    async fn design(
+        &self,
+        settings: Arc<Settings>,
+        image: ImageId,
+        _: &'static [Role],
+    ) -> Result<Vec<Blueprint>, Refusal> {
+        let blueprint = self.blueprint(settings, &image)?;
+        // The cluster keeps a claim for as long as a Pod uses it, so a warm turn has nothing to ask.
+        if self.links.link(&blueprint.name).is_none() {
+            self.refuse_lost_node(&blueprint.settings.name)?;
+            self.missing_claims(&blueprint.settings).await?;
+        }
+        Ok(vec![blueprint])
+    }
+
+    async fn start(&self, blueprint: &Blueprint) -> Result<(), Refusal> {
+        self.start_pod(blueprint).await
+    }
+
+    async fn stop(&self, container: &ContainerName) -> Result<Halted, Refusal> {
+        let has_ended = self.links.shut_down(container).await;
+        self.delete_pod(container, has_ended).await.map(|()| Halted::Removed)
+    }
+
+    async fn unpause(&self, _: &ContainerName) -> Result<(), Refusal> {
+        Err(Refusal::new(Reason::Unsupported, "a Pod cannot be paused"))
+    }
+
+    async fn remove(&self, container: &ContainerName) -> Result<(), Refusal> {
+        self.delete_pod(container, true).await
+    }
+
+    async fn post_mortem(&self, container: &ContainerName) -> Result<String, Refusal> {
+        Ok(self.last_seen(container).map_or_else(|| "its Pod was deleted".into(), |pod| pod.cause_of_death()))
+    }
+}

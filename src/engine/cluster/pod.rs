@@ -1,0 +1,154 @@
+//! What a Pod's status means.
+
+use std::net::IpAddr;
+
+use berth_controllers::*;
+use berth_specs::*;
+use kube::{ResourceExt, api::DynamicObject};
+use serde_json::Value;
+
+use crate::engine::label;
+
+#[derive(Clone)]
+pub struct Pod(pub DynamicObject);
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default().trim()
+}
+
+impl Pod {
+    fn status(&self) -> &Value {
+        &self.0.data["status"]
+    }
+
+    fn condition(&self, kind: &str) -> &Value {
+        let all = self.status()["conditions"].as_array().into_iter().flatten();
+        all.into_iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+    }
+
+    /// Init containers first.
+    fn containers(&self) -> impl Iterator<Item = &Value> {
+        ["initContainerStatuses", "containerStatuses"]
+            .into_iter()
+            .filter_map(|list| self.status()[list].as_array())
+            .flatten()
+    }
+
+    pub fn name(&self) -> ContainerName {
+        ContainerName(self.0.name_any().into())
+    }
+
+    pub fn label(&self, name: &str) -> Option<&str> {
+        self.0.labels().get(name).map(String::as_str)
+    }
+
+    pub fn address(&self) -> Option<IpAddr> {
+        text(&self.status()["podIP"]).parse().ok().filter(|_| !self.has_ended())
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(text(&self.status()["phase"]), "Succeeded" | "Failed")
+    }
+
+    pub fn is_being_deleted(&self) -> bool {
+        self.0.metadata.deletion_timestamp.is_some()
+    }
+
+    /// When a node stops reporting, the cluster marks its Pods as not ready and leaves the rest of their status.
+    pub fn lost_node(&self) -> Option<Refusal> {
+        let is_lost = self.condition("Ready")["status"] == "False"
+            && self.condition("ContainersReady")["status"] == "True";
+        let node = text(&self.0.data["spec"]["nodeName"]);
+        is_lost.then(|| {
+            Refusal::new(
+                Reason::NodeLost,
+                format!("the node {node} does not answer, and {} may still run there", self.name()),
+            )
+            .remedy(format!("Bring it back. If it is off for good, run: kubectl delete node {node}"))
+        })
+    }
+
+    pub fn listed(&self) -> Option<Listed> {
+        Some(Listed {
+            name: self.name(),
+            conversation: self.label(label::CONVERSATION)?.parse().ok()?,
+            role: self.label(label::ROLE)?.parse().ok()?,
+            fingerprint: serde_json::from_str(self.0.annotations().get(label::FINGERPRINT)?).ok()?,
+            state: match text(&self.status()["phase"]) {
+                _ if self.has_ended() => EngineState::Stopped,
+                _ if self.is_being_deleted() && self.lost_node().is_some() => EngineState::Unknown,
+                "Pending" | "Running" => EngineState::Running,
+                _ => EngineState::Unknown,
+            },
+        })
+    }
+
+    /// Why no node takes it. That may pass, as when a volume is being made or a node is being added.
+    pub fn unschedulable(&self) -> Option<Refusal> {
+        let scheduled = self.condition("PodScheduled");
+        (scheduled["reason"] == "Unschedulable").then(|| {
+            Refusal::new(
+                Reason::Unschedulable,
+                format!("no node can take its Pod: {}", text(&scheduled["message"])),
+            )
+            .remedy("Lower its limits, add a node, or see to its claims")
+        })
+    }
+
+    /// Why it will not come up by itself.
+    pub fn failure(&self) -> Option<Refusal> {
+        let failed = |why: &str| {
+            Refusal::new(Reason::StartFailed, format!("its Pod did not come up: {why}"))
+                .remedy("Run: kubectl get events")
+        };
+        let stuck = |container: &Value| {
+            let (waiting, image) = (&container["state"]["waiting"], text(&container["image"]));
+            let message = text(&waiting["message"]);
+            match text(&waiting["reason"]) {
+                "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "RegistryUnavailable" => {
+                    Some(match container["name"] == "berth" {
+                        true => failed(&format!("Berth's own image cannot be pulled: {message}"))
+                            .remedy(format!("Correct {}", super::OWN_IMAGE)),
+                        false => Refusal::new(
+                            Reason::ImageMissing,
+                            format!("image {image} cannot be pulled: {message}"),
+                        )
+                        .remedy("Push it, then run: berth image pull"),
+                    })
+                }
+                "CreateContainerConfigError" | "CreateContainerError" => Some(failed(message)),
+                _ => None,
+            }
+        };
+        self.containers().find_map(stuck).or_else(|| self.has_ended().then(|| failed(&self.cause_of_death())))
+    }
+
+    /// What the last container said as it ended well, and the image that it ran.
+    pub fn answer(&self) -> Option<(&str, &str)> {
+        let last = self.containers().last().filter(|it| it["state"]["terminated"]["exitCode"] == 0)?;
+        Some((text(&last["state"]["terminated"]["message"]), text(&last["imageID"])))
+    }
+
+    pub fn cause_of_death(&self) -> String {
+        let (disruption, status) = (self.condition("DisruptionTarget"), self.status());
+        let ended = self
+            .containers()
+            .map(|it| &it["state"]["terminated"])
+            .find(|it| it["exitCode"].as_i64() > Some(0));
+        match ended {
+            _ if disruption["status"] == "True" => {
+                format!("the cluster evicted it: {}", text(&disruption["message"]))
+            }
+            _ if status["reason"].is_string() => {
+                format!("the cluster ended it ({}): {}", text(&status["reason"]), text(&status["message"]))
+            }
+            _ if self.is_being_deleted() => "its Pod was deleted".into(),
+            Some(ended) if ended["reason"] == "OOMKilled" => "out of memory (limits.memory)".into(),
+            Some(ended) if ended["exitCode"] == 137 => "it was killed from outside".into(),
+            Some(ended) => {
+                format!("a container exited with status {}. {}", ended["exitCode"], text(&ended["message"]))
+            }
+            None => "its supervisor exited".into(),
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Listing, starting and deleting the Pods of this install's conversations.
+
+use std::{pin::pin, time::Duration};
+
+use berth_controllers::*;
+use berth_specs::*;
+use futures_util::{StreamExt, TryStreamExt};
+use kube::runtime::watcher::Event;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::{Cluster, Kind, pod::Pod};
+use crate::{
+    engine::label,
+    links::{Presence, not_isolated},
+    store::storage_failed,
+};
+
+/// How long a new Pod's NetworkPolicy gets to take hold.
+pub const POLICY_DELAY: Duration = Duration::from_secs(5);
+/// How long a kubelet gets to end a Pod whose supervisor does not answer.
+const STOP_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// What is known of one Pod. A listing that was asked for before `at` knows no better.
+pub struct Sighting {
+    at: Instant,
+    /// `None` once Berth has deleted it.
+    pod: Option<Pod>,
+}
+
+impl Cluster {
+    fn owned(&self) -> String {
+        format!("{0}={2},{1}={2}", label::OWNER, label::INSTALL, self.store.install)
+    }
+
+    pub(super) fn last_seen(&self, name: &ContainerName) -> Option<Pod> {
+        self.seen.lock().get(name)?.pod.clone()
+    }
+
+    fn pods_of(&self, conversation: &Name) -> Vec<Pod> {
+        let is_meant = |pod: &&Pod| pod.label(label::CONVERSATION) == Some(conversation) && !pod.has_ended();
+        self.seen.lock().values().filter_map(|it| it.pod.as_ref()).filter(is_meant).cloned().collect()
+    }
+
+    /// Notes how a Pod was `at` some time, and keeps a connection to it for as long as it has an address.
+    fn sight(&self, name: &ContainerName, pod: Option<Pod>, at: Instant) -> Result<(), Refusal> {
+        let mut seen = self.seen.lock();
+        if seen.get(name).is_some_and(|newer| newer.at > at) {
+            return Ok(());
+        }
+        let linked = match pod.as_ref().map(|pod| (pod.address(), pod.has_ended())) {
+            Some((Some(address), _)) => self.links.call(name, address),
+            Some((None, false)) => Ok(()),
+            // The supervisor's last words may still be on their way.
+            Some((None, true)) if self.links.link(name).is_some() => Ok(()),
+            Some((None, true)) | None => self.links.close(name),
+        };
+        seen.insert(name.clone(), Sighting { at, pod });
+        linked.map_err(storage_failed)
+    }
+
+    pub(super) async fn list_pods(&self) -> Result<Vec<Listed>, Refusal> {
+        let (client, asked) = (self.client().await?, Instant::now());
+        self.store.set_engine(client.info.clone());
+        let pods: Vec<Pod> = client.list(Kind::Pod, &self.owned()).await?.into_iter().map(Pod).collect();
+        self.seen.lock().retain(|_, it| it.pod.is_some() || it.at > asked);
+        for pod in &pods {
+            if let Err(refusal) = self.sight(&pod.name(), Some(pod.clone()), asked) {
+                tracing::warn!(pod = %pod.name(), "cannot call the supervisor: {}", refusal.message);
+            }
+        }
+        self.links.close_unlisted(|name| self.last_seen(name).is_some());
+        Ok(pods.iter().filter_map(Pod::listed).collect())
+    }
+
+    /// Also keeps the policies in place, and the last state of each Pod, since that says why it went.
+    pub async fn read_events(&self, controller: &Controller) -> Result<(), Refusal> {
+        let client = self.client().await?;
+        let pods = client.pod_events(&self.owned()).try_for_each(async |event| {
+            if let Event::Apply(object) | Event::Delete(object) = event {
+                let (now, mut seen) = (Pod(object), self.seen.lock());
+                let known = seen.get_mut(&now.name()).and_then(|it| it.pod.as_mut());
+                known
+                    .into_iter()
+                    .filter(|it| it.0.metadata.uid == now.0.metadata.uid)
+                    .for_each(|it| *it = now.clone());
+                controller.containers_changed();
+            }
+            Ok(())
+        });
+        let policies = async {
+            loop {
+                for mode in NetworkMode::ALL {
+                    client.apply(Kind::Policy, self.policy(*mode)).await?;
+                }
+                tokio::time::sleep(Duration::from_secs(60)).await;
+            }
+        };
+        tokio::select! {
+            ended = pods => ended,
+            failed = policies => failed,
+        }
+    }
+
+    pub(super) fn refuse_lost_node(&self, conversation: &Name) -> Result<(), Refusal> {
+        let pods = self.pods_of(conversation);
+        pods.iter()
+            .filter(|pod| self.links.link(&pod.name()).is_none())
+            .find_map(Pod::lost_node)
+            .map_or(Ok(()), Err)
+    }
+
+    /// Creates a Pod, after the objects that it relies on. `None` if its name is taken.
+    pub(super) async fn create_pod(
+        &self,
+        manifest: serde_json::Value,
+        network: NetworkMode,
+    ) -> Result<Option<Pod>, Refusal> {
+        let client = self.client().await?;
+        tokio::try_join!(
+            client.create(Kind::Secret, self.secret()),
+            client.apply(Kind::Policy, self.policy(network))
+        )?;
+        Ok(client.create(Kind::Pod, manifest).await?.map(Pod))
+    }
+
+    /// Follows a new Pod until `look` has what it waits for, or the Pod turns out not to come up.
+    pub(super) async fn follow<T>(
+        &self,
+        pod: &Pod,
+        mut look: impl FnMut(&Pod) -> Result<Option<T>, Refusal>,
+    ) -> Result<T, Refusal> {
+        let failed = |why: String| Refusal::new(Reason::StartFailed, why).remedy("Run: kubectl get events");
+        let (began, mut states) = (Instant::now(), pin!(self.client().await?.follow(&pod.name().0)));
+        let mut pod = pod.clone();
+        loop {
+            if let Some(found) = look(&pod)? {
+                return Ok(found);
+            }
+            pod.failure().map_or(Ok(()), Err)?;
+            // A node may have to pull the image, and attach the volumes.
+            let patience = self.timeout * if pod.unschedulable().is_some() { 1 } else { 10 };
+            tokio::select! {
+                state = states.next() => match state.flatten() {
+                    Some(state) if state.metadata.uid == pod.0.metadata.uid => pod = Pod(state),
+                    _ => return Err(failed("its Pod was deleted as it started".into())),
+                },
+                () = sleep_until(began + patience) => {
+                    let late = || failed(format!("its Pod did not come up in {}", Span(patience)));
+                    return Err(pod.unschedulable().unwrap_or_else(late));
+                }
+            }
+        }
+    }
+
+    pub(super) async fn start_pod(&self, blueprint: &Blueprint) -> Result<(), Refusal> {
+        let Blueprint { name, settings, .. } = blueprint;
+        self.provide_claims(settings).await?;
+        // A Pod that has ended keeps its name until it is deleted.
+        self.delete_pod(name, true).await?;
+        let beside = self.pods_of(&settings.name).iter().map(Pod::name).collect();
+        let Some(pod) =
+            self.create_pod(self.conversation_pod(blueprint, beside)?, settings.network.mode).await?
+        else {
+            return Err(Refusal::new(Reason::StartFailed, format!("there is a Pod called {name} already"))
+                .remedy("Try again"));
+        };
+        let mut presence = self.links.presence(name);
+        let arrived = async {
+            presence.wait_for(|it| !matches!(it, Presence::Absent)).await.ok();
+            let is_isolated = presence.wait_for(|it| !matches!(it, Presence::Exposed));
+            match timeout(POLICY_DELAY, is_isolated).await.map(|it| it.map(|it| it.clone())) {
+                Ok(Ok(Presence::Rejected(refusal))) => Err(refusal),
+                Ok(_) => Ok(()),
+                Err(_) => Err(not_isolated()),
+            }
+        };
+        let failed =
+            self.follow(&pod, |pod| self.sight(name, Some(pod.clone()), Instant::now()).map(|()| None));
+        let outcome = tokio::select! {
+            biased;
+            arrived = arrived => arrived,
+            failed = failed => failed,
+        };
+        if outcome.is_err() {
+            self.delete_pod(name, true).await?;
+        }
+        outcome
+    }
+
+    /// Unless nothing in it can still be working, this waits until its kubelet has ended it.
+    pub(super) async fn delete_pod(&self, name: &ContainerName, is_quiet: bool) -> Result<(), Refusal> {
+        if let Some(pod) = self.last_seen(name) {
+            let client = self.client().await?;
+            client.delete(Kind::Pod, &pod.0, is_quiet).await?;
+            let is_gone = async |state: Option<kube::api::DynamicObject>| {
+                state.is_none_or(|it| it.metadata.uid != pod.0.metadata.uid)
+            };
+            if !is_quiet && timeout(STOP_TIMEOUT, client.follow(&name.0).any(is_gone)).await != Ok(true) {
+                let stuck = || {
+                    Refusal::new(Reason::EngineUnavailable, "its kubelet has not ended it")
+                        .remedy("Run: kubectl get nodes")
+                };
+                return Err(pod.lost_node().unwrap_or_else(stuck));
+            }
+        }
+        self.sight(name, None, Instant::now())
+    }
+}

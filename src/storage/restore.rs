@@ -99,14 +99,6 @@ impl Storage {
                 }
             }
         }
-        for thread in manifest.threads.iter_mut().filter(|it| it.status.sudo && self.engine.is_cluster()) {
-            let ThreadSpec { conversation, id, .. } = &thread.spec;
-            restored.notes.push(format!(
-                "sudo is off in the thread {id} of {conversation}: a cluster has no sudo threads"
-            ));
-            let reason = Some("its history stayed on the host".into());
-            thread.status = ThreadStatus { sudo: false, history: History::Fresh, reason };
-        }
         let owners = self.owners();
         for (name, identity) in &manifest.conversations {
             ensure!(
@@ -370,7 +362,17 @@ impl Storage {
                 format!("from a backup of {}", manifest.created),
             ));
         }
-        manifest.threads.into_iter().for_each(|thread| self.store.put(Body::Thread(Arc::new(thread))));
+        for mut thread in manifest.threads {
+            if thread.status.sudo && self.engine.is_cluster() {
+                let ThreadSpec { conversation, id, .. } = &thread.spec;
+                notes.push(format!(
+                    "sudo is off in the thread {id} of {conversation}: a cluster has no sudo threads"
+                ));
+                let reason = Some("its history stayed on the host".into());
+                thread.status = ThreadStatus { sudo: false, history: History::Fresh, reason };
+            }
+            self.store.put(Body::Thread(Arc::new(thread)));
+        }
         daemon.block_on(self.store.merge_audit(manifest.audit))?;
         Ok(daemon.block_on(self.store.flush())?)
     }

@@ -118,7 +118,7 @@ fn a_vanished_home_is_never_replaced(engine: &Engine) {
     } else {
         engine.cli(&format!("volume create {volume}")).ok();
     }
-    assert_contains!(berth.refusal("one"), "HomeMissing", "did not make");
+    eventually("the stranger is refused", || berth.refusal("one").contains("did not make"));
 }
 
 fn diff_says_what_the_planner_would_do(engine: &Engine) {

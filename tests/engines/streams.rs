@@ -206,7 +206,8 @@ fn artifacts_are_listed_fetched_and_confined(engine: &Engine) {
 
     berth.sh("one", "mkdir -p $BERTH_ARTIFACTS/../one-old/sealed; cd $BERTH_ARTIFACTS/../one-old; touch sealed/file; chmod 500 sealed; touch -d 2020-01-01 .").ok();
     berth.cli("stop one").ok();
-    berth.restart();
+    berth.shut_down();
+    berth.serve();
     eventually("old artifacts expire", || {
         berth.sh("one", "test -e $BERTH_ARTIFACTS/../one-old").outcome().code == 1
     });

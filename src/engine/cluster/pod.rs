@@ -1,6 +1,6 @@
 //! What a Pod's status means.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
 use berth_controllers::*;
 use berth_specs::*;
@@ -8,6 +8,9 @@ use kube::{ResourceExt, api::DynamicObject};
 use serde_json::Value;
 
 use crate::engine::label;
+
+/// How long a kubelet gets to end a Pod that has been deleted.
+pub const KUBELET_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub struct Pod(pub DynamicObject);
@@ -54,18 +57,24 @@ impl Pod {
         self.0.metadata.deletion_timestamp.is_some()
     }
 
-    /// When a node stops reporting, the cluster marks its Pods as not ready and leaves the rest of their status.
-    pub fn lost_node(&self) -> Option<Refusal> {
-        let is_lost = self.condition("Ready")["status"] == "False"
-            && self.condition("ContainersReady")["status"] == "True";
+    /// When a node stops reporting, the cluster marks its Pods as not ready, and cannot finish deleting them.
+    pub fn is_on_lost_node(&self) -> bool {
+        let deleted =
+            self.0.metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second().unsigned_abs());
+        let is_overdue =
+            |at| Timestamp::now().since(Timestamp::EPOCH + Duration::from_secs(at)) > KUBELET_TIMEOUT;
+        deleted.is_some_and(is_overdue)
+            || (self.condition("Ready")["status"] == "False"
+                && self.condition("ContainersReady")["status"] == "True")
+    }
+
+    pub fn node_lost(&self) -> Refusal {
         let node = text(&self.0.data["spec"]["nodeName"]);
-        is_lost.then(|| {
-            Refusal::new(
-                Reason::NodeLost,
-                format!("the node {node} does not answer, and {} may still run there", self.name()),
-            )
-            .remedy(format!("Bring it back. If it is off for good, run: kubectl delete node {node}"))
-        })
+        Refusal::new(
+            Reason::NodeLost,
+            format!("the node {node} does not answer, and {} may still run there", self.name()),
+        )
+        .remedy(format!("Bring it back. If it is off for good, run: kubectl delete node {node}"))
     }
 
     pub fn listed(&self) -> Option<Listed> {
@@ -76,7 +85,7 @@ impl Pod {
             fingerprint: serde_json::from_str(self.0.annotations().get(label::FINGERPRINT)?).ok()?,
             state: match text(&self.status()["phase"]) {
                 _ if self.has_ended() => EngineState::Stopped,
-                _ if self.is_being_deleted() && self.lost_node().is_some() => EngineState::Unknown,
+                _ if self.is_being_deleted() && self.is_on_lost_node() => EngineState::Unknown,
                 "Pending" | "Running" => EngineState::Running,
                 _ => EngineState::Unknown,
             },

@@ -8,7 +8,10 @@ use futures_util::{StreamExt, TryStreamExt};
 use kube::runtime::watcher::Event;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Cluster, Kind, pod::Pod};
+use super::{
+    Cluster, Kind,
+    pod::{KUBELET_TIMEOUT, Pod},
+};
 use crate::{
     engine::label,
     links::{Presence, not_isolated},
@@ -17,8 +20,6 @@ use crate::{
 
 /// How long a new Pod's NetworkPolicy gets to take hold.
 pub const POLICY_DELAY: Duration = Duration::from_secs(5);
-/// How long a kubelet gets to end a Pod whose supervisor does not answer.
-const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// What is known of one Pod. A listing that was asked for before `at` knows no better.
 pub struct Sighting {
@@ -102,11 +103,8 @@ impl Cluster {
     }
 
     pub(super) fn refuse_lost_node(&self, conversation: &Name) -> Result<(), Refusal> {
-        let pods = self.pods_of(conversation);
-        pods.iter()
-            .filter(|pod| self.links.link(&pod.name()).is_none())
-            .find_map(Pod::lost_node)
-            .map_or(Ok(()), Err)
+        let is_lost = |pod: &Pod| pod.is_on_lost_node() && self.links.link(&pod.name()).is_none();
+        self.pods_of(conversation).into_iter().find(is_lost).map_or(Ok(()), |pod| Err(pod.node_lost()))
     }
 
     /// Creates a Pod, after the objects that it relies on. `None` if its name is taken.
@@ -195,12 +193,10 @@ impl Cluster {
             let is_gone = async |state: Option<kube::api::DynamicObject>| {
                 state.is_none_or(|it| it.metadata.uid != pod.0.metadata.uid)
             };
-            if !is_quiet && timeout(STOP_TIMEOUT, client.follow(&name.0).any(is_gone)).await != Ok(true) {
-                let stuck = || {
-                    Refusal::new(Reason::EngineUnavailable, "its kubelet has not ended it")
-                        .remedy("Run: kubectl get nodes")
-                };
-                return Err(pod.lost_node().unwrap_or_else(stuck));
+            // With a margin, so that the next listing finds it overdue too.
+            let patience = KUBELET_TIMEOUT + Duration::from_secs(2);
+            if !is_quiet && timeout(patience, client.follow(&name.0).any(is_gone)).await != Ok(true) {
+                return Err(pod.node_lost());
             }
         }
         self.sight(name, None, Instant::now())

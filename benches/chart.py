@@ -9,7 +9,7 @@ from report import Results, number
 WIDTH, LEFT, RIGHT, TOP = 820, 280, 115, 64
 BAR, GAP, GROUP_GAP = 14, 3, 14
 # Mid-tones on no background, which read on a light page and a dark one whatever the system's theme.
-COLOURS = ["#2f81f7", "#d9822b"]
+COLOURS = ["#2f81f7", "#d9822b", "#3f9f6b"]
 STYLE = """<style>
 text { font: 13px system-ui, sans-serif; fill: #768390; dominant-baseline: central }
 .title { font-size: 15px; font-weight: 600 }

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,11 @@ class Engine:
     uid: int
     gid: int
     env: dict[str, str]
+    # What a Runtime needs to use it.
+    runtime: dict[str, Any] = field(default_factory=dict)
+
+    def title(self) -> str:
+        return f"{'Docker' if self.name == 'docker' else 'Rootless Podman'} {self.get('version')['Version']}"
 
     def get(self, path: str) -> Any:
         with Client(self.socket) as api:
@@ -54,14 +59,20 @@ class Engine:
 
 
 @contextmanager
-def private_engine(name: str) -> Iterator[Engine]:
+def started(name: str, *arguments: str) -> Iterator[Any]:
+    """What a script that runs an engine says once it is ready."""
     # The script cleans up when its input closes. Its own session keeps Ctrl-C from cutting that short.
-    command = [str(REPOSITORY / "scripts/engine"), name]
+    command = [str(REPOSITORY / "scripts" / name), *arguments]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True) as script:
         if not (script.stdout and (line := script.stdout.readline())):
-            raise Failure(f"{name} did not start")
-        ready = json.loads(line)
+            raise Failure(f"{' '.join(command)} did not start")
+        yield json.loads(line)
+
+
+@contextmanager
+def private_engine(name: str) -> Iterator[Engine]:
+    with started("engine", name) as ready:
         env = {"PATH": os.environ["PATH"], **ready["env"]}
         yield Engine(name, Path(ready["socket"]), Path(ready["dir"]), ready["uid"], ready["gid"], env)
 

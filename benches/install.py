@@ -67,7 +67,8 @@ def install(
     """A running daemon that has `records`, and busybox as its default image."""
     with ExitStack() as stack:
         berth = Install(bench, stack, *([f"--specs={specs}"] if specs else []))
-        berth.apply(record("Runtime", "default", maxRunning=max_running, defaults={"image": IMAGE}), *records)
+        spec = {"maxRunning": max_running, "defaults": {"image": IMAGE}, **bench.engine.runtime}
+        berth.apply(record("Runtime", "default", **spec), *records)
         yield berth
 
 

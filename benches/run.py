@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import chart
+import cluster
 import data
 import records
 import report
@@ -23,34 +24,34 @@ from process import Failure
 
 Row = Callable[[Bench], Iterator[Figure]]
 
-ROWS: dict[str, Row] = {
-    row.__name__: row
-    for group in [
-        (turns.warm, turns.api, turns.wake, turns.evict, turns.concurrent),
-        (records.compose, records.validate, records.crowd, records.memory, records.specs, records.watch),
-        (data.output, data.cp, data.proxy, data.backup),
-    ]
-    for row in group
+HOST_ROWS: list[Row] = [
+    *(turns.warm, turns.api, turns.wake, turns.evict, turns.concurrent),
+    *(records.compose, records.validate, records.crowd, records.memory, records.specs, records.watch),
+    *(data.output, data.cp, data.proxy, data.backup),
+]
+ENGINES: dict[str, list[Row]] = {
+    "docker": HOST_ROWS,
+    "podman": [row for row in HOST_ROWS if row not in (records.compose, records.validate)],
+    "kubernetes": [cluster.warm, cluster.wake, cluster.pods],
 }
-ENGINES = {"docker": "Docker", "podman": "Rootless Podman"}
-DOCKER_ONLY = {"compose"}
-# These use no engine, so they run once, and as root: the checkout's tools may be closed to other accounts.
-ENGINELESS = {"validate"}
-ROW_SECONDS = 120
+ROWS = {row.__name__: row.__doc__ for rows in ENGINES.values() for row in rows}
+# These use no engine, and run as root: the checkout's tools may be closed to other accounts.
+ENGINELESS = {records.validate}
+ROW_SECONDS = 300
 PAGE = REPOSITORY / "docs/performance.md"
 
 
-def work(name: str, bench: Bench, parent: Connection) -> None:
+def work(row: Row, bench: Bench, parent: Connection) -> None:
     """Runs a row in this child process, which changes account once so that no sample has to."""
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.chdir(bench.scratch)
-    if name not in ENGINELESS:
+    if row not in ENGINELESS:
         os.setgroups([])
         os.setgid(bench.engine.gid)
         os.setuid(bench.engine.uid)
     try:
-        for figure in ROWS[name](bench):
+        for figure in row(bench):
             parent.send(figure)
     except Failure as failure:
         parent.send(failure)
@@ -58,12 +59,12 @@ def work(name: str, bench: Bench, parent: Connection) -> None:
         parent.send(None)
 
 
-def measure(name: str, bench: Bench) -> Iterator[Figure]:
+def measure(row: Row, bench: Bench) -> Iterator[Figure]:
     """Runs a row within its time, and then ends and removes whatever it left."""
     bench.scratch.mkdir()
     os.chown(bench.scratch, bench.engine.uid, bench.engine.gid)
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=work, args=(name, bench, sender))
+    child = multiprocessing.get_context("fork").Process(target=work, args=(row, bench, sender))
     child.start()
     sender.close()
     deadline = time.monotonic() + ROW_SECONDS
@@ -88,27 +89,27 @@ def measure(name: str, bench: Bench) -> Iterator[Figure]:
         shutil.rmtree(bench.scratch)
 
 
-def measure_engine(kind: str, names: list[str], binary: Path, quick: bool) -> tuple[str, list[Figure], bool]:
+def measure_engine(kind: str, rows: list[Row], binary: Path, quick: bool) -> tuple[str, list[Figure], bool]:
     """The engine's title, its figures, and whether every row gave right results."""
     figures: list[Figure] = []
     passed = True
-    with private_engine(kind) as engine:
+    with cluster.private_cluster(binary) if kind == "kubernetes" else private_engine(kind) as engine:
         # The checkout may be closed to the engine's account.
         berth = Path(shutil.copy(binary, engine.folder / "berth"))
-        for name in names:
-            began, outcome = time.monotonic(), "done"
+        for row in rows:
+            name, began, outcome = row.__name__, time.monotonic(), "done"
             try:
-                figures.extend(measure(name, Bench(engine, berth, engine.folder / name, quick)))
+                figures.extend(measure(row, Bench(engine, berth, engine.folder / name, quick)))
             except (Failure, OSError) as failure:
                 passed, outcome = False, f"FAILED: {failure}"
             print(f"{kind} {name} ({time.monotonic() - began:.0f} s): {outcome}", file=sys.stderr)
-        return f"{ENGINES[kind]} {engine.get('version')['Version']}", figures, passed
+        return engine.title(), figures, passed
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="rows:\n" + "\n".join(f"  {name:12}{row.__doc__}" for name, row in ROWS.items()),
+        epilog="rows:\n" + "\n".join(f"  {name:12}{about}" for name, about in ROWS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="what to measure; by default, everything")
@@ -135,15 +136,14 @@ def main() -> None:
     results: dict[str, list[Figure]] = {}
     all_passed = True
     for kind in [arguments.engine] if arguments.engine else ENGINES:
-        if here := [name for name in names if kind == "docker" or name not in DOCKER_ONLY]:
+        if here := [row for row in ENGINES[kind] if row.__name__ in names]:
             title, results[title], passed = measure_engine(kind, here, arguments.berth, arguments.quick)
             all_passed &= passed
             print("\n" + report.table(title, results[title]), flush=True)
-        names = [name for name in names if name not in ENGINELESS]
     if not all_passed:
         raise Failure("Some rows failed" + (", so the docs are unchanged." if arguments.report else "."))
     if not results:
-        raise Failure("Those rows run on Docker only.")
+        raise Failure("None of those rows runs on that engine.")
     if arguments.report:
         report.rewrite(PAGE, results)
         PAGE.with_suffix(".svg").write_text(chart.draw(results))

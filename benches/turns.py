@@ -14,7 +14,7 @@ from process import Program, eventually, expect, read_text
 QUIET = 2.0
 
 
-def _warm(bench: Bench, name: str, ours: Side, theirs: Side, baseline: str, target: float) -> list[Figure]:
+def compare_warm(bench: Bench, name: str, ours: Side, theirs: Side, baseline: str, target: float) -> list[Figure]:
     # The first turn creates the container, and is not a warm one.
     interleave(1, ours, theirs)
     busy = interleave(bench.rounds(4), ours, theirs, burst=10)
@@ -35,7 +35,7 @@ def warm(bench: Bench) -> Iterator[Figure]:
 
     with install(bench, conversation("one")) as berth:
         ours = partial(timed, berth.inside("one"), "true")
-        yield from _warm(bench, "Warm turn, CLI", ours, partial(timed, theirs), "inspect, exec", 15)
+        yield from compare_warm(bench, "Warm turn, CLI", ours, partial(timed, theirs), "inspect, exec", 15)
 
 
 def api(bench: Bench) -> Iterator[Figure]:
@@ -60,7 +60,7 @@ def api(bench: Bench) -> Iterator[Figure]:
             with Client(bench.engine.socket) as spare:
                 return timed(execute, spare)
 
-        yield from _warm(bench, "Warm turn, API", partial(timed, ours), theirs, "exec API", 20)
+        yield from compare_warm(bench, "Warm turn, API", partial(timed, ours), theirs, "exec API", 20)
 
 
 def _cold_turn(container: Container, evict: Container | None = None) -> None:

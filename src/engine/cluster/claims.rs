@@ -3,11 +3,10 @@
 use std::{collections::HashMap, path::Path};
 
 use berth_specs::*;
-use kube::{ResourceExt, api::DynamicObject};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream};
 
-use super::{Cluster, Kind};
+use super::{Cluster, Kind, object::Object};
 use crate::{
     engine::{HOME_ENGINE, Known, Volumes, home, label},
     store::{Volume, storage_failed},
@@ -18,17 +17,16 @@ const BUFFER: usize = 1 << 18;
 
 impl Cluster {
     /// The claim, unless it is as good as gone: one that is deleted stays until its last Pod has ended.
-    async fn find_claim(&self, name: &str) -> Result<Option<DynamicObject>, Refusal> {
+    async fn find_claim(&self, name: &str) -> Result<Option<Object>, Refusal> {
         let claim = self.client().await?.get(Kind::Claim, name).await?;
-        Ok(claim
-            .filter(|it| it.metadata.deletion_timestamp.is_none() && it.data["status"]["phase"] != "Lost"))
+        Ok(claim.filter(|it| !it.is_being_deleted() && it.status["phase"] != "Lost"))
     }
 
-    fn owns(&self, claim: &DynamicObject) -> bool {
-        claim.labels().get(label::INSTALL) == Some(&self.store.install)
+    fn owns(&self, claim: &Object) -> bool {
+        claim.label(label::INSTALL) == Some(&self.store.install)
     }
 
-    async fn claims(&self) -> Result<Vec<DynamicObject>, Refusal> {
+    async fn claims(&self) -> Result<Vec<Object>, Refusal> {
         self.client().await?.list(Kind::Claim, &format!("{}={}", label::INSTALL, self.store.install)).await
     }
 
@@ -72,21 +70,18 @@ impl Volumes for Cluster {
     }
 
     async fn restored(&self) -> Result<Vec<String>, Refusal> {
-        let is_meant = |it: &&DynamicObject| {
-            it.labels().contains_key(label::RESTORED) && it.metadata.deletion_timestamp.is_none()
-        };
-        Ok(self.claims().await?.iter().filter(is_meant).map(ResourceExt::name_any).collect())
+        let is_meant = |it: &&Object| it.label(label::RESTORED).is_some() && !it.is_being_deleted();
+        Ok(self.claims().await?.iter().filter(is_meant).map(|claim| claim.metadata.name.clone()).collect())
     }
 
     /// A claim takes its whole size, however full it is.
     async fn measure(&self, _: &[String]) -> Result<HashMap<String, u64>, Refusal> {
-        let size =
-            |claim: &DynamicObject| claim.data["status"]["capacity"]["storage"].as_str().and_then(bytes);
+        let size = |claim: &Object| claim.status["capacity"]["storage"].as_str().and_then(bytes);
         Ok(self
             .claims()
             .await?
             .iter()
-            .map(|claim| (claim.name_any(), size(claim).unwrap_or_default()))
+            .map(|claim| (claim.metadata.name.clone(), size(claim).unwrap_or_default()))
             .collect())
     }
 

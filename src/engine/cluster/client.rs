@@ -1,22 +1,26 @@
-//! Calls to the API server, in one namespace. Objects are plain JSON, so no unknown value fails a listing.
+//! Calls to the API server, in one namespace.
 
 use std::time::Duration;
 
 use berth_specs::{EngineChoice, EngineInfo, Reason, Refusal};
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use k8s_openapi::api::{
     authorization::v1::SelfSubjectAccessReview,
     core::v1::{PersistentVolumeClaim, Pod, Secret},
     networking::v1::NetworkPolicy,
 };
 use kube::{
-    Api, Config,
+    Api, Config, Resource,
     api::{
         ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams, Preconditions,
     },
+    core::{Request, request},
     runtime::{WatchStreamExt, watcher},
 };
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+
+use super::object::Object;
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -47,9 +51,13 @@ fn unavailable(message: impl std::fmt::Display) -> Refusal {
     Refusal::new(Reason::EngineUnavailable, message).remedy("Run: berth doctor")
 }
 
-fn object(kind: &ApiResource, json: Value) -> Result<DynamicObject, Refusal> {
-    let types = DynamicObject::new("", kind).types;
-    serde_json::from_value(json).map(|object| DynamicObject { types, ..object }).map_err(unavailable)
+fn typed(kind: &ApiResource, mut json: Value) -> Value {
+    (json["apiVersion"], json["kind"]) = (kind.api_version.clone().into(), kind.kind.clone().into());
+    json
+}
+
+fn slim(object: DynamicObject) -> Option<Object> {
+    serde_json::to_value(object).and_then(serde_json::from_value).ok()
 }
 
 impl Client {
@@ -69,8 +77,8 @@ impl Client {
         Ok(client)
     }
 
-    fn api(&self, kind: Kind) -> Api<DynamicObject> {
-        Api::default_namespaced_with(self.kube.clone(), &kind.resource())
+    fn pods(&self) -> Api<DynamicObject> {
+        Api::default_namespaced_with(self.kube.clone(), &Kind::Pod.resource())
     }
 
     /// Makes a call within the timeout. `None` stands for one of the `expected` HTTP statuses.
@@ -94,67 +102,103 @@ impl Client {
         }
     }
 
-    pub async fn get(&self, kind: Kind, name: &str) -> Result<Option<DynamicObject>, Refusal> {
-        self.call(&format!("show {name}"), &[404], self.api(kind).get(name)).await
+    fn requests(&self, kind: Kind) -> Request {
+        Request::new(DynamicObject::url_path(&kind.resource(), Some(self.kube.default_namespace())))
     }
 
-    pub async fn list(&self, kind: Kind, selector: &str) -> Result<Vec<DynamicObject>, Refusal> {
-        let (api, which) = (self.api(kind), ListParams::default().labels(selector));
-        let listed = self.call(&format!("list {}", kind.resource().plural), &[], api.list(&which)).await?;
+    async fn send<T: DeserializeOwned>(
+        &self,
+        step: &str,
+        expected: &[u16],
+        request: Result<hyper::Request<Vec<u8>>, request::Error>,
+    ) -> Result<Option<T>, Refusal> {
+        self.call(step, expected, self.kube.request(request.map_err(unavailable)?)).await
+    }
+
+    pub async fn get(&self, kind: Kind, name: &str) -> Result<Option<Object>, Refusal> {
+        self.send(&format!("show {name}"), &[404], self.requests(kind).get(name, &Default::default())).await
+    }
+
+    pub async fn list(&self, kind: Kind, selector: &str) -> Result<Vec<Object>, Refusal> {
+        #[derive(Deserialize)]
+        struct List {
+            items: Vec<Object>,
+        }
+        let request = self.requests(kind).list(&ListParams::default().labels(selector));
+        let listed = self.send::<List>(&format!("list {}", kind.resource().plural), &[], request).await?;
         Ok(listed.map(|list| list.items).unwrap_or_default())
     }
 
     /// `None` if the name is taken.
-    pub async fn create(&self, kind: Kind, json: Value) -> Result<Option<DynamicObject>, Refusal> {
-        let (step, object) = (format!("create a {}", kind.resource().kind), object(&kind.resource(), json)?);
-        self.call(&step, &[409], self.api(kind).create(&PostParams::default(), &object)).await
+    pub async fn create(&self, kind: Kind, json: Value) -> Result<Option<Object>, Refusal> {
+        let request = self
+            .requests(kind)
+            .create(&PostParams::default(), typed(&kind.resource(), json).to_string().into());
+        self.send(&format!("create a {}", kind.resource().kind), &[409], request).await
     }
 
     /// Creates the object, or undoes what has been changed in it.
     pub async fn apply(&self, kind: Kind, json: Value) -> Result<(), Refusal> {
-        let (object, options) = (object(&kind.resource(), json)?, PatchParams::apply("berth").force());
-        let name = object.metadata.name.clone().unwrap_or_default();
-        self.call(&format!("write {name}"), &[], self.api(kind).patch(&name, &options, &Patch::Apply(object)))
-            .await
-            .map(drop)
+        let name = json["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+        let request = self.requests(kind).patch(
+            &name,
+            &PatchParams::apply("berth").force(),
+            &Patch::Apply(typed(&kind.resource(), json)),
+        );
+        self.send::<Object>(&format!("write {name}"), &[], request).await.map(drop)
     }
 
     /// Deletes this very object. `at_once` does not wait for a kubelet to confirm that a Pod has ended.
-    pub async fn delete(&self, kind: Kind, object: &DynamicObject, at_once: bool) -> Result<(), Refusal> {
+    pub async fn delete(
+        &self,
+        kind: Kind,
+        Object { metadata, .. }: &Object,
+        at_once: bool,
+    ) -> Result<(), Refusal> {
         let options = DeleteParams {
             grace_period_seconds: at_once.then_some(0),
-            preconditions: Some(Preconditions { uid: object.metadata.uid.clone(), resource_version: None }),
+            preconditions: Some(Preconditions { uid: Some(metadata.uid.clone()), resource_version: None }),
             ..DeleteParams::default()
         };
-        let name = object.metadata.name.as_deref().unwrap_or_default();
-        self.call(&format!("delete {name}"), &[404, 409], self.api(kind).delete(name, &options))
-            .await
-            .map(drop)
+        let request = self.requests(kind).delete(&metadata.name, &options);
+        self.send::<Object>(&format!("delete {}", metadata.name), &[404, 409], request).await.map(drop)
     }
 
-    /// Each state of one Pod from now on, with `None` once it is gone. It rides out an absent API server.
-    pub fn follow(&self, pod: &str) -> impl Stream<Item = Option<DynamicObject>> + Send + use<> {
-        watcher::watch_object(self.api(Kind::Pod), pod).default_backoff().filter_map(async |state| state.ok())
+    /// Each state of this very Pod from now on, with `None` once it is gone. It rides out an absent API server.
+    pub fn follow(&self, pod: &Object) -> impl Stream<Item = Option<Object>> + Send + use<> {
+        let (states, pod) =
+            (watcher::watch_object(self.pods(), &pod.metadata.name).default_backoff(), pod.clone());
+        states
+            .filter_map(async |state| state.ok())
+            .map(move |state| state.and_then(slim).filter(|it| it.is(&pod)))
     }
 
+    /// Each change to a Pod from now on, and whether it is the last.
     pub fn pod_events(
         &self,
         selector: &str,
-    ) -> impl Stream<Item = Result<watcher::Event<DynamicObject>, Refusal>> + Send + use<> {
-        watcher(self.api(Kind::Pod), watcher::Config::default().labels(selector))
-            .map(|event| event.map_err(unavailable))
+    ) -> impl Stream<Item = Result<(Object, bool), Refusal>> + Send + use<> {
+        let events = watcher(self.pods(), watcher::Config::default().labels(selector).page_size(50));
+        events.map_err(unavailable).try_filter_map(async |event| {
+            Ok(match event {
+                watcher::Event::Apply(pod) | watcher::Event::InitApply(pod) => {
+                    slim(pod).map(|pod| (pod, false))
+                }
+                watcher::Event::Delete(pod) => slim(pod).map(|pod| (pod, true)),
+                watcher::Event::Init | watcher::Event::InitDone => None,
+            })
+        })
     }
 
     pub async fn check_access(&self, verb: &str, kind: Kind) -> Result<(), Refusal> {
         let (ApiResource { group, plural, .. }, review) =
             (kind.resource(), ApiResource::erase::<SelfSubjectAccessReview>(&()));
         let asked = json!({"namespace": self.kube.default_namespace(), "verb": verb, "group": group, "resource": plural});
-        let (api, asked) = (
-            Api::all_with(self.kube.clone(), &review),
-            object(&review, json!({"metadata": {}, "spec": {"resourceAttributes": asked}}))?,
-        );
-        match self.call("review access", &[], api.create(&PostParams::default(), &asked)).await? {
-            Some(answer) if answer.data["status"]["allowed"] == true => Ok(()),
+        let asked = typed(&review, json!({"spec": {"resourceAttributes": asked}})).to_string();
+        let request =
+            Request::new(DynamicObject::url_path(&review, None)).create(&PostParams::default(), asked.into());
+        match self.send::<Object>("review access", &[], request).await? {
+            Some(answer) if answer.status["allowed"] == true => Ok(()),
             _ => Err(unavailable(format!("the daemon may not {verb} {plural}"))
                 .remedy("Give it the Role in examples/kubernetes")),
         }

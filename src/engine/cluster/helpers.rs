@@ -40,7 +40,7 @@ impl Cluster {
             Refusal::new(Reason::StartFailed, format!("there is a Pod called {name} already"))
         })?;
         let outcome = work(pod.clone()).await;
-        self.client().await?.delete(Kind::Pod, &pod.0, true).await.and(outcome)
+        self.client().await?.delete(Kind::Pod, &pod, true).await.and(outcome)
     }
 
     /// A helper that does `errand` in the first of `claims`. The others only decide where it can run.

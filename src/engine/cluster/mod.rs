@@ -7,6 +7,7 @@ mod client;
 mod helpers;
 mod images;
 mod manifests;
+mod object;
 mod pod;
 mod pods;
 

@@ -4,28 +4,32 @@ use std::{net::IpAddr, time::Duration};
 
 use berth_controllers::*;
 use berth_specs::*;
-use kube::{ResourceExt, api::DynamicObject};
 use serde_json::Value;
 
+use super::object::Object;
 use crate::engine::label;
 
 /// How long a kubelet gets to end a Pod that has been deleted.
 pub const KUBELET_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
-pub struct Pod(pub DynamicObject);
+pub struct Pod(pub Object);
+
+impl std::ops::Deref for Pod {
+    type Target = Object;
+
+    fn deref(&self) -> &Object {
+        &self.0
+    }
+}
 
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default().trim()
 }
 
 impl Pod {
-    fn status(&self) -> &Value {
-        &self.0.data["status"]
-    }
-
     fn condition(&self, kind: &str) -> &Value {
-        let all = self.status()["conditions"].as_array().into_iter().flatten();
+        let all = self.status["conditions"].as_array().into_iter().flatten();
         all.into_iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
     }
 
@@ -33,43 +37,31 @@ impl Pod {
     fn containers(&self) -> impl Iterator<Item = &Value> {
         ["initContainerStatuses", "containerStatuses"]
             .into_iter()
-            .filter_map(|list| self.status()[list].as_array())
+            .filter_map(|list| self.status[list].as_array())
             .flatten()
     }
 
     pub fn name(&self) -> ContainerName {
-        ContainerName(self.0.name_any().into())
-    }
-
-    pub fn label(&self, name: &str) -> Option<&str> {
-        self.0.labels().get(name).map(String::as_str)
+        ContainerName(self.metadata.name.as_str().into())
     }
 
     pub fn address(&self) -> Option<IpAddr> {
-        text(&self.status()["podIP"]).parse().ok().filter(|_| !self.has_ended())
+        text(&self.status["podIP"]).parse().ok().filter(|_| !self.has_ended())
     }
 
     pub fn has_ended(&self) -> bool {
-        matches!(text(&self.status()["phase"]), "Succeeded" | "Failed")
-    }
-
-    pub fn is_being_deleted(&self) -> bool {
-        self.0.metadata.deletion_timestamp.is_some()
+        matches!(text(&self.status["phase"]), "Succeeded" | "Failed")
     }
 
     /// When a node stops reporting, the cluster marks its Pods as not ready, and cannot finish deleting them.
     pub fn is_on_lost_node(&self) -> bool {
-        let deleted =
-            self.0.metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second().unsigned_abs());
-        let is_overdue =
-            |at| Timestamp::now().since(Timestamp::EPOCH + Duration::from_secs(at)) > KUBELET_TIMEOUT;
-        deleted.is_some_and(is_overdue)
+        self.metadata.deletion_timestamp.is_some_and(|time| Timestamp::now().since(time) > KUBELET_TIMEOUT)
             || (self.condition("Ready")["status"] == "False"
                 && self.condition("ContainersReady")["status"] == "True")
     }
 
     pub fn node_lost(&self) -> Refusal {
-        let node = text(&self.0.data["spec"]["nodeName"]);
+        let node = &self.spec.node_name;
         Refusal::new(
             Reason::NodeLost,
             format!("the node {node} does not answer, and {} may still run there", self.name()),
@@ -82,8 +74,8 @@ impl Pod {
             name: self.name(),
             conversation: self.label(label::CONVERSATION)?.parse().ok()?,
             role: self.label(label::ROLE)?.parse().ok()?,
-            fingerprint: serde_json::from_str(self.0.annotations().get(label::FINGERPRINT)?).ok()?,
-            state: match text(&self.status()["phase"]) {
+            fingerprint: serde_json::from_str(self.metadata.annotations.get(label::FINGERPRINT)?).ok()?,
+            state: match text(&self.status["phase"]) {
                 _ if self.has_ended() => EngineState::Stopped,
                 _ if self.is_being_deleted() && self.is_on_lost_node() => EngineState::Unknown,
                 "Pending" | "Running" => EngineState::Running,
@@ -139,7 +131,7 @@ impl Pod {
     }
 
     pub fn cause_of_death(&self) -> String {
-        let (disruption, status) = (self.condition("DisruptionTarget"), self.status());
+        let (disruption, status) = (self.condition("DisruptionTarget"), &self.status);
         let ended = self
             .containers()
             .map(|it| &it["state"]["terminated"])

@@ -5,7 +5,6 @@ use std::{pin::pin, time::Duration};
 use berth_controllers::*;
 use berth_specs::*;
 use futures_util::{StreamExt, TryStreamExt};
-use kube::runtime::watcher::Event;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{
@@ -73,17 +72,27 @@ impl Cluster {
         Ok(pods.iter().filter_map(Pod::listed).collect())
     }
 
-    /// Also keeps the policies in place, and the last state of each Pod, since that says why it went.
+    /// Keeps the Pod's last state, since that says why it went. Says whether this is news to the loop, which
+    /// the steps of Berth's own starts and stops are not.
+    fn take_event(&self, now: Pod, is_gone: bool) -> bool {
+        let gist =
+            |pod: &Pod| (pod.listed().map(|it| it.state), pod.is_being_deleted(), pod.is_on_lost_node());
+        match self.seen.lock().get_mut(&now.name()).map(|sighting| &mut sighting.pod) {
+            Some(Some(known)) if known.is(&now) => {
+                let is_news = is_gone || gist(known) != gist(&now);
+                *known = now;
+                is_news
+            }
+            Some(_) => false,
+            None => !is_gone,
+        }
+    }
+
+    /// Also keeps the policies in place.
     pub async fn read_events(&self, controller: &Controller) -> Result<(), Refusal> {
         let client = self.client().await?;
-        let pods = client.pod_events(&self.owned()).try_for_each(async |event| {
-            if let Event::Apply(object) | Event::Delete(object) = event {
-                let (now, mut seen) = (Pod(object), self.seen.lock());
-                let known = seen.get_mut(&now.name()).and_then(|it| it.pod.as_mut());
-                known
-                    .into_iter()
-                    .filter(|it| it.0.metadata.uid == now.0.metadata.uid)
-                    .for_each(|it| *it = now.clone());
+        let pods = client.pod_events(&self.owned()).try_for_each(async |(pod, is_gone)| {
+            if self.take_event(Pod(pod), is_gone) {
                 controller.containers_changed();
             }
             Ok(())
@@ -128,7 +137,7 @@ impl Cluster {
         mut look: impl FnMut(&Pod) -> Result<Option<T>, Refusal>,
     ) -> Result<T, Refusal> {
         let failed = |why: String| Refusal::new(Reason::StartFailed, why).remedy("Run: kubectl get events");
-        let (began, mut states) = (Instant::now(), pin!(self.client().await?.follow(&pod.name().0)));
+        let (began, mut states) = (Instant::now(), pin!(self.client().await?.follow(pod)));
         let mut pod = pod.clone();
         loop {
             if let Some(found) = look(&pod)? {
@@ -139,8 +148,8 @@ impl Cluster {
             let patience = self.timeout * if pod.unschedulable().is_some() { 1 } else { 10 };
             tokio::select! {
                 state = states.next() => match state.flatten() {
-                    Some(state) if state.metadata.uid == pod.0.metadata.uid => pod = Pod(state),
-                    _ => return Err(failed("its Pod was deleted as it started".into())),
+                    Some(state) => pod = Pod(state),
+                    None => return Err(failed("its Pod was deleted as it started".into())),
                 },
                 () = sleep_until(began + patience) => {
                     let late = || failed(format!("its Pod did not come up in {}", Span(patience)));
@@ -187,17 +196,17 @@ impl Cluster {
 
     /// Unless nothing in it can still be working, this waits until its kubelet has ended it.
     pub(super) async fn delete_pod(&self, name: &ContainerName, is_quiet: bool) -> Result<(), Refusal> {
-        if let Some(pod) = self.last_seen(name) {
-            let client = self.client().await?;
-            client.delete(Kind::Pod, &pod.0, is_quiet).await?;
-            let is_gone = async |state: Option<kube::api::DynamicObject>| {
-                state.is_none_or(|it| it.metadata.uid != pod.0.metadata.uid)
-            };
+        let (client, pod) = (self.client().await?, self.last_seen(name));
+        if let Some(pod) = pod.as_ref().filter(|_| !is_quiet) {
+            client.delete(Kind::Pod, pod, false).await?;
             // With a margin, so that the next listing finds it overdue too.
             let patience = KUBELET_TIMEOUT + Duration::from_secs(2);
-            if !is_quiet && timeout(patience, client.follow(&name.0).any(is_gone)).await != Ok(true) {
-                return Err(pod.node_lost());
-            }
+            timeout(patience, client.follow(pod).any(async |state| state.is_none()))
+                .await
+                .map_err(|_| pod.node_lost())?;
+        } else if let Some(pod) = pod {
+            self.sight(name, None, Instant::now())?;
+            client.delete(Kind::Pod, &pod, true).await?;
         }
         self.sight(name, None, Instant::now())
     }

@@ -43,7 +43,9 @@ const SETTINGS: &str = "Environment:
   BERTH_DB             The database [default: BERTH_DIR/berth.db]
   BERTH_WORKSPACE_DIR  Workspaces [default: ~/Berth]";
 
+// Only the verb that is called has its arguments set up, which every turn would otherwise wait for.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Write a starter folder of specs
     Init(init::Init),

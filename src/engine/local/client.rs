@@ -26,6 +26,8 @@ use hyper_util::{
 use hyperlocal::UnixConnector;
 use serde::{Deserialize, de::DeserializeOwned};
 
+use super::tags::Tags;
+
 /// Where the paths of Podman's own API start.
 pub const LIBPOD: &str = "/v4.0.0/libpod";
 
@@ -35,6 +37,7 @@ pub struct Client {
     pub api: Docker,
     pub info: EngineInfo,
     pub host: Host,
+    pub tags: Tags,
     send: Transport,
     broken: AtomicBool,
 }
@@ -120,7 +123,7 @@ impl Client {
             rootless: false,
         };
         let api = api.map_err(|error| Failure { status: None, message: error.to_string() })?;
-        let mut client = Self { api, info, host: Host::default(), send, broken: AtomicBool::new(false) };
+        let mut client = Self { api, info, host: Host::default(), tags: Tags::default(), send, broken: AtomicBool::new(false) };
 
         let negotiated = client.call("connect", client.api.clone().negotiate_version());
         let (api, host) = tokio::try_join!(negotiated, client.get::<Host>("connect", "/info"))?;
@@ -128,7 +131,7 @@ impl Client {
             if host.buildah_version.is_some() { EngineChoice::Podman } else { EngineChoice::Docker };
         client.info.rootless = host.rootless || host.has_security_option("rootless");
         client.info.version.clone_from(&host.server_version);
-        Ok(Self { api, host, ..client })
+        Ok(Self { api, tags: Tags::of(&host, client.is_podman()), host, ..client })
     }
 
     pub fn is_podman(&self) -> bool {

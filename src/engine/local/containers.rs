@@ -118,6 +118,7 @@ impl Local {
 
     pub(super) async fn list_containers(&self, client: &Client) -> Result<Vec<Listed>, Refusal> {
         self.store.set_engine(client.info.clone());
+        client.tags.forget();
         let summaries = self.summaries(client, label::OWNER, &self.store.install).await?;
         let mut ids = self.ids.lock();
         let remember = |summary: Summary| {

@@ -14,6 +14,7 @@ mod mounts;
 mod network;
 mod request;
 mod resolve;
+mod tags;
 mod volumes;
 
 use std::{collections::HashMap, sync::Arc};

@@ -11,14 +11,14 @@ use crate::images::{Inputs, label};
 
 type Labels = Option<HashMap<String, String>>;
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Image {
     pub id: ImageId,
     config: Option<Config>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Config {
     labels: Labels,
@@ -36,9 +36,18 @@ fn read_map(labels: Option<&HashMap<String, String>>, label: &str) -> BTreeMap<S
     labels.and_then(|labels| serde_json::from_str(labels.get(label)?).ok()).unwrap_or_default()
 }
 
-/// Podman finds its `localhost/` images without the prefix. Docker has to be asked for both spellings.
 pub async fn find_image(client: &Client, reference: &ImageRef) -> Result<Option<Image>, Failure> {
-    let reference = reference.canonical();
+    let (reference, stamp) = (reference.canonical(), client.tags.stamp());
+    if let Some(image) = stamp.and_then(|stamp| client.tags.recall(&reference, stamp)) {
+        return Ok(Some(image));
+    }
+    let found = inspect(client, &reference).await?;
+    stamp.zip(found.clone()).into_iter().for_each(|(stamp, image)| client.tags.note(reference.clone(), stamp, image));
+    Ok(found)
+}
+
+/// Podman finds its `localhost/` images without the prefix. Docker has to be asked for both spellings.
+async fn inspect(client: &Client, reference: &ImageRef) -> Result<Option<Image>, Failure> {
     for prefix in if client.is_podman() { &[""][..] } else { &["", "localhost/"] } {
         match client.get("inspect an image", &format!("/images/{prefix}{reference}/json")).await {
             Err(failure) if failure.is_missing() || (!prefix.is_empty() && failure.status.is_some()) => {}

@@ -23,8 +23,6 @@ use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 use tar::{Builder, Entry, EntryType, Header};
 
-use crate::store::Holds;
-
 pub const FORMAT: u32 = 1;
 pub const MANIFEST: &str = "manifest.json";
 pub const NOTES: &str = "notes.json";
@@ -78,16 +76,6 @@ pub enum Part {
     AdminHome,
     Workspace,
     SharedWorkspace,
-}
-
-impl From<Holds> for Part {
-    fn from(holds: Holds) -> Self {
-        match holds {
-            Holds::Home => Self::Home,
-            Holds::AdminHome => Self::AdminHome,
-            Holds::Workspace => Self::Workspace,
-        }
-    }
 }
 
 impl Part {

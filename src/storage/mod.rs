@@ -15,12 +15,13 @@ use berth_controllers::{ContainerName, Controller, Held, Hold, Request};
 use berth_image::protocol::{Control, Link};
 use berth_specs::*;
 
+use self::archive::Part;
 use crate::{
     engine::{Engines, Volumes},
     layout::Layout,
     links::Links,
     runs::Runs,
-    store::Store,
+    store::{Holds, Store},
     util::human_size,
     wire::Disk,
 };
@@ -36,6 +37,16 @@ pub struct Storage {
     pub largest: tokio::sync::Mutex<Option<(Timestamp, String)>>,
     /// Held by a restore, a purge or a prune. Each must be the only one that adds or removes volumes.
     pub rearranging: tokio::sync::Mutex<()>,
+}
+
+impl From<Holds> for Part {
+    fn from(holds: Holds) -> Self {
+        match holds {
+            Holds::Home => Self::Home,
+            Holds::AdminHome => Self::AdminHome,
+            Holds::Workspace => Self::Workspace,
+        }
+    }
 }
 
 /// A conversation in which nothing runs until this is dropped.

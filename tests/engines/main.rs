@@ -14,6 +14,7 @@ mod capacity;
 mod clients;
 mod cluster;
 mod connector;
+mod crashes;
 mod engine_faults;
 mod files;
 mod healing;

@@ -173,6 +173,15 @@ fn soak(kind: Kind) {
     assert!((1..=CAP).contains(&most), "the engine had {most} running");
 
     let (berth, turns) = (soak.berth.read(), soak.turns.lock());
+    // Each kill has reset the daemon's memory, so a leak shows only over a stretch without any.
+    let resident = |turns: u64| {
+        let exec = || berth.api().send("POST", "conversations/c0/exec", Some(json!({"command": ["true"]})));
+        (0..turns).for_each(|_| drop(exec()));
+        let status = fs::read_to_string(format!("/proc/{}/status", berth.pid())).unwrap();
+        status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap()
+    };
+    let (before, after) = (resident(2 * seconds), resident(5 * seconds));
+    assert!(after < before + 4096, "the daemon grew from {before} to {after} KiB");
     turns.iter().for_each(|turn| soak.judge(turn));
     let mut ledgers = BTreeMap::new();
     for Turn { conversation, token, outcome, .. } in turns.iter() {
@@ -204,5 +213,23 @@ fn soak(kind: Kind) {
         fs::read_dir(format!("/proc/{}/fd", berth.pid())).unwrap().count() < 40
     });
     assert_eq!(berth.volumes().len(), ledgers.len());
-    println!("{counts:?}, in {} conversations, with at most {most} running", ledgers.len());
+    let database = rusqlite::Connection::open(berth.state.join("berth.db")).unwrap();
+    let rows = |table: &str| {
+        database.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get::<_, u32>(0)).unwrap()
+    };
+    eventually("no row is left but those of the Runtime, the HOMEs and a bounded history", || {
+        let left = [
+            "activity",
+            "objects WHERE resource NOT IN ('runs', 'events')",
+            "objects WHERE body ->> 'status' ->> 'phase' IN ('Queued', 'Running')",
+            "volumes",
+        ];
+        left.map(rows) == [0, 1, 0, ledgers.len() as u32] && rows("objects") <= 3001
+    });
+    println!("{kind:?}: {counts:?}, in {} conversations, with at most {most} running", ledgers.len());
+    println!(
+        "{kind:?}: {} rows; {before} KiB, and {after} KiB after {} more turns",
+        rows("objects"),
+        5 * seconds
+    );
 }

@@ -11,15 +11,15 @@ on_both_engines!(
     a_failed_carry_leaves_the_thread_switched_and_fresh,
 );
 
-const ADMIN: &str = "one --thread t --as slack:ADMIN";
-const SESSION: &str = "11111111-2222-3333-4444-555555555555";
+pub const ADMIN: &str = "one --thread t --as slack:ADMIN";
+pub const SESSION: &str = "11111111-2222-3333-4444-555555555555";
 const OTHER: &str = "99999999-2222-3333-4444-555555555555";
 
 fn set_admins(berth: &Berth, more: Value) {
     berth.runtime(merged(json!({"admins": ["slack:ADMIN", "teams:ADMIN"]}), more));
 }
 
-fn start(engine: &Engine) -> Berth<'_> {
+pub fn start(engine: &Engine) -> Berth<'_> {
     let mut berth = Berth::new(engine).with("--listen 127.0.0.1:0");
     berth.env.push(("DAEMON_SECRET", "secret".into()));
     let berth = berth.started();
@@ -186,7 +186,8 @@ fn the_sender_is_checked_when_the_run_starts(engine: &Engine) {
 }
 
 /// Sets `$C` and `$X` to where each agent keeps sessions for the working folder.
-const FOLDERS: &str = "C=~/.claude/projects/$(pwd | tr -c 'A-Za-z0-9\n' -); X=~/.codex/sessions/2027/01/02";
+pub const FOLDERS: &str =
+    "C=~/.claude/projects/$(pwd | tr -c 'A-Za-z0-9\n' -); X=~/.codex/sessions/2027/01/02";
 
 fn only_the_threads_history_is_carried_both_ways(engine: &Engine) {
     let berth = start(engine);

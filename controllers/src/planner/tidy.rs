@@ -28,11 +28,7 @@ impl<'a> Planner<'a> {
     fn confirm(&mut self, name: &'a Name, conversation: &'a Conversation) -> bool {
         let Some(settings) = conversation.settings.as_deref() else { return false };
         match self.facts(conversation, settings, Timestamp::EPOCH) {
-            // A start that seemed to fail may have worked.
-            Facts::Known(..) => {
-                !conversation.trouble.as_ref().is_some_and(|trouble| trouble.refuses)
-                    || has_current(conversation)
-            }
+            Facts::Known(..) => true,
             Facts::Refused(_) => false,
             Facts::Unknown => {
                 self.renew(name, conversation, settings);

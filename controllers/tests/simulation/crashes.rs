@@ -1,4 +1,5 @@
-//! Crashes the daemon after the Nth engine call, for every N. The end must be that of a run with no crash.
+//! Crashes the daemon after the Nth call, drops the Nth event, or makes the Nth listing stale, for every N.
+//! The end must be that of a run with no fault.
 
 use std::time::Duration;
 
@@ -24,11 +25,11 @@ async fn run(machine: &Machine, conversation: &str, seconds: u64) {
     machine.host().require(false, format_args!("{} is not served", request.name));
 }
 
-fn survives_every_crash(cap: usize, story: impl AsyncFn(&Machine), left: &[(&str, EngineState)]) {
-    let play = |crash_after_call| -> (End, usize) {
+fn survives_every_fault(cap: usize, story: impl AsyncFn(&Machine), left: &[(&str, EngineState)]) {
+    let play = |fault, occasion| -> (End, usize) {
         simulate(async {
             let machine = Machine::new(0);
-            machine.host().faults.crash_after_call = crash_after_call;
+            machine.host().faults.planned = Some((fault, occasion));
             machine.host().write("default", json!({"maxRunning": cap}));
             ["a", "b"].iter().for_each(|name| machine.host().write(name, json!({"idleTimeout": "never"})));
             machine.boot();
@@ -36,22 +37,25 @@ fn survives_every_crash(cap: usize, story: impl AsyncFn(&Machine), left: &[(&str
             sleep(Duration::from_secs(25)).await;
             let host = machine.host();
             host.verdict();
-            assert_eq!(host.crashes, usize::from(crash_after_call.is_some()), "the crash never came");
+            assert!(host.faults.occasions >= occasion, "the fault never came");
             let left = host.containers.iter().map(|(name, it)| (name.to_string(), it.listed.state));
-            ((left.collect(), host.turnover), host.calls.len())
+            ((left.collect(), host.turnover), host.faults.occasions)
         })
     };
-    let (end, calls) = play(None);
-    assert_eq!(end.0, left.iter().map(|(name, state)| (name.to_string(), *state)).collect::<Vec<_>>());
-    for call in 1..=calls {
-        assert_eq!(play(Some(call)).0, end, "after a crash at call {call} of {calls}");
+    for fault in [Mishap::Crash, Mishap::DroppedEvent, Mishap::StaleRead] {
+        let (end, occasions) = play(fault, 0);
+        assert_eq!(end.0, left.iter().map(|(name, state)| (name.to_string(), *state)).collect::<Vec<_>>());
+        assert!(occasions > 0);
+        for occasion in 1..=occasions {
+            assert_eq!(play(fault, occasion).0, end, "after {fault:?} {occasion} of {occasions}");
+        }
     }
 }
 
 #[test]
 fn create() {
     let story = async |machine: &Machine| run(machine, "a", 5).await;
-    survives_every_crash(1, story, &[("a-standard-x-1024", EngineState::Running)]);
+    survives_every_fault(1, story, &[("a-standard-x-1024", EngineState::Running)]);
 }
 
 #[test]
@@ -64,7 +68,7 @@ fn wake() {
         machine.host().write("a", json!({"idleTimeout": "never"}));
         run(machine, "a", 4).await;
     };
-    survives_every_crash(1, story, &[("a-standard-x-1024", EngineState::Running)]);
+    survives_every_fault(1, story, &[("a-standard-x-1024", EngineState::Running)]);
 }
 
 #[test]
@@ -74,7 +78,7 @@ fn evict() {
         run(machine, "b", 4).await;
     };
     let left = [("a-standard-x-1024", EngineState::Stopped), ("b-standard-x-1024", EngineState::Running)];
-    survives_every_crash(1, story, &left);
+    survives_every_fault(1, story, &left);
 }
 
 #[test]
@@ -85,7 +89,7 @@ fn drain() {
         run(machine, "a", 4).await;
         assert_eq!(machine.host().live().count(), 2);
     };
-    survives_every_crash(2, story, &[("a-standard-x-100", EngineState::Running)]);
+    survives_every_fault(2, story, &[("a-standard-x-100", EngineState::Running)]);
 }
 
 #[test]
@@ -94,5 +98,5 @@ fn delete() {
         run(machine, "a", 10).await;
         machine.host().write("a", Value::Null);
     };
-    survives_every_crash(1, story, &[]);
+    survives_every_fault(1, story, &[]);
 }

@@ -55,7 +55,6 @@ impl Machine {
             return;
         }
         host.note("crash");
-        host.crashes += 1;
         host.unanswered.clear();
         host.starting.clear();
         host.containers.values_mut().for_each(|it| it.connected = false);

@@ -30,7 +30,7 @@ impl Machine {
             let fails = is_down || host.is_unlucky();
             let result = (!is_down && (!fails || host.rng.bool())).then(|| effect(&mut host));
             host.note(format_args!("  {verb}: takes effect {}, fails {fails}", result.is_some()));
-            (result.filter(|_| !fails), host.faults.crash_after_call == Some(host.calls.len()))
+            (result.filter(|_| !fails), host.faults.is_due(Mishap::Crash))
         };
         if is_last {
             self.crash();
@@ -59,9 +59,13 @@ impl Machine {
 
 impl Engine for Machine {
     async fn list(&self) -> Result<Vec<Listed>, Refusal> {
-        let listing = self
-            .call("list", |host| Ok(host.containers.values().map(|it| it.listed.clone()).collect()))
-            .await;
+        let list = |host: &mut Host| {
+            if !host.faults.is_due(Mishap::StaleRead) {
+                host.last_listing = host.containers.values().map(|it| it.listed.clone()).collect();
+            }
+            Ok(host.last_listing.clone())
+        };
+        let listing = self.call("list", list).await;
         let mut host = self.host();
         host.note(format_args!("  listed: {}", listing.is_ok()));
         host.listing_failed_at = listing.is_err().then(Instant::now);
@@ -129,7 +133,8 @@ impl Engine for Machine {
         self.call("stop", |host| {
             host.check_is_idle(container);
             host.halt(container);
-            Ok(Halted::Kept)
+            host.containers.retain(|name, _| !host.removes_on_stop || name != container);
+            Ok(if host.removes_on_stop { Halted::Removed } else { Halted::Kept })
         })
         .await
     }
@@ -174,6 +179,9 @@ impl Store for Machine {
     fn publish(&self, report: Report) {
         let times = report.active.into_iter().filter_map(|(name, it)| Some((name, it.last_active?)));
         self.host().last_active.extend(times);
+        if self.host().faults.is_due(Mishap::Crash) {
+            self.crash();
+        }
     }
 
     fn record(&self, event: Event) {

@@ -20,6 +20,7 @@ pub async fn play(seed: u64) {
     let mut rng = Rng::with_seed(seed);
     let machine = Machine::new(rng.u64(..));
     machine.host().faults.rate = pick(&mut rng, &[0.0, 0.03, 0.15]);
+    machine.host().removes_on_stop = seed % 4 == 3;
     machine.host().write("default", json!({"maxRunning": rng.usize(1..=3)}));
     CONVERSATIONS.iter().for_each(|name| machine.host().write(name, json!({})));
     machine.boot();

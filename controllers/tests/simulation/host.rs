@@ -33,7 +33,9 @@ pub struct Host {
     pub calls: Vec<&'static str>,
     /// How often a container has been created, and how often one has been removed.
     pub turnover: (usize, usize),
-    pub crashes: usize,
+    /// Whether a stop removes the container, as on Kubernetes.
+    pub removes_on_stop: bool,
+    pub last_listing: Vec<Listed>,
     pub listing_failed_at: Option<Instant>,
     pub last_killed_at: Option<Instant>,
     pub violations: Vec<String>,
@@ -47,7 +49,27 @@ pub struct Faults {
     /// Added to every call.
     pub lag: Duration,
     pub outage_until: Option<Instant>,
-    pub crash_after_call: Option<usize>,
+    /// One fault, and the occasion on which it comes.
+    pub planned: Option<(Mishap, usize)>,
+    /// How often that fault could have come so far.
+    pub occasions: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mishap {
+    /// After a call to the engine, or a write to the store.
+    Crash,
+    DroppedEvent,
+    /// A listing shows what the one before it did.
+    StaleRead,
+}
+
+impl Faults {
+    pub fn is_due(&mut self, fault: Mishap) -> bool {
+        let Some((_, occasion)) = self.planned.filter(|(planned, _)| *planned == fault) else { return false };
+        self.occasions += 1;
+        self.occasions == occasion
+    }
 }
 
 /// A container.
@@ -110,7 +132,8 @@ impl Machine {
             faults: Faults::default(),
             calls: Vec::new(),
             turnover: (0, 0),
-            crashes: 0,
+            removes_on_stop: false,
+            last_listing: Vec::new(),
             listing_failed_at: None,
             last_killed_at: None,
             violations: Vec::new(),
@@ -158,7 +181,7 @@ impl Host {
 
     /// Sends an engine event, unless it is dropped.
     pub fn announce(&mut self, event: fn(&Controller)) {
-        if !self.is_unlucky() {
+        if !self.is_unlucky() && !self.faults.is_due(Mishap::DroppedEvent) {
             self.controller().map(event);
         }
     }

@@ -1,7 +1,7 @@
 //! Runs the real loop against a fake host, on a paused clock.
 //!
 //! A seed decides a whole [`history`] of edits, work and faults. The [`checker`] judges it from what is
-//! true on the [`host`], never from what the loop believes. `BERTH_SEEDS=10000` runs that many histories,
+//! true on the [`host`], never from what the loop believes. `BERTH_SEEDS=1000000` runs that many histories,
 //! and `BERTH_SEED=7` replays one.
 
 mod checker;
@@ -12,12 +12,12 @@ mod history;
 mod host;
 mod specs;
 
-use std::{panic::catch_unwind, time::Duration};
+use std::{panic::catch_unwind, thread, time::Duration};
 
 use berth_controllers::{FRESH, Hold, Request};
 use serde_json::json;
 
-const DEFAULT_SEEDS: u64 = 600;
+const DEFAULT_SEEDS: u64 = 10_000;
 const MOST_FAILURES: usize = 10;
 
 fn simulate<T>(story: impl Future<Output = T>) -> T {
@@ -33,7 +33,14 @@ fn every_history_keeps_the_rules_and_converges() {
         None => 0..number("BERTH_SEEDS").unwrap_or(DEFAULT_SEEDS),
     };
     let fails = |seed: &u64| catch_unwind(|| simulate(history::play(*seed))).is_err();
-    let failed: Vec<u64> = seeds.filter(fails).take(MOST_FAILURES).collect();
+    let cores = thread::available_parallelism().unwrap().get();
+    let share = |core| {
+        seeds.clone().skip(core).step_by(cores).filter(fails).take(MOST_FAILURES).collect::<Vec<u64>>()
+    };
+    let failed: Vec<u64> = thread::scope(|scope| {
+        let players: Vec<_> = (0..cores).map(|core| scope.spawn(move || share(core))).collect();
+        players.into_iter().flat_map(|player| player.join().unwrap()).collect()
+    });
     assert!(failed.is_empty(), "seeds {failed:?} failed; replay one with BERTH_SEED");
 }
 

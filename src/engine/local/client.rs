@@ -123,7 +123,14 @@ impl Client {
             rootless: false,
         };
         let api = api.map_err(|error| Failure { status: None, message: error.to_string() })?;
-        let mut client = Self { api, info, host: Host::default(), tags: Tags::default(), send, broken: AtomicBool::new(false) };
+        let mut client = Self {
+            api,
+            info,
+            host: Host::default(),
+            tags: Tags::default(),
+            send,
+            broken: AtomicBool::new(false),
+        };
 
         let negotiated = client.call("connect", client.api.clone().negotiate_version());
         let (api, host) = tokio::try_join!(negotiated, client.get::<Host>("connect", "/info"))?;

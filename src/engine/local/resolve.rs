@@ -42,7 +42,10 @@ pub async fn find_image(client: &Client, reference: &ImageRef) -> Result<Option<
         return Ok(Some(image));
     }
     let found = inspect(client, &reference).await?;
-    stamp.zip(found.clone()).into_iter().for_each(|(stamp, image)| client.tags.note(reference.clone(), stamp, image));
+    stamp
+        .zip(found.clone())
+        .into_iter()
+        .for_each(|(stamp, image)| client.tags.note(reference.clone(), stamp, image));
     Ok(found)
 }
 

@@ -7,6 +7,7 @@ mod http;
 mod job;
 pub mod relay;
 mod server;
+pub mod tracer;
 
 use std::time::{Duration, Instant};
 pub use std::{fs, path::Path, thread};

@@ -1,0 +1,28 @@
+//! A manifest that is read can be written and read again, and no path of an archive leads out of its part.
+#![no_main]
+
+#[expect(dead_code, reason = "only its parsers are called")]
+#[path = "../../src/storage/archive.rs"]
+mod archive;
+
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
+
+use archive::*;
+
+fn read(json: &[u8]) -> Option<Vec<u8>> {
+    let tar = [file_header(MANIFEST, json.len()).unwrap().as_bytes(), json].concat();
+    let manifest = Manifest::read(tar::Archive::new(&tar[..]).entries().unwrap().next()).ok()?;
+    for record in manifest.records.iter().filter_map(|raw| serde_json::from_str(raw.get()).ok()) {
+        berth_specs::Record::from_value(record, None).ok();
+    }
+    Some(serde_json::to_vec(&manifest).unwrap())
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Some(written) = read(bytes) {
+        assert_eq!(read(&written), Some(written));
+    }
+    if let Some((_, _, inner)) = Part::of(Path::new(OsStr::from_bytes(bytes))) {
+        assert!(inner.is_relative() && inner.iter().all(|step| step != ".."));
+    }
+});

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use berth_controllers::{ContainerName, Controller, Leftovers, Timing};
 use berth_image::{install::Installed, protocol::Census};
-use berth_specs::{Event, Key, Kind, Name, Severity, Timestamp};
+use berth_specs::{Event, Key, Severity, Timestamp};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
@@ -63,12 +63,7 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     marker.write()?;
     if is_new {
         let message = format!("created a new, empty install: {}", marker.settings());
-        store.record(Event::new(
-            Severity::Normal,
-            &Key::new(Kind::Runtime, &Name::runtime()),
-            "Installed",
-            message,
-        ));
+        store.record(Event::new(Severity::Normal, &Key::runtime(), "Installed", message));
     }
     let supervisor = readable_folder(&layout.supervisor())
         .and_then(|()| Installed::copy_to(&layout.supervisor()))

@@ -6,7 +6,6 @@
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     fs,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -25,7 +24,7 @@ use tokio::{
 
 use crate::{
     store::{Edit, Manager, Store, Write, WriteError},
-    util::blocking,
+    util::{Stamp, blocking},
 };
 
 /// Changes are applied once the folder has been quiet this long, or at the latest after `IMPATIENCE`.
@@ -34,8 +33,6 @@ const IMPATIENCE: Duration = Duration::from_secs(1);
 /// A record is deleted only if it is still missing this much later: editors and git remove, then write.
 const DELETE_DELAY: Duration = Duration::from_secs(1);
 const CONDITION: &str = RuntimeStatus::SPECS_APPLIED;
-
-type Stamp = (u64, u64, u64, i64, i64);
 
 /// What each file held when it was last read.
 #[derive(Default)]
@@ -182,12 +179,7 @@ impl Follower {
                 (Severity::Warning, Condition { remedy: Some(remedy), ..condition })
             }
         };
-        let event = Event::new(
-            severity,
-            &Key::new(Kind::Runtime, &Name::runtime()),
-            &condition.reason,
-            &condition.message,
-        );
+        let event = Event::new(severity, &Key::runtime(), &condition.reason, &condition.message);
         if self.store.set_condition(condition) {
             self.store.record(event);
         }
@@ -231,12 +223,8 @@ impl Cache {
     }
 }
 
-/// What tells one version of a file from the next. `None` for one so new that its clock may not have ticked.
 fn stamp(file: &Path) -> Option<Stamp> {
-    let found = fs::metadata(file).ok()?;
-    let changed = Timestamp::EPOCH + Duration::new(found.ctime().try_into().ok()?, found.ctime_nsec() as u32);
-    (Timestamp::now().since(changed) > QUIET / 2)
-        .then(|| (found.dev(), found.ino(), found.size(), found.ctime(), found.ctime_nsec()))
+    Stamp::of(&fs::metadata(file).ok()?, QUIET / 2)
 }
 
 fn read_file(file: &Path) -> Loaded {

@@ -156,3 +156,11 @@ pub fn replace_file(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
 pub fn unless_missing(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
+
+pub fn mount_points() -> io::Result<std::collections::BTreeSet<PathBuf>> {
+    let mountinfo = fs::read_to_string("/proc/self/mountinfo")?;
+    let unescape = |text: &str| {
+        text.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\")
+    };
+    Ok(mountinfo.lines().filter_map(|line| Some(unescape(line.split(' ').nth(4)?).into())).collect())
+}

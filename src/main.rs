@@ -8,6 +8,7 @@ mod cli;
 mod daemon;
 mod engine;
 mod folder;
+mod hashed;
 mod images;
 mod layout;
 mod leases;

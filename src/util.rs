@@ -1,7 +1,21 @@
 //! Small things that several parts need.
 
-use berth_specs::Name;
+use std::{
+    fs::Metadata,
+    io::{self, Write},
+    os::unix::fs::MetadataExt,
+    time::Duration,
+};
+
+use axum::body::Body;
+use berth_specs::{Name, Timestamp};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use sha2::{Digest, Sha256};
+use tokio::{
+    runtime::Handle,
+    sync::mpsc::{self, error::SendTimeoutError},
+};
 
 /// Runs work that waits for a disk, off the thread that serves turns.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -51,4 +65,44 @@ pub fn raw_json(value: &impl serde::Serialize) -> Box<serde_json::value::RawValu
 /// A size for people, such as `1.5 GiB`.
 pub fn human_size(bytes: u64) -> String {
     indicatif::HumanBytes(bytes).to_string()
+}
+
+/// What tells one version of a file from the next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stamp(u64, u64, u64, Timestamp);
+
+impl Stamp {
+    /// `None` if the file has changed within `tick`, and so could change again without its clock moving on.
+    pub fn of(found: &Metadata, tick: Duration) -> Option<Self> {
+        let changed =
+            Timestamp::EPOCH + Duration::new(found.ctime().try_into().ok()?, found.ctime_nsec() as u32);
+        (Timestamp::now().since(changed) > tick)
+            .then(|| Self(found.dev(), found.ino(), found.size(), changed))
+    }
+}
+
+/// A body that `write` makes on a thread of its own. A failure breaks it off, which no reader takes for its
+/// end. So does a reader who takes nothing for `patience`.
+pub fn body_from(
+    patience: Duration,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
+) -> Body {
+    struct Pipe(mpsc::Sender<Bytes>, Duration);
+    impl Write for Pipe {
+        fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+            match Handle::current().block_on(self.0.send_timeout(Bytes::copy_from_slice(data), self.1)) {
+                Ok(()) => Ok(data.len()),
+                Err(SendTimeoutError::Timeout(_)) => Err(io::Error::other("its reader has stalled")),
+                Err(SendTimeoutError::Closed(_)) => Err(io::ErrorKind::BrokenPipe.into()),
+            }
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    let (sender, mut pieces) = mpsc::channel(4);
+    let written = tokio::task::spawn_blocking(move || write(&mut Pipe(sender, patience)));
+    let verdict = stream::once(async { written.await?.map(|()| Bytes::new()) });
+    Body::from_stream(stream::poll_fn(move |context| pieces.poll_recv(context)).map(Ok).chain(verdict))
 }

@@ -349,3 +349,18 @@ pub struct Row {
 
 /// The media type that asks for a [`Table`].
 pub const AS_TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
+
+impl Status {
+    pub fn new(code: u16, reason: &str, message: impl ToString) -> Self {
+        let (api_version, kind, status) = ("v1".into(), "Status".into(), "Failure".into());
+        Self {
+            api_version,
+            kind,
+            status,
+            reason: reason.into(),
+            message: message.to_string(),
+            code,
+            details: Box::default(),
+        }
+    }
+}

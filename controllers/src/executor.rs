@@ -203,7 +203,7 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
     fn take_listing(&mut self, result: Result<Vec<Listed>, Refusal>, now: Timestamp) {
         let was_down = self.world.engine.refusal().is_some();
         self.world.engine.answer(now, result.as_ref().map(drop).map_err(Refusal::clone));
-        let runtime = Key::new(Kind::Runtime, &Name::runtime());
+        let runtime = Key::runtime();
         let listing = match result {
             Ok(listing) => listing,
             Err(_) if was_down => return,

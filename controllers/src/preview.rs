@@ -47,7 +47,8 @@ pub(crate) fn preview(world: &World, catalog: &Catalog, now: Timestamp) -> Effec
 /// The blueprints that `settings` would have, without asking the engine. A new one has no name.
 fn imagine(old: &[Arc<Blueprint>], settings: &Arc<Settings>) -> Vec<Arc<Blueprint>> {
     let imagined = |old: &Arc<Blueprint>| {
-        let is_same = old.settings.container_differences(settings).is_empty();
+        let is_for_admins = |field: &&str| *field == "admins" && old.role != Role::Admin;
+        let is_same = old.settings.container_differences(settings).iter().all(is_for_admins);
         let name = if is_same { old.name.clone() } else { ContainerName("".into()) };
         Arc::new(Blueprint { name, settings: settings.clone(), ..Blueprint::clone(old) })
     };

@@ -35,6 +35,7 @@ spec:
             tcpSocket: {port: https}
           resources:
             requests: {cpu: 100m, memory: 128Mi}
+            limits: {cpu: "2", memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

@@ -100,11 +100,9 @@ fn copy(mut from: impl io::Read, to: &mut impl Write) -> io::Result<()> {
     }
 }
 
-/// The folder that holds `path`, and its name there.
+/// The folder that holds `path`, which may be relative, and its name there.
 fn split(path: &Path) -> io::Result<(PathBuf, OsString)> {
-    let path = std::path::absolute(path)?;
-    let parts = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-    Ok((parts.0.to_owned(), parts.1.to_owned()))
+    crate::files::split(&std::path::absolute(path)?).map(|(parent, name)| (parent.into(), name.into()))
 }
 
 /// The file has no name until all of it has arrived, so an upload that is cut short leaves nothing.

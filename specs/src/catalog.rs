@@ -103,6 +103,16 @@ impl Catalog {
         self.get(&Key::new(Kind::Conversation, name))?.conversation()
     }
 
+    /// The records that one conversation cannot do without.
+    pub fn needed_by(&self, name: &Name) -> Vec<Key> {
+        let profile = self.conversation(name).and_then(|spec| spec.profile.as_ref());
+        profile
+            .map(|name| Key::new(Kind::Profile, name))
+            .into_iter()
+            .chain([Key::new(Kind::Conversation, name)])
+            .collect()
+    }
+
     pub fn images(&self) -> impl Iterator<Item = (&Name, &ImageSpec)> {
         self.of_kind(Kind::Image).filter_map(|record| match &record.spec {
             Spec::Image(spec) => Some((&record.metadata.name, spec)),

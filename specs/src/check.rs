@@ -84,6 +84,8 @@ impl<'a> Checker<'a> {
             Spec::Conversation(spec) => {
                 let mut faults = self.layer(spec.layer(), "spec");
                 faults.extend(spec.workspace.as_ref().and_then(|path| self.shared(path, "spec.workspace")));
+                let is_admin = spec.admin == Some(Flag(true)) && self.policy.is_on_cluster();
+                faults.extend(is_admin.then(|| host_only("spec.admin", "the host home")));
                 faults.extend(self.layered_targets(name));
                 faults.extend(spec.profile.as_ref().and_then(|name| self.profile(name, "spec.profile")));
                 faults.extend(record.identity().and_then(|identity| self.identity(name, &identity)));
@@ -96,18 +98,14 @@ impl<'a> Checker<'a> {
         let unshared = |(index, mount): (usize, &Mount)| {
             self.shared(&mount.source, &format!("{parent}.mounts.{index}.source"))
         };
-        let pids = layer.limits.and_then(|limits| limits.pids?.0).filter(|_| self.is_on_cluster());
+        let pids = layer.limits.and_then(|limits| limits.pids?.0).filter(|_| self.policy.is_on_cluster());
         let unenforced = pids.and_then(|pids| self.policy.cluster.lacks(pids));
         let unenforced = unenforced.map(|why| Fault::at(&format!("{parent}.limits.pids"), why));
         layer.mounts.iter().enumerate().filter_map(unshared).chain(unenforced).collect()
     }
 
-    fn is_on_cluster(&self) -> bool {
-        self.policy.engine == EngineChoice::Kubernetes
-    }
-
     fn shared(&self, path: &HostPath, field: &str) -> Option<Fault> {
-        if self.is_on_cluster() {
+        if self.policy.is_on_cluster() {
             return Some(host_only(field.trim_end_matches(".source"), "host folders"));
         }
         let shared = self.policy.shared_folders.iter().any(|folder| path.is_under(folder));

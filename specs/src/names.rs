@@ -20,6 +20,10 @@ impl Key {
     pub fn new(kind: Kind, name: &Name) -> Self {
         Self { kind, name: name.clone() }
     }
+
+    pub fn runtime() -> Self {
+        Self::new(Kind::Runtime, &Name::runtime())
+    }
 }
 
 impl std::str::FromStr for Key {

@@ -1,6 +1,9 @@
 //! Layering: built-in defaults, then Runtime defaults, then the Profile, then the Conversation.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -29,6 +32,10 @@ impl Policy {
     pub const MAX_RUNNING: usize = 8;
     pub const WAIT_TIMEOUT: Duration = Duration::from_secs(5 * 60);
     pub const MIN_FREE_DISK: Size = Size(1 << 30);
+
+    pub fn is_on_cluster(&self) -> bool {
+        self.engine == EngineChoice::Kubernetes
+    }
 
     /// Whether the claim is that of a current admin, made by someone who may make it.
     pub fn admin<'a>(&self, claim: &'a Claim) -> Option<Admin<'a>> {
@@ -135,6 +142,9 @@ pub struct Settings {
     pub state: State,
     /// Whether both switches that grant the host home are on.
     pub host_home: bool,
+    /// With the host home, who may write it. What a former admin left running must not stay beside the others.
+    #[serde(skip)]
+    pub admins: BTreeSet<Sender>,
     pub workspace: Option<HostPath>,
     /// In its canonical spelling.
     pub image: ImageRef,
@@ -158,12 +168,15 @@ impl Settings {
     ) -> Option<Self> {
         let spec = record.conversation()?;
         let granted = |flag: Option<Flag>| flag.unwrap_or_default().0;
+        let host_home = granted(spec.admin) && granted(runtime.and_then(|runtime| runtime.admin_host_home));
+        let admins = runtime.and_then(|runtime| runtime.admins.as_ref()).filter(|_| host_home);
         let mut settings = Self {
             name: record.metadata.name.clone(),
             generation: record.metadata.generation.unwrap_or_default(),
             identity: record.identity()?,
             state: spec.state.unwrap_or(State::OnDemand),
-            host_home: granted(spec.admin) && granted(runtime.and_then(|runtime| runtime.admin_host_home)),
+            host_home,
+            admins: admins.into_iter().flatten().cloned().collect(),
             workspace: spec.workspace.clone(),
             image: ImageRef::built_in(),
             idle_timeout: Some(Span(Self::IDLE_TIMEOUT)),
@@ -191,6 +204,7 @@ impl Settings {
             ("network.mode", self.network.mode != other.network.mode),
             ("gatewaySockets", self.gateway_sockets != other.gateway_sockets),
             ("host-home access", self.host_home != other.host_home),
+            ("admins", self.host_home == other.host_home && self.admins != other.admins),
         ];
         fields.into_iter().filter_map(|(field, differs)| differs.then_some(field)).collect()
     }

@@ -14,19 +14,6 @@ use crate::{
 };
 
 impl Status {
-    pub fn new(code: u16, reason: &str, message: impl ToString) -> Self {
-        let (api_version, kind, status) = ("v1".into(), "Status".into(), "Failure".into());
-        Self {
-            api_version,
-            kind,
-            status,
-            reason: reason.into(),
-            message: message.to_string(),
-            code,
-            details: Box::default(),
-        }
-    }
-
     pub fn bad_request(message: impl ToString) -> Self {
         Self::new(400, "BadRequest", message)
     }

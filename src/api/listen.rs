@@ -52,7 +52,7 @@ pub struct Listen {
 /// Binds the sockets, and returns what serves them.
 pub async fn bind(api: Api, listen: Option<Listen>) -> Result<impl Future<Output = ()>> {
     let api = Arc::new(api);
-    let router = routes::router(api.clone());
+    let router = api.listening.router.get_or_init(|| routes::router(api.clone())).clone();
     let remote = match listen {
         Some(listen) => Some(bind_tls(&api, listen).await?),
         None => None,

@@ -15,6 +15,7 @@ mod openapi;
 mod page;
 mod read;
 mod records;
+mod route;
 mod routes;
 mod runs;
 mod storage;
@@ -50,6 +51,8 @@ pub struct Api {
 #[derive(Default)]
 pub struct Listening {
     address: OnceLock<Address>,
+    /// The page serves the same routes on a port of its own.
+    router: OnceLock<axum::Router>,
     page: page::Page,
     /// What is left of each caller's share of open watches.
     watches: parking_lot::Mutex<std::collections::HashMap<berth_specs::Principal, Arc<Semaphore>>>,

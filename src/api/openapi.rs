@@ -4,7 +4,7 @@ use berth_specs::*;
 use schemars::{JsonSchema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Map, Value, json};
 
-use super::routes::{Content, Route};
+use super::route::{Content, Route};
 use crate::{store::Resource, wire::Status};
 
 pub fn document(routes: &[Route]) -> Value {

@@ -20,7 +20,7 @@ use axum::{
 use berth_specs::Principal;
 use tokio::{net::TcpListener, sync::watch};
 
-use super::{Api, Result, State, caller::Caller, extract::Payload, listen, routes};
+use super::{Api, Result, State, caller::Caller, extract::Payload, listen};
 use crate::{
     util::{digest, secret},
     wire::{Link, PageRequest, Status},
@@ -103,8 +103,10 @@ fn serve(listener: TcpListener, api: Arc<Api>) {
             get(async move || ([(header::CONTENT_TYPE, kind)], text)),
         )
     };
-    let router =
-        FILES.iter().fold(routes::router(api.clone()), add).layer(middleware::from_fn(same_origin_only));
+    let router = FILES
+        .iter()
+        .fold(api.listening.router.get().cloned().unwrap_or_default(), add)
+        .layer(middleware::from_fn(same_origin_only));
     let identify = move |token: &str| {
         let token = api.listening.page.tokens.lock().get(&digest(&[token]))?.subscribe();
         Some(Caller { principal: Principal::Operator, token: Some(token) })

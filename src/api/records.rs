@@ -69,9 +69,7 @@ fn existing(caller: &Caller, catalog: &Catalog, key: &Key) -> Result<Arc<Record>
     let in_scope = |record: &Arc<Record>| {
         caller.covers(catalog, record.conversation().map_or("", |spec| &spec.platform))
     };
-    let implied = || {
-        (*key == Key::new(Kind::Runtime, &Name::runtime())).then(|| Arc::new(Record::undeclared_runtime()))
-    };
+    let implied = || (*key == Key::runtime()).then(|| Arc::new(Record::undeclared_runtime()));
     catalog
         .get(key)
         .cloned()

@@ -3,89 +3,24 @@
 use std::sync::Arc;
 
 use axum::{
-    Extension, Json, Router,
+    Json, Router,
     body::Body,
     extract::Request,
-    handler::Handler,
     http::Method,
     middleware::{self, Next},
     response::Response,
-    routing::{MethodFilter, MethodRouter, on},
 };
 use berth_specs::{Kind, RunRequest};
 use futures_util::StreamExt;
 use hyper::body::Body as _;
-use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
 
-use super::{caller::Caller, *};
+use super::{
+    caller::Caller,
+    route::{Content, Route, json, route},
+    *,
+};
 use crate::{runs::Route as RunRoute, store::Resource, wire::*};
-
-pub type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
-
-/// What a request or an answer holds.
-#[derive(Clone, Copy)]
-pub enum Content {
-    Nothing,
-    Json(SchemaOf),
-    One(Resource),
-    List(Resource),
-    Patch,
-    Text,
-    Bytes,
-    WebSocket,
-}
-
-fn json<T: JsonSchema>() -> Content {
-    Content::Json(SchemaGenerator::subschema_for::<T>)
-}
-
-pub struct Route {
-    pub method: Method,
-    pub path: String,
-    pub summary: String,
-    pub operator_only: bool,
-    pub query: Option<SchemaOf>,
-    pub takes: Content,
-    pub gives: Content,
-    handler: MethodRouter<Arc<Api>>,
-}
-
-/// A route that connectors may call too, within their scope. A relative path lies under [`ROOT`].
-fn route<T: 'static>(method: Method, path: &str, summary: &str, handler: impl Handler<T, Arc<Api>>) -> Route {
-    Route {
-        handler: on(MethodFilter::try_from(method.clone()).unwrap_or(MethodFilter::GET), handler),
-        path: if path.starts_with('/') { path.into() } else { format!("{ROOT}/{path}") },
-        summary: summary.into(),
-        operator_only: false,
-        query: None,
-        takes: Content::Nothing,
-        gives: json::<Value>(),
-        method,
-    }
-}
-
-impl Route {
-    fn operator_only(self, operator_only: bool) -> Self {
-        Self { operator_only, ..self }
-    }
-
-    fn query<T: JsonSchema>(self) -> Self {
-        Self { query: Some(T::json_schema), ..self }
-    }
-
-    fn takes(self, takes: Content) -> Self {
-        Self { takes, ..self }
-    }
-
-    fn gives(self, gives: Content) -> Self {
-        Self { gives, ..self }
-    }
-
-    fn with(self, value: impl Clone + Send + Sync + 'static) -> Self {
-        Self { handler: self.handler.layer(Extension(value)), ..self }
-    }
-}
 
 use Content::{Bytes, List, One, Text, WebSocket};
 const GET: Method = Method::GET;

@@ -4,10 +4,10 @@ use std::{io, time::Duration};
 
 use axum::{Json, body::Body, extract::Request, response::Response};
 use berth_specs::*;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::TryStreamExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{
     Result, State,
@@ -15,11 +15,13 @@ use super::{
     runs::bytes_response,
 };
 use crate::{
-    storage::archive::BUFFER,
     store::storage_failed,
-    util::blocking,
+    util::{blocking, body_from},
     wire::{Clear, Items, Pull, Pulled, Removal, Restored, Status, Used},
 };
+
+/// How long the reader of a backup may pause. A conversation is held still meanwhile.
+const STALLED: Duration = Duration::from_secs(120);
 
 pub async fn usage(api: State) -> Result<Json<Items<Used>>> {
     api.controller.publish().await;
@@ -70,24 +72,18 @@ pub struct BackupQuery {
 
 pub async fn backup(api: State, Query(query): Query<BackupQuery>) -> Result<Response> {
     let (manifest, storage) = (api.storage.manifest(query.conversation.as_ref()).await?, api.storage.clone());
-    let (reader, writer) = tokio::io::duplex(4 * BUFFER);
-    let (mut writer, wait) =
-        (SyncIoBridge::new(writer), query.wait.map_or(Duration::from_secs(60), |span| span.0));
-    let written = tokio::task::spawn_blocking(move || {
-        storage.back_up(&manifest, wait, &mut writer).inspect_err(|error| {
-            let runtime = Key::new(Kind::Runtime, &Name::runtime());
+    let wait = query.wait.map_or(Duration::from_secs(60), |span| span.0);
+    Ok(bytes_response(body_from(STALLED, move |writer| {
+        storage.back_up(&manifest, wait, writer).map_err(|error| {
             storage.store.record(Event::new(
                 Severity::Warning,
-                &runtime,
+                &Key::runtime(),
                 "BackupFailed",
                 format!("{error:#}"),
             ));
+            io::Error::other(error)
         })
-    });
-    // A failure breaks the body off, which no client takes for its end.
-    let verdict =
-        stream::once(async { written.await?.map(|()| Default::default()).map_err(io::Error::other) });
-    Ok(bytes_response(Body::from_stream(ReaderStream::with_capacity(reader, BUFFER).chain(verdict))))
+    })))
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -5,16 +5,15 @@ use std::{
     io::{self, BufReader, IsTerminal, Read, Write},
     os::fd::AsFd,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use axum::body::Body;
 use berth_specs::*;
 use clap::Args;
-use futures_util::{StreamExt, stream};
 use hyper::Method;
 use indicatif::{ProgressBar, ProgressStyle};
-use tokio_util::io::{ReaderStream, SyncIoBridge};
+use tokio_util::io::SyncIoBridge;
 
 use super::{
     client::{self, Client, flag, path},
@@ -22,7 +21,7 @@ use super::{
 };
 use crate::{
     storage::archive::{self, BUFFER, Manifest, Part},
-    util::{blocking, human_size},
+    util::{blocking, body_from, human_size},
     wire::{Items, Restored},
 };
 
@@ -202,18 +201,14 @@ impl Restore {
             confirm(&format!("This overwrites {}{more}.", first.join(", ")), self.yes)?;
         }
 
-        let ((reader, writer), bar) = (tokio::io::duplex(4 * BUFFER), progress()?);
-        let (mut writer, mut archive) = (
-            SyncIoBridge::new(writer),
-            BufReader::with_capacity(BUFFER, bar.wrap_read(io::Cursor::new(start.1).chain(start.0))),
-        );
-        let (failed, mut failure) = tokio::sync::oneshot::channel();
-        let sent = tokio::task::spawn_blocking(move || {
-            io::copy(&mut archive, &mut writer)
+        let (bar, (failed, mut failure)) = (progress()?, tokio::sync::oneshot::channel());
+        let mut archive =
+            BufReader::with_capacity(BUFFER, bar.wrap_read(io::Cursor::new(start.1).chain(start.0)));
+        let body = body_from(Duration::MAX, move |writer| {
+            io::copy(&mut archive, writer)
+                .map(drop)
                 .inspect_err(|error| _ = failed.send((error.kind(), error.to_string())))
         });
-        let verdict = stream::once(async { sent.await?.map(|_| Default::default()) });
-        let body = Body::from_stream(ReaderStream::with_capacity(reader, BUFFER).chain(verdict));
         let answer = client
             .send(
                 Method::POST,

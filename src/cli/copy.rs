@@ -6,22 +6,22 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use axum::body::Body;
 use berth_image::tools;
 use berth_specs::{Name, printable};
 use clap::Args;
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 use hyper::Method;
-use tokio_util::io::{ReaderStream, SyncIoBridge};
+use tokio_util::io::SyncIoBridge;
 
 use super::{
     client::{Client, flag, path},
     lifecycle::As,
     output::confirm,
 };
-use crate::{util::blocking, wire::Status};
-
-const BUFFER: usize = 1 << 18;
+use crate::{
+    util::{blocking, body_from},
+    wire::Status,
+};
 
 #[derive(Args)]
 #[command(
@@ -104,12 +104,8 @@ impl Cp {
     }
 
     async fn upload(&self, conversation: &Name, inside: &str, overwrite: bool) -> Result<()> {
-        let (reader, writer) = tokio::io::duplex(4 * BUFFER);
-        let (mut writer, source) = (SyncIoBridge::new(writer), PathBuf::from(&self.source));
-        let packed =
-            tokio::task::spawn_blocking(move || tools::pack(&source, &mut writer).and(writer.shutdown()));
-        let verdict = stream::once(async { packed.await?.map(|()| Default::default()) });
-        let body = Body::from_stream(ReaderStream::with_capacity(reader, BUFFER).chain(verdict));
+        let source = PathBuf::from(&self.source);
+        let body = body_from(std::time::Duration::MAX, move |writer| tools::pack(&source, writer));
         Client::new()?
             .send(Method::PUT, &self.route(conversation, inside, overwrite), "*/*", body)
             .await

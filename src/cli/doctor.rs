@@ -1,12 +1,13 @@
 //! `berth doctor`. It needs no daemon, since it is most wanted when that does not work.
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path, time::Duration};
+use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path, time::Duration};
 
 use anyhow::Result;
 use berth_specs::*;
 use clap::Args;
 use rustix::process::geteuid;
 use serde::Serialize;
+use serde_json::Value;
 
 use super::output;
 use crate::{
@@ -16,9 +17,10 @@ use crate::{
     },
     images::{Hasher, Recipe},
     layout::Layout,
-    storage::{disk::disks, markers},
+    storage::{disk, markers},
     store::Offline,
     util::human_size,
+    wire::Items,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -70,7 +72,11 @@ impl Doctor {
                 format!("state in {}, workspaces in {}", layout.state.display(), layout.workspaces.display()),
             ),
             Err(error) => {
-                fail("paths", format!("{error:#}"), "Correct BERTH_DIR, BERTH_DB or BERTH_WORKSPACE_DIR")
+                let fix = match layout.state.join(markers::JOURNAL).exists() {
+                    true => "Run: berth storage move --resume",
+                    false => "Correct BERTH_DIR, BERTH_DB or BERTH_WORKSPACE_DIR",
+                };
+                fail("paths", format!("{error:#}"), fix)
             }
         }];
         let Offline { catalog, facts, .. } = stored.unwrap_or_default();
@@ -78,10 +84,11 @@ impl Doctor {
             Ok(_) => ok("daemon", format!("listening on {}", layout.socket().display())),
             Err(_) => warn("daemon", "not running", "Run: berth serve"),
         });
+        findings.extend(blocked().await.unwrap_or_default());
         findings.extend(permissions(&layout));
 
         let mut storage = None;
-        if catalog.policy().engine == EngineChoice::Kubernetes {
+        if catalog.policy().is_on_cluster() {
             findings.push(
                 examine_cluster()
                     .await
@@ -97,7 +104,7 @@ impl Doctor {
                     |it| of_engine(&it.client),
                 ),
             );
-            if client.map_or(!geteuid().is_root(), |client| client.info.rootless) {
+            if client.map_or(!geteuid().is_root() && !engine::is_in_a_pod(), |client| client.info.rootless) {
                 findings.extend(of_account(Path::new("/"), geteuid().as_raw(), wants_cgroups(&catalog)));
             }
             if let Some(client) = client {
@@ -105,23 +112,17 @@ impl Doctor {
                 storage = Some(client.host.storage.clone());
             }
         }
-        let own =
-            [("state", &*layout.state), ("database", &layout.database), ("workspaces", &layout.workspaces)];
-        findings.extend(
-            disks(own.into_iter().chain(storage.as_deref().map(|path| ("engine", path)))).into_iter().map(
-                |disk| {
-                    let message = format!("{} free for {}", human_size(disk.free), disk.holds.join(", "));
-                    match disk.free < catalog.policy().min_free_disk.0 {
-                        true => fail(
-                            "disk",
-                            message + ", below minFreeDisk",
-                            "Run: berth storage usage, then berth storage prune or purge",
-                        ),
-                        false => ok("disk", message),
-                    }
-                },
-            ),
-        );
+        findings.extend(disk::of_install(&layout, storage.as_deref()).into_iter().map(|disk| {
+            let message = format!("{} free for {}", human_size(disk.free), disk.holds.join(", "));
+            match disk.free < catalog.policy().min_free_disk.0 {
+                true => fail(
+                    "disk",
+                    message + ", below minFreeDisk",
+                    "Run: berth storage usage, then berth storage prune or purge",
+                ),
+                false => ok("disk", message),
+            }
+        }));
 
         let rows = |Finding { check, verdict, message, fix }: &Finding| {
             let first = vec![
@@ -138,6 +139,26 @@ impl Doctor {
         })?;
         Ok(u8::from(findings.iter().any(|finding| finding.verdict == Verdict::Fail)))
     }
+}
+
+/// What a running daemon knows to keep conversations from work: one example of each reason.
+async fn blocked() -> Result<Vec<Finding>> {
+    let (mut findings, all) =
+        (BTreeMap::new(), super::client::Client::new()?.get::<Items<Value>>("conversations").await?);
+    for conversation in all.items.iter().filter(|it| it["status"]["phase"] == "Blocked") {
+        let ready: Condition = serde_json::from_value(conversation["status"]["conditions"][0].clone())?;
+        let message = format!(
+            "{} is blocked: {}",
+            conversation["metadata"]["name"].as_str().unwrap_or_default(),
+            ready.message
+        );
+        findings.entry(ready.reason).or_insert(warn(
+            "conversations",
+            message,
+            ready.remedy.unwrap_or_default(),
+        ));
+    }
+    Ok(findings.into_values().collect())
 }
 
 fn permissions(layout: &Layout) -> Vec<Finding> {
@@ -185,7 +206,7 @@ fn answers(EngineInfo { name, version, socket, .. }: &EngineInfo) -> Finding {
 
 fn of_engine(client: &Client) -> Vec<Finding> {
     let driver = &client.host.storage_driver;
-    vec![
+    let mut findings = vec![
         answers(&client.info),
         match client.info.rootless {
             true => ok("rootless", "the engine runs without root"),
@@ -203,7 +224,15 @@ fn of_engine(client: &Client) -> Vec<Finding> {
             ),
             _ => ok("storage driver", driver),
         },
-    ]
+    ];
+    // Podman then accepts limits and ignores them, whatever systemd has delegated.
+    let has_no_session =
+        client.info.rootless && client.host.cgroup_version == "2" && client.host.cgroup_driver != "systemd";
+    findings.extend(has_no_session.then(|| {
+        let fix = "Install dbus-user-session, run `sudo loginctl enable-linger $USER`, and log in again";
+        warn("cgroups", "Podman does not use systemd's cgroups, so memory and CPU limits refuse work", fix)
+    }));
+    findings
 }
 
 /// Whether any conversation has a limit that only a cgroup can enforce.

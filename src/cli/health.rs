@@ -83,7 +83,7 @@ fn describe(health: &Health) -> String {
 
 #[derive(Args)]
 #[command(
-    after_help = "The link signs in as the operator for 12 hours, or until the daemon restarts. From another machine, \
+    after_help = "The link signs in as the operator for 12 hours, or until the daemon restarts or the operator's tokens are revoked. From another machine, \
                         reach it with: ssh -L PORT:127.0.0.1:PORT HOST"
 )]
 pub struct Dashboard {

@@ -99,7 +99,7 @@ impl Image {
                 let mut done = Vec::new();
                 for inputs in all {
                     let inputs = inputs.map_err(|(_, refusal)| refusal)?;
-                    let is_for_cluster = policy.engine == EngineChoice::Kubernetes;
+                    let is_for_cluster = policy.is_on_cluster();
                     let pushed = is_for_cluster.then(|| inputs.pushed_tag(&policy.cluster)).transpose()?;
                     build(&engine.client, &inputs, no_cache, &mut done).await?;
                     let Some(pushed) = pushed else { continue };

@@ -137,9 +137,10 @@ pub struct StopArgs {
 
 impl StopArgs {
     pub async fn run(self) -> Result<()> {
-        Client::new()?
-            .post::<Value>(&format!("conversations/{}/stop", self.name), &Stop { force: self.force })
-            .await?;
-        output::line(format_args!("conversation/{} stopped", self.name))
+        let (client, route) = (Client::new()?, format!("conversations/{}", self.name));
+        client.post::<Value>(&format!("{route}/stop"), &Stop { force: self.force }).await?;
+        let is_kept_up = client.get::<Value>(&route).await.is_ok_and(|it| it["spec"]["state"] == "Running");
+        let then = if is_kept_up { ", and starts again because its state is Running" } else { "" };
+        output::line(format_args!("conversation/{} stopped{then}", self.name))
     }
 }

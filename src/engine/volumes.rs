@@ -7,6 +7,10 @@ use tokio::io::DuplexStream;
 
 use crate::store::Volume;
 
+pub fn copy_failed(volume: &str, why: impl std::fmt::Display) -> Refusal {
+    Refusal::new(Reason::StorageFailed, format!("the copy of the volume {volume} failed: {why}"))
+}
+
 pub trait Volumes {
     /// Whether this install made the volume. `None` if there is none of that name.
     async fn is_ours(&self, volume: &str) -> Result<Option<bool>, Refusal>;

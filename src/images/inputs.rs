@@ -7,6 +7,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use berth_specs::*;
@@ -17,7 +18,10 @@ use super::{
     Recipe, containerfile,
     context::{self, Source},
 };
-use crate::util::{blocking, digest, to_json};
+use crate::{
+    hashed::Hashed,
+    util::{Stamp, blocking, digest, to_json},
+};
 
 /// How many inputs a build's label names one by one.
 const MAX_NAMED: usize = 200;
@@ -38,7 +42,7 @@ pub struct Inputs {
 
 /// Hashes files, and reads none again that has not changed.
 #[derive(Default)]
-pub struct Hasher(Mutex<HashMap<PathBuf, ([i64; 4], String)>>);
+pub struct Hasher(Mutex<HashMap<PathBuf, (Stamp, String)>>);
 
 impl Hasher {
     pub fn inputs(&self, recipe: &Recipe, catalog: &Catalog, home: &Path) -> Result<Inputs, Refusal> {
@@ -101,17 +105,14 @@ impl Hasher {
         } else if found.is_dir() {
             return Ok(digest(&["folder"]));
         }
-        let stamp = [found.ino() as i64, found.size() as i64, found.ctime(), found.ctime_nsec()];
-        if let Some((_, hash)) = self.0.lock().get(path).filter(|(known, _)| *known == stamp) {
+        let stamp = Stamp::of(&found, Duration::from_secs(2));
+        if let Some((_, hash)) = self.0.lock().get(path).filter(|(known, _)| Some(*known) == stamp) {
             return Ok(hash.clone());
         }
-        let mut hashing = Hashing(File::open(path)?, Sha256::new());
-        io::copy(&mut hashing, &mut io::sink())?;
-        let hash = file_hash(hashing.1, mode(&found));
-        // A file can change again within one tick of the clock that stamps it.
-        if Timestamp::now().since(Timestamp::EPOCH).as_secs() as i64 > found.ctime() + 2 {
-            self.0.lock().insert(path.clone(), (stamp, hash.clone()));
-        }
+        let mut hashed = Hashed::new(File::open(path)?);
+        io::copy(&mut hashed, &mut io::sink())?;
+        let hash = file_hash(hashed.1.take(), mode(&found));
+        self.0.lock().extend(stamp.map(|stamp| (path.clone(), (stamp, hash.clone()))));
         Ok(hash)
     }
 }
@@ -123,15 +124,6 @@ fn mode(found: &Metadata) -> u32 {
 
 fn file_hash(content: Sha256, mode: u32) -> String {
     hex::encode(content.chain_update(mode.to_be_bytes()).finalize())
-}
-
-/// Hashes what is read through it.
-struct Hashing<R>(R, Sha256);
-
-impl<R: Read> Read for Hashing<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|&count| self.1.update(&buffer[..count]))
-    }
 }
 
 impl Inputs {
@@ -247,9 +239,9 @@ impl Inputs {
                     Box::new(File::open(path)?)
                 }
             };
-            let mut hashing = Hashing(content, Sha256::new());
-            archive.append_data(&mut header, name, &mut hashing)?;
-            if file_hash(hashing.1, header.mode()?) != self.hashes[name] {
+            let mut hashed = Hashed::new(content);
+            archive.append_data(&mut header, name, &mut hashed)?;
+            if file_hash(hashed.1.take(), header.mode()?) != self.hashes[name] {
                 return Err(io::Error::other(format!("{name} changed while it was being read; build again")));
             }
         }

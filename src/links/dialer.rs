@@ -52,7 +52,7 @@ impl Links {
 }
 
 impl Dialer {
-    /// A Pod that is not isolated gets no work. It is not ended either, since its policy may yet take hold.
+    /// A Pod that is not isolated counts as silent, which gives its policy until the grace ends to take hold.
     pub async fn call(&self, presence: &watch::Sender<Presence>) -> Connection {
         loop {
             match tls::call(self.address, &self.key).await {

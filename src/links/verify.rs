@@ -14,9 +14,10 @@ pub fn container(Hello { wanted, limits, wrong_mounts, .. }: &Hello) -> Result<(
     };
     let processes =
         holds(wanted.pids, limits.pids) || (wanted.nproc.is_some() && holds(wanted.nproc, limits.nproc));
+    // systemd rounds a CPU quota up to a whole percent.
     let checks = [
         ("memory", holds(wanted.memory, limits.memory)),
-        ("cpus", holds(wanted.milli_cpus, limits.milli_cpus)),
+        ("cpus", holds(wanted.milli_cpus.map(|it| it.next_multiple_of(10)), limits.milli_cpus)),
         ("pids", processes),
     ];
     match checks.iter().find(|(_, holds)| !holds) {
@@ -29,7 +30,7 @@ pub fn container(Hello { wanted, limits, wrong_mounts, .. }: &Hello) -> Result<(
 
 pub fn unenforceable(limit: &str, why: &str) -> Refusal {
     Refusal::new(Reason::LimitUnenforceable, format!("this host cannot enforce limits.{limit}: {why}")).remedy(format!(
-        "Set limits.{limit} to unlimited, or give the engine that cgroup controller (rootless Podman needs cgroup v2 with delegation, and a kubelet needs podPidsLimit). Run: berth doctor"
+        "Set limits.{limit} to unlimited, or give the engine that cgroup controller (rootless Podman needs cgroup v2 with delegation). Run: berth doctor"
     ))
 }
 
@@ -38,6 +39,15 @@ mod tests {
     use berth_image::protocol::KernelLimits;
 
     use super::*;
+
+    #[test]
+    fn a_cpu_quota_may_be_rounded_up_to_a_percent_and_no_further() {
+        let with = |milli_cpus| KernelLimits { milli_cpus: Some(milli_cpus), ..Default::default() };
+        let holds = |found| {
+            container(&Hello { wanted: with(125), limits: with(found), ..Default::default() }).is_ok()
+        };
+        assert_eq!([125, 130, 140].map(holds), [true, true, false]);
+    }
 
     #[test]
     fn nproc_stands_in_for_the_pids_controller_only_where_it_was_asked_for() {

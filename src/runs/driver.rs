@@ -341,8 +341,10 @@ impl Driver {
         tracing::debug!(run = %run.metadata.name, %phase, code, "ended");
         self.live.state.send_replace(run.clone());
         self.runs.live.lock().remove(&run.metadata.name);
-        if let Some((_, passed_on)) = self.output.take() {
-            tokio::time::timeout(KILL_PATIENCE, passed_on).await.ok();
+        match self.output.take() {
+            Some((_, passed_on)) => drop(tokio::time::timeout(KILL_PATIENCE, passed_on).await),
+            // No exit was seen, and the order to end may have fallen into a gap in the link.
+            None => self.send(Control::End { run: self.name(), signal: 9 }),
         }
         self.send(Control::Release { run: self.name() });
         if self.place == Place::Host {

@@ -1,6 +1,6 @@
 //! Carries a client's input to a run.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use berth_image::protocol::{Chunk, Finish, Message, Outbox, Purpose, Stream};
 
@@ -12,13 +12,15 @@ pub struct Input {
     stream: Option<Stream>,
     /// How much input the run had before this began, once the supervisor has said.
     base: Option<u64>,
+    /// Whether it has said so on this stream, which is where sending starts again.
+    is_in_step: bool,
     outbox: Outbox,
     closing: bool,
 }
 
 impl Input {
     pub fn new(live: Arc<Live>) -> Self {
-        Self { live, stream: None, base: None, outbox: Outbox::default(), closing: false }
+        Self { live, stream: None, base: None, is_in_step: false, outbox: Outbox::default(), closing: false }
     }
 
     pub fn has_room(&self) -> bool {
@@ -39,21 +41,37 @@ impl Input {
     /// Sends what has been pushed, and returns when the run has had more: with how much it has had in all.
     /// Returns `None` once nothing more can be sent this way. Safe to cancel.
     pub async fn progress(&mut self) -> Option<u64> {
-        if self.stream.is_none() {
-            let run = self.live.run().metadata.name.to_string();
-            self.stream = Some(self.live.link().await?.open(Purpose::Input { run }));
-        }
-        let stream = self.stream.as_mut()?;
-        if self.base.is_some() {
-            self.live.until(|run| run.status.parked.is_none()).await;
-            std::iter::from_fn(|| self.outbox.next_unsent())
-                .for_each(|chunk| stream.send(Message::Data(chunk)));
-            if std::mem::take(&mut self.closing) {
-                stream.send(Message::Finish(Finish::Done));
+        loop {
+            if self.stream.is_none() {
+                let run = self.live.run().metadata.name.to_string();
+                (self.stream, self.is_in_step) =
+                    (Some(self.live.link().await?.open(Purpose::Input { run })), false);
+            }
+            let stream = self.stream.as_mut()?;
+            if self.is_in_step {
+                self.live.until(|run| run.status.parked.is_none()).await;
+                std::iter::from_fn(|| self.outbox.next_unsent())
+                    .for_each(|chunk| stream.send(Message::Data(chunk)));
+                if self.closing {
+                    stream.send(Message::Finish(Finish::Done));
+                }
+            }
+            match stream.recv().await {
+                Some(Message::Ack(offset)) => {
+                    let ours = offset.saturating_sub(*self.base.get_or_insert(offset));
+                    if !std::mem::replace(&mut self.is_in_step, true) {
+                        self.outbox.rewind(ours).ok()?;
+                    }
+                    self.outbox.acknowledge(ours);
+                    return Some(offset);
+                }
+                // A Pod's connection can break and come back while the daemon stays up.
+                None if stream.is_cut() => {
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                    self.stream = None;
+                }
+                _ => return None,
             }
         }
-        let Message::Ack(offset) = stream.recv().await? else { return None };
-        self.outbox.acknowledge(offset.saturating_sub(*self.base.get_or_insert(offset)));
-        Some(offset)
     }
 }

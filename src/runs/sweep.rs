@@ -1,6 +1,6 @@
 //! Removes the logs and artifacts of runs that are long over.
 
-use std::{fs, path::PathBuf};
+use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
 
 use berth_specs::*;
 
@@ -20,9 +20,14 @@ impl Runs {
         let is_forgotten = |entry: &fs::DirEntry| {
             entry.file_name().to_string_lossy().parse().ok().and_then(|name| self.get(&name)).is_none()
         };
+        let is_stale = |entry: &fs::DirEntry| {
+            // A run can set a folder's mtime to any date, but not its ctime.
+            let touched = entry.metadata().map(|it| it.mtime().min(it.ctime()).max(0) as u64);
+            touched.is_ok_and(|seconds| is_old(Timestamp::EPOCH + Duration::from_secs(seconds)))
+        };
         let artifacts = entries(self.layout.all_artifacts())
             .flat_map(|conversation| entries(conversation.path()))
-            .filter(|entry| berth_image::files::is_older(entry, Run::KEPT));
+            .filter(is_stale);
         entries(self.layout.run_logs())
             .chain(artifacts)
             .filter(is_forgotten)

@@ -140,7 +140,7 @@ impl Runs {
         let in_thread =
             |run: &Run| run.spec.conversation == settings.name && run.spec.thread.as_ref() == Some(&id);
         let runs: Vec<_> = self.live.lock().values().filter(|live| in_thread(&live.run())).cloned().collect();
-        let refusal = if self.store.catalog().policy().engine == EngineChoice::Kubernetes {
+        let refusal = if self.store.catalog().policy().is_on_cluster() {
             Some(Refusal::new(Reason::Unsupported, "`engine: kubernetes` cannot give sudo threads"))
         } else if &*settings.identity.platform != SUDO_PLATFORM {
             Some(forbidden("sudo is for Slack threads only"))

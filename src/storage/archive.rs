@@ -20,7 +20,6 @@ use std::{
 use berth_specs::*;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use sha2::{Digest, Sha256};
 use tar::{Builder, Entry, EntryType, Header};
 
 pub const FORMAT: u32 = 1;
@@ -100,36 +99,6 @@ impl Part {
             .components()
             .all(|step| matches!(step, std::path::Component::Normal(_)))
             .then_some((name, part, inner))
-    }
-}
-
-/// Hashes what passes through it. The hash can be read while a tar reader or writer holds the stream.
-pub struct Hashed<T>(pub T, pub std::rc::Rc<std::cell::RefCell<Sha256>>);
-
-impl<T> Hashed<T> {
-    pub fn new(inner: T) -> Self {
-        Self(inner, Default::default())
-    }
-}
-
-/// The content of the checksum file, given what has been hashed before it.
-pub fn checksum(hash: &std::cell::RefCell<Sha256>) -> String {
-    hex::encode(hash.borrow().clone().finalize()) + "\n"
-}
-
-impl<R: Read> Read for Hashed<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|&count| self.1.borrow_mut().update(&buffer[..count]))
-    }
-}
-
-impl<W: Write> Write for Hashed<W> {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.0.write(data).inspect(|&count| self.1.borrow_mut().update(&data[..count]))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
     }
 }
 

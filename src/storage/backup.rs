@@ -1,13 +1,13 @@
 //! Writes a backup. It runs on a thread of its own, and asks the daemon for each conversation in turn.
 
 use std::{
-    io::{self, BufReader, BufWriter, Write},
+    io::{self, BufReader, BufWriter, Read, Write},
     path::Path,
     time::Duration,
 };
 
 use anyhow::Context;
-use berth_image::files::{Packer, open_root};
+use berth_image::files::{NOTE, Packer, open_root, split};
 use berth_specs::*;
 use tokio::runtime::Handle;
 use tokio_util::io::SyncIoBridge;
@@ -15,6 +15,7 @@ use tokio_util::io::SyncIoBridge;
 use super::{Storage, archive::*};
 use crate::{
     engine::{User, Volumes},
+    hashed::{Hashed, checksum},
     store::{Body, Resource, Volume},
     util::{raw_json, to_json},
 };
@@ -27,7 +28,7 @@ impl Storage {
         if let Some(name) = only.filter(|_| conversations.is_empty()) {
             return Err(Refusal::new(Reason::NotFound, format!("Berth keeps nothing for {name}")));
         }
-        let needed = only.map(|name| super::restore::needed_by(&catalog, name));
+        let needed = only.map(|name| catalog.needed_by(name));
         let records =
             catalog.iter().filter(|record| needed.as_ref().is_none_or(|keys| keys.contains(&record.key())));
         let threads =
@@ -71,7 +72,7 @@ impl Storage {
                         notes.push(format!("{name}: {}", refusal.message))
                     }
                     _ => self
-                        .add_volume(&mut packer.archive, name, volume)
+                        .add_volume(&mut packer.archive, name, volume, &mut notes)
                         .with_context(|| format!("the {} of {name}", volume.holds))?,
                 }
             }
@@ -85,14 +86,8 @@ impl Storage {
                 None => {}
             }
             for (tree, part) in trees {
-                let (parent, folder) =
-                    tree.parent().zip(tree.file_name()).context("a workspace is the root")?;
-                let closed = packer.add_even_if_locked(&open_root(parent)?, folder, &part.path(name))?;
-                notes.extend(
-                    closed
-                        .iter()
-                        .map(|path| format!("{} is left out: it belongs to another account", path.display())),
-                );
+                let (parent, folder) = split(&tree)?;
+                notes.extend(packer.add_even_if_locked(&open_root(parent)?, folder, &part.path(name))?);
             }
         }
         add(&mut packer.archive, NOTES, to_json(&notes))?;
@@ -107,6 +102,7 @@ impl Storage {
         to: &mut tar::Builder<impl Write>,
         name: &Name,
         volume: &Volume,
+        notes: &mut Vec<String>,
     ) -> anyhow::Result<()> {
         let (reader, writer) = tokio::io::duplex(4 * BUFFER);
         let (engine, conversation, source) = (self.engine.clone(), name.clone(), volume.name.clone());
@@ -118,6 +114,14 @@ impl Storage {
             let mut from = tar::Archive::new(BufReader::with_capacity(BUFFER, SyncIoBridge::new(reader)));
             for entry in from.entries()? {
                 let mut entry = entry?;
+                if entry.path()? == Path::new(NOTE) {
+                    notes.push(format!(
+                        "the {} of {name}: {}",
+                        volume.holds,
+                        io::read_to_string(entry.take(4096))?
+                    ));
+                    continue;
+                }
                 let path = rename(&entry.path()?).unwrap_or_default();
                 copy_entry(&mut entry, to, &path, (uid, gid), rename)?;
             }
@@ -128,7 +132,13 @@ impl Storage {
             }
         };
         // If the engine gave up, that is why the copy ended early.
-        match (copy(), Handle::current().block_on(read)?) {
+        let copied = copy();
+        match (copied, Handle::current().block_on(read)?) {
+            // No byte has been read. One lost node must not cost every other conversation its backup.
+            (_, Err(refusal)) if refusal.reason == Reason::Unschedulable => {
+                notes.push(format!("the {} of {name} is left out: {}", volume.holds, refusal.message));
+                Ok(())
+            }
             (Err(error), _) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error.into()),
             (copied, read) => Ok(read.map(|()| copied)??),
         }

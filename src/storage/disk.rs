@@ -25,6 +25,12 @@ pub fn disks<'a>(paths: impl IntoIterator<Item = (&'a str, &'a Path)>) -> Vec<Di
     disks.into_iter().map(|(_, disk)| disk).collect()
 }
 
+/// The disks that Berth writes to, with the engine's if it is on this host.
+pub fn of_install(Layout { state, database, workspaces, .. }: &Layout, engine: Option<&Path>) -> Vec<Disk> {
+    let own = [("state", &**state), ("database", database), ("workspaces", workspaces)];
+    disks(own.into_iter().chain(engine.map(|path| ("engine", path))))
+}
+
 fn free(layout: &Layout) -> u64 {
     disks([("", &*layout.state)]).first().map_or(u64::MAX, |disk| disk.free)
 }

@@ -2,9 +2,10 @@
 
 pub mod archive;
 mod backup;
-mod clear;
 pub mod disk;
 pub mod markers;
+mod prune;
+mod purge;
 pub mod relocate;
 mod restore;
 mod usage;
@@ -23,8 +24,11 @@ use crate::{
     runs::Runs,
     store::{Holds, Store},
     util::human_size,
-    wire::Disk,
+    wire::{Disk, Removal},
 };
+
+/// The store's fact that names the volumes which restores have replaced, until they are removed.
+const REPLACED: &str = "replaced-volumes";
 
 pub struct Storage {
     pub layout: Layout,
@@ -49,6 +53,10 @@ impl From<Holds> for Part {
     }
 }
 
+fn removal(kind: &str, name: impl ToString, size: Option<u64>) -> Removal {
+    Removal { kind: kind.into(), name: name.to_string(), size, kept: None }
+}
+
 /// A conversation in which nothing runs until this is dropped.
 struct Still {
     _lease: Held,
@@ -63,13 +71,7 @@ impl Drop for Still {
 
 impl Storage {
     pub fn disks(&self) -> Vec<Disk> {
-        let Layout { state, database, workspaces, .. } = &self.layout;
-        let own = [("state", &**state), ("database", database), ("workspaces", workspaces)];
-        disk::disks(
-            own.into_iter().chain(
-                self.engine.on_host().and_then(|it| it.storage()).as_deref().map(|path| ("engine", path)),
-            ),
-        )
+        disk::of_install(&self.layout, self.engine.on_host().and_then(|it| it.storage()).as_deref())
     }
 
     /// Why a connector's work is refused, if a disk is below `minFreeDisk`.
@@ -79,7 +81,7 @@ impl Storage {
         // Measuring goes on if it takes longer, and the next refusal has the names.
         let largest =
             tokio::time::timeout(Duration::from_secs(5), tokio::spawn(self.clone().largest_users())).await;
-        let largest = largest.ok().and_then(Result::ok).unwrap_or_else(|| "still being measured".into());
+        let largest = largest.ok().and_then(Result::ok).unwrap_or_else(|| usage::MEASURING.into());
         let message = format!(
             "{} has {} free, below minFreeDisk ({}). Largest: {largest}",
             path.display(),
@@ -119,7 +121,7 @@ impl Storage {
             if let Some(refusal) = shortage.as_ref().filter(|_| !was_low) {
                 self.store.record(Event::new(
                     Severity::Warning,
-                    &Key::new(Kind::Runtime, &Name::runtime()),
+                    &Key::runtime(),
                     "DiskLow",
                     &refusal.message,
                 ));
@@ -169,9 +171,19 @@ impl Storage {
         Ok(())
     }
 
-    /// The volumes that a restore made and never put to use.
+    fn replaced_volumes(&self) -> Vec<String> {
+        self.store.fact(REPLACED).and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
+    }
+
+    /// The volumes that a restore made and never put to use, or replaced and never removed.
     async fn unfinished_volumes(&self) -> Result<Vec<String>, Refusal> {
         let (mut restored, all) = (self.engine.restored().await?, self.store.all_volumes());
+        for replaced in self.replaced_volumes() {
+            restored.extend(
+                (!restored.contains(&replaced) && self.engine.is_ours(&replaced).await? == Some(true))
+                    .then_some(replaced),
+            );
+        }
         let used: std::collections::HashSet<&String> = all.values().flatten().map(|it| &it.name).collect();
         restored.retain(|name| !used.contains(name));
         Ok(restored)
@@ -179,11 +191,7 @@ impl Storage {
 
     /// Every conversation that is declared or has a HOME, with its platform and id.
     fn owners(&self) -> std::collections::BTreeMap<Name, Identity> {
-        let retained = self
-            .store
-            .all_volumes()
-            .into_iter()
-            .filter_map(|(name, mut volumes)| Some((name, volumes.pop()?.identity)));
+        let retained = self.store.owners().into_iter();
         let catalog = self.store.catalog();
         retained
             .chain(
@@ -192,6 +200,20 @@ impl Storage {
                     .filter_map(|it| Some((it.metadata.name.clone(), it.identity()?))),
             )
             .collect()
+    }
+
+    /// Whether removing `folder` would reach into something that is not Berth's.
+    fn holds_shared(&self, folder: &std::path::Path) -> bool {
+        let Ok(folder) = folder.canonicalize() else { return false };
+        let shared = self
+            .store
+            .catalog()
+            .policy()
+            .shared_folders
+            .into_iter()
+            .filter_map(|it| it.expand(&self.layout.home).canonicalize().ok());
+        crate::layout::mount_points()
+            .map_or(true, |points| shared.chain(points).any(|other| other.starts_with(&folder)))
     }
 
     /// The workspace that the conversation's spec names. It may still have files in Berth's own too.

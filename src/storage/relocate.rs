@@ -12,18 +12,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_image::{
-    files::{self, Packer, Unpacker, open_root},
-    protocol::Control,
-};
+use berth_image::files::{self, Packer, Unpacker, open_root, split};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    archive::{BUFFER, Hashed, checksum},
+    archive::BUFFER,
     disk::disks,
     markers::{self, JOURNAL, MOVED, Marker},
 };
 use crate::{
+    hashed::{Hashed, checksum},
     layout::{Layout, replace_file, unless_missing},
     links::{Links, News},
     store::{Lock, Offline, with_suffix},
@@ -56,10 +54,6 @@ fn is_vacant(path: &Path) -> bool {
     let is_empty =
         |mut entries: fs::ReadDir| entries.all(|entry| entry.is_ok_and(|it| it.file_name() == MOVED));
     !path.exists() || fs::read_dir(path).is_ok_and(is_empty)
-}
-
-fn split(path: &Path) -> io::Result<(&Path, &std::ffi::OsStr)> {
-    path.parent().zip(path.file_name()).ok_or_else(|| io::ErrorKind::InvalidInput.into())
 }
 
 /// Writes a tree as an archive. Without owners, two trees give the same bytes if they are the same.
@@ -109,7 +103,7 @@ impl Move {
             "the state folder lies in it; move that out first"
         );
         ensure!(
-            !crate::engine::local::mount_points()?
+            !crate::layout::mount_points()?
                 .iter()
                 .any(|it| it.starts_with(&to) || from.canonicalize().is_ok_and(|from| it.starts_with(from))),
             "a disk is mounted at one of the two; name a folder on the disk instead"
@@ -237,8 +231,7 @@ async fn stop_containers(layout: &Layout) -> Result<()> {
         }
     }
     for container in up {
-        links.link(&container).iter().for_each(|link| link.send(Control::Shutdown));
-        links.gone(&container).await;
+        ensure!(links.shut_down(&container).await, "{container} does not stop");
     }
     Ok(())
 }

@@ -16,6 +16,8 @@ use crate::{
 /// How long the names of the largest users stand before they are measured again.
 const REMEASURE: Duration = Duration::from_secs(300);
 
+pub const MEASURING: &str = "still being measured";
+
 impl Storage {
     /// Every conversation that has anything on disk, largest first.
     pub async fn usage(self: &Arc<Self>) -> Result<Vec<Used>, Refusal> {
@@ -72,7 +74,7 @@ impl Storage {
     }
 
     pub(super) async fn largest_users(self: Arc<Self>) -> String {
-        let mut known = self.largest.lock().await;
+        let Ok(mut known) = self.largest.try_lock() else { return MEASURING.into() };
         if let Some((_, names)) = known.as_ref().filter(|(time, _)| Timestamp::now().since(*time) < REMEASURE)
         {
             return names.clone();
@@ -81,7 +83,7 @@ impl Storage {
         let names = match self.usage().await {
             Ok(all) if all.is_empty() => return "no conversation has any files".into(),
             Ok(all) => all.iter().take(3).map(describe).collect::<Vec<_>>().join(", "),
-            Err(refusal) => return format!("unknown, since {}", refusal.message),
+            Err(refusal) => format!("unknown, since {}", refusal.message),
         };
         known.insert((Timestamp::now(), names)).1.clone()
     }

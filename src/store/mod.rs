@@ -46,7 +46,7 @@ pub struct Store {
     /// Held from the first look at a write until it has been committed and shown.
     writing: tokio::sync::Mutex<()>,
     facts: Mutex<BTreeMap<String, String>>,
-    volumes: Mutex<BTreeMap<Name, Vec<Volume>>>,
+    kept: Mutex<BTreeMap<Name, volumes::Kept>>,
     statuses: Mutex<Statuses>,
     history: History,
     tokens: Tokens,
@@ -117,7 +117,7 @@ impl Store {
                 catalog: Mutex::new(catalog),
                 writing: tokio::sync::Mutex::new(()),
                 facts: Mutex::new(facts),
-                volumes: Mutex::new(volumes::load(connection)?),
+                kept: Mutex::new(volumes::load(connection)?),
                 statuses: Mutex::default(),
                 history: History::default(),
                 tokens: Tokens::load(connection)?,

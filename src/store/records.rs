@@ -177,8 +177,7 @@ impl Store {
     /// A name's storage belongs to one platform and id, also after the record is deleted.
     fn identity_fault(&self, new: &Record, old: Option<&Record>) -> Option<Fault> {
         let (name, identity) = (&new.metadata.name, new.identity()?);
-        let kept =
-            old.and_then(Record::identity).or_else(|| self.volumes_of(name).pop().map(|home| home.identity));
+        let kept = old.and_then(Record::identity).or_else(|| self.owner(name));
         let Identity { platform, id } = kept.filter(|kept| *kept != identity)?;
         let field = if platform == identity.platform { "spec.id" } else { "spec.platform" };
         Some(Fault::at(

@@ -12,14 +12,19 @@ CREATE TABLE objects (
     PRIMARY KEY (resource, name)
 ) STRICT, WITHOUT ROWID;
 
--- The HOME volumes that exist. A row outlives its conversation, until a purge.
+-- Whose storage lies under each name. A row outlives its conversation, until a purge.
+CREATE TABLE owners (
+    conversation TEXT PRIMARY KEY,
+    platform TEXT NOT NULL,
+    id TEXT NOT NULL
+) STRICT, WITHOUT ROWID;
+
+-- The volumes that exist.
 CREATE TABLE volumes (
     conversation TEXT NOT NULL,
     name TEXT PRIMARY KEY,
     -- `home`, `admin` for the HOME of admins' turns, or on a cluster `workspace`.
-    holds TEXT NOT NULL,
-    platform TEXT NOT NULL,
-    id TEXT NOT NULL
+    holds TEXT NOT NULL
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX volumes_by_conversation ON volumes (conversation);
 

@@ -41,61 +41,86 @@ impl std::fmt::Display for Holds {
     }
 }
 
-pub(super) fn load(connection: &Connection) -> anyhow::Result<BTreeMap<Name, Vec<Volume>>> {
-    let mut volumes = BTreeMap::<Name, Vec<Volume>>::new();
-    for [conversation, volume, holds, platform, id] in
-        rows(connection, "SELECT conversation, name, holds, platform, id FROM volumes")?
-    {
-        let name = |text: String| text.parse::<Name>().map_err(anyhow::Error::msg);
-        let known =
-            [Holds::Home, Holds::AdminHome, Holds::Workspace].into_iter().find(|it| it.word() == holds);
-        volumes.entry(name(conversation)?).or_default().push(Volume {
-            holds: known.with_context(|| format!("the volume {volume} holds an unknown {holds}"))?,
-            name: volume,
-            identity: Identity { platform: name(platform)?, id },
-        });
+/// What is kept under one name. After a reset of its HOME, that may be no volume and only folders.
+#[derive(Clone)]
+pub(super) struct Kept {
+    owner: Identity,
+    volumes: Vec<Volume>,
+}
+
+pub(super) fn load(connection: &Connection) -> anyhow::Result<BTreeMap<Name, Kept>> {
+    let name = |text: String| text.parse::<Name>().map_err(anyhow::Error::msg);
+    let mut all = BTreeMap::new();
+    for [conversation, platform, id] in rows(connection, "SELECT conversation, platform, id FROM owners")? {
+        all.insert(
+            name(conversation)?,
+            Kept { owner: Identity { platform: name(platform)?, id }, volumes: Vec::new() },
+        );
     }
-    Ok(volumes)
+    for [conversation, volume, holds] in rows(connection, "SELECT conversation, name, holds FROM volumes")? {
+        let holds =
+            [Holds::Home, Holds::AdminHome, Holds::Workspace].into_iter().find(|it| it.word() == holds);
+        let known = all.get_mut(&name(conversation)?).zip(holds);
+        let (kept, holds) = known.with_context(|| format!("the record of the volume {volume} is damaged"))?;
+        kept.volumes.push(Volume { name: volume, holds, identity: kept.owner.clone() });
+    }
+    Ok(all)
 }
 
 impl Store {
     pub fn volumes_of(&self, conversation: &Name) -> Vec<Volume> {
-        self.volumes.lock().get(conversation).cloned().unwrap_or_default()
-    }
-
-    /// The conversation whose HOME belongs to this platform and id, also if it has been deleted.
-    pub fn home_owner(&self, identity: &Identity) -> Option<Name> {
-        self.volumes
-            .lock()
-            .iter()
-            .find(|(_, volumes)| volumes.iter().any(|it| it.identity == *identity))
-            .map(|(name, _)| name.clone())
-    }
-
-    pub fn has_homes(&self) -> bool {
-        !self.volumes.lock().is_empty()
+        self.kept.lock().get(conversation).map(|kept| kept.volumes.clone()).unwrap_or_default()
     }
 
     pub fn all_volumes(&self) -> BTreeMap<Name, Vec<Volume>> {
-        self.volumes.lock().clone()
+        self.kept.lock().iter().map(|(name, kept)| (name.clone(), kept.volumes.clone())).collect()
+    }
+
+    pub fn has_homes(&self) -> bool {
+        self.kept.lock().values().any(|kept| !kept.volumes.is_empty())
+    }
+
+    /// The platform and id whose storage is kept under the name, also if the conversation has been deleted.
+    pub fn owner(&self, conversation: &Name) -> Option<Identity> {
+        Some(self.kept.lock().get(conversation)?.owner.clone())
+    }
+
+    pub fn owners(&self) -> BTreeMap<Name, Identity> {
+        self.kept.lock().iter().map(|(name, kept)| (name.clone(), kept.owner.clone())).collect()
+    }
+
+    pub fn home_owner(&self, identity: &Identity) -> Option<Name> {
+        self.kept.lock().iter().find(|(_, kept)| kept.owner == *identity).map(|(name, _)| name.clone())
     }
 
     /// Replaces all of a conversation's volumes, in one step.
     pub async fn set_volumes(&self, conversation: &Name, volumes: Vec<Volume>) -> Result<(), Refusal> {
-        let (name, rows) = (conversation.to_string(), volumes.clone());
+        let owner =
+            volumes.first().map(|volume| volume.identity.clone()).or_else(|| self.owner(conversation));
+        self.keep(conversation, owner.map(|owner| Kept { owner, volumes })).await
+    }
+
+    /// Frees the name for any platform and id.
+    pub async fn disown(&self, conversation: &Name) -> Result<(), Refusal> {
+        self.keep(conversation, None).await
+    }
+
+    async fn keep(&self, conversation: &Name, kept: Option<Kept>) -> Result<(), Refusal> {
+        let (name, rows) = (conversation.to_string(), kept.clone());
         let saved = self.database.commit(move |db| {
+            db.execute("DELETE FROM owners WHERE conversation = ?1", [&name])?;
             db.execute("DELETE FROM volumes WHERE conversation = ?1", [&name])?;
-            rows.iter().try_for_each(|Volume { name: volume, holds, identity }| {
-                let row = [&name, volume, holds.word(), &identity.platform, &identity.id];
-                db.execute("INSERT INTO volumes VALUES (?1, ?2, ?3, ?4, ?5)", row).map(drop)
-            })
+            let Some(Kept { owner, volumes }) = rows else { return Ok(()) };
+            db.execute("INSERT INTO owners VALUES (?1, ?2, ?3)", [&*name, &owner.platform, &owner.id])?;
+            let insert = |it: &Volume| {
+                db.execute("INSERT INTO volumes VALUES (?1, ?2, ?3)", [&name, &it.name, it.holds.word()])
+            };
+            volumes.iter().try_for_each(|volume| insert(volume).map(drop))
         });
         saved.await.map_err(storage_failed)?;
-        let mut all = self.volumes.lock();
-        if volumes.is_empty() {
-            all.remove(conversation)
-        } else {
-            all.insert(conversation.clone(), volumes)
+        match kept {
+            Some(kept) => self.kept.lock().insert(conversation.clone(), kept),
+            None => self.kept.lock().remove(conversation),
         };
         Ok(())
     }

@@ -110,6 +110,7 @@ fn what_a_cluster_cannot_give_is_refused_by_name() {
         ),
         (one(json!({"workspace": "/srv/a"})), "cannot give host folders; remove `workspace`"),
         (one(json!({"limits": {"pids": 64}})), "cannot enforce `limits.pids` of 64"),
+        (one(json!({"admin": true})), "cannot give the host home; remove `admin`"),
         (berth.runtime_record(json!({"adminHostHome": true})), "cannot give the host home"),
         (berth.runtime_record(json!({"admins": ["slack:ADMIN"]})), "cannot give sudo threads"),
         (berth.runtime_record(json!({"gatewaySockets": "/run/gateway"})), "remove `gatewaySockets`"),
@@ -169,10 +170,40 @@ fn what_keeps_a_pod_from_running_appears_as_a_condition() {
 
     assert_contains!(large.fails(125), "Unschedulable", "Insufficient memory");
     assert_eq!(berth.condition("large", "Ready")["reason"], "Unschedulable");
+    assert_contains!(berth.cli("doctor").ok(), "large is blocked", "Lower its limits");
     berth.declare("large", json!({"image": "berth-test/nowhere"}));
     eventually("status says why", || {
         berth.condition("large", "ImageReady").to_string().contains("cannot be pulled")
     });
+}
+
+#[test]
+fn a_mistyped_storage_class_is_named_and_can_be_corrected() {
+    let berth = Berth::new(Engine::shared(Kind::Cluster)).with("--engine-timeout 8s").started();
+    berth.runtime(json!({"cluster": {"storageClass": "nope"}}));
+    assert_contains!(berth.refusal("one"), "Unschedulable", "cluster.storageClass");
+    assert_contains!(berth.cli("backup backup").outcome().stderr, "the HOME of one is left out");
+    berth.runtime(json!({}));
+    eventually("it runs", || berth.sh("one", "touch ~/note").outcome().code == 0);
+    berth.runtime(json!({"cluster": {"homeSize": "1g"}}));
+    berth.cli("stop one").ok();
+    berth.sh("one", "test -e ~/note").ok();
+}
+
+#[test]
+fn a_stream_loses_nothing_when_its_connection_breaks() {
+    let (berth, _) = start();
+    let mut job = Job::start(&berth, "one", "cat");
+    job.say("");
+    let address = text(&pod(&berth, "one")["status"]["podIP"]);
+    for round in 1..=3 {
+        Command::new("ss").args(["--kill", "dst", &address]).ok();
+        job.say(&round.to_string());
+        assert_eq!(job.line(), round.to_string());
+    }
+    assert_eq!(berth.log().matches("lost the supervisor").count(), 3);
+    drop(job.child.stdin.take());
+    job.ok();
 }
 
 #[test]
@@ -194,7 +225,7 @@ fn a_stale_image_refuses_new_work_until_it_is_built_and_pushed() {
         json!({"reference": "berth-test/tools", "build": {"context": berth.path("context")}}),
     )]);
     berth.declare("one", json!({"image": "berth-test/tools"}));
-    assert_contains!(berth.refusal("one"), "ImageMissing", "berth image build tools");
+    assert_contains!(berth.refusal("one"), "ImageMissing", "berth image build tools -f");
     berth.cli("image build").ok();
     let long = Job::start(&berth, "one", "echo $VERSION; cat ~/note");
 
@@ -253,9 +284,13 @@ fn the_example_runs_the_daemon_in_the_cluster_and_restores_a_backup_from_a_host(
 }
 
 #[test]
-fn conversations_spread_over_two_nodes_and_one_is_lost() {
+fn conversations_spread_over_two_nodes_under_a_quota_and_one_is_lost() {
     let engine = Engine::start(Kind::TwoNodes);
+    engine
+        .cli("create quota all --hard requests.cpu=4,requests.memory=8Gi,limits.cpu=8,limits.memory=8Gi")
+        .ok();
     let berth = Berth::new(&engine).with("--grace 5s").started();
+    berth.runtime(json!({"defaults": {"limits": {"cpus": 0.5, "memory": "128m"}}}));
     berth.declare("two", json!({}));
     let [stays, mut goes] = [("one", "node-2"), ("two", "node-1")].map(|(name, closed)| {
         engine.cli(&format!("cordon {closed}")).ok();

@@ -107,6 +107,17 @@ fn purge_deletes_or_resets_and_spares_shared_folders(engine: &Engine) {
     berth.cli("storage purge one --yes").ok();
     assert_eq!(berth.sh("one", "touch ~/new; ls ~; ls note").ok(), "new\nnote");
 
+    berth.declare("reset", json!({}));
+    for command in
+        ["run reset -- touch note", "stop reset", "storage purge reset --yes", "delete conversation reset"]
+    {
+        berth.cli(command).ok();
+    }
+    let stranger = record("Conversation", "reset", json!({"platform": "slack", "id": "another"}));
+    assert_contains!(berth.feed("apply -f -", &[stranger]).stderr, "berth storage purge reset");
+    berth.cli("storage purge reset --yes").ok();
+    assert!(!berth.workspace("reset").exists());
+
     berth.sh("one", &format!("ln -s {} link", berth.shared("project").display())).ok();
     berth.cli("delete conversation one two").ok();
     ["one", "two"].iter().for_each(|name| drop(berth.cli(&format!("storage purge {name} --yes")).ok()));

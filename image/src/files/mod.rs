@@ -9,12 +9,8 @@ use std::{
     ffi::OsStr,
     fs::File,
     io,
-    os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
-        unix::fs::MetadataExt,
-    },
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     path::{Component, Path},
-    time::{Duration, UNIX_EPOCH},
 };
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
@@ -26,6 +22,14 @@ pub use self::{
 
 /// How deep a tree may be. Each level holds a descriptor.
 const MAX_DEPTH: usize = 512;
+
+/// The name of an entry in a volume's archive that is no file of it, but says what is left out.
+pub const NOTE: &str = "note";
+
+/// The folder that holds `path`, and its name there.
+pub fn split(path: &Path) -> io::Result<(&Path, &OsStr)> {
+    path.parent().zip(path.file_name()).ok_or_else(|| io::ErrorKind::InvalidInput.into())
+}
 
 /// Opens a folder that the caller trusts, following links.
 pub fn open_root(path: &Path) -> io::Result<OwnedFd> {
@@ -64,7 +68,7 @@ pub fn make_beneath(root: impl AsFd, relative: &Path) -> io::Result<OwnedFd> {
 /// Opens the plain file at `relative` under `root`, for reading.
 pub fn file_beneath(root: impl AsFd, relative: &Path) -> io::Result<File> {
     steps(relative)?;
-    let (parent, name) = relative.parent().zip(relative.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    let (parent, name) = split(relative)?;
     let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = File::from(openat(folder_beneath(root, parent)?, name, flags, Mode::empty())?);
     if file.metadata()?.is_file() {
@@ -85,6 +89,11 @@ pub struct Found<'a> {
 impl Found<'_> {
     pub fn kind(&self) -> FileType {
         FileType::from_raw_mode(self.stat.st_mode)
+    }
+
+    /// Whether it is a folder that a walk cannot go into.
+    fn is_too_deep(&self) -> bool {
+        self.kind() == FileType::Directory && self.path.components().count() >= MAX_DEPTH
     }
 
     /// Gives its owner every permission. The descriptor pins it, so the change cannot be led elsewhere.
@@ -148,20 +157,12 @@ pub fn size(path: &Path) -> u64 {
         {
             size += found.stat.st_blocks as u64 * 512;
         }
-        Ok(found.kind() == FileType::Directory && open_folder(found.parent, found.name).is_ok())
+        Ok(found.kind() == FileType::Directory
+            && !found.is_too_deep()
+            && open_folder(found.parent, found.name).is_ok())
     };
-    let folder = path.parent().zip(path.file_name());
-    folder.map(|(parent, name)| {
-        open_root(parent).and_then(|parent| walk(&parent, name, "".as_ref(), &mut add))
-    });
+    split(path).and_then(|(parent, name)| walk(&open_root(parent)?, name, "".as_ref(), &mut add)).ok();
     size
-}
-
-/// Whether nothing has changed the entry for `age`. A run can set an mtime to any date, but not a ctime.
-pub fn is_older(entry: &std::fs::DirEntry, age: Duration) -> bool {
-    let changed =
-        entry.metadata().map(|it| UNIX_EPOCH + Duration::from_secs(it.mtime().min(it.ctime()).max(0) as u64));
-    changed.is_ok_and(|time| time.elapsed().is_ok_and(|elapsed| elapsed > age))
 }
 
 /// The plain file at `relative` under the folder `name` in `parent`.
@@ -183,16 +184,29 @@ pub fn list(parent: &Path, name: &OsStr, most: usize) -> io::Result<Vec<(String,
 
 /// Removes a file or a whole tree, also one whose folders are read-only, as package caches are.
 pub fn remove(path: &Path) -> io::Result<()> {
-    let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    let (parent, name) = split(path)?;
     if !std::fs::symlink_metadata(path)?.is_dir() {
         return std::fs::remove_file(path);
     }
-    walk(&open_root(parent)?, name, path, &mut |found| {
-        if found.kind() == FileType::Directory && found.stat.st_mode & 0o700 != 0o700 {
-            found.unlock()?;
-        }
-        Ok(true)
-    })?;
+    let (parent, mut is_flat) = (open_root(parent)?, false);
+    while !std::mem::replace(&mut is_flat, true) {
+        walk(&parent, name, name.as_ref(), &mut |found| {
+            if found.kind() == FileType::Directory && found.stat.st_mode & 0o700 != 0o700 {
+                found.unlock()?;
+            }
+            // What is too deep is moved to the top, for the next round.
+            if found.is_too_deep() {
+                rustix::fs::renameat(
+                    found.parent,
+                    found.name,
+                    open_folder(&parent, name)?,
+                    fastrand::u128(..).to_string(),
+                )?;
+                is_flat = false;
+            }
+            Ok(!found.is_too_deep())
+        })?;
+    }
     std::fs::remove_dir_all(path)
 }
 

@@ -14,7 +14,7 @@ use rustix::{
 };
 use tar::{EntryType, Header};
 
-use super::{Found, file_beneath, set_mode, walk};
+use super::{Found, MAX_DEPTH, file_beneath, set_mode, walk};
 
 pub struct Packer<W: Write> {
     pub archive: tar::Builder<W>,
@@ -44,16 +44,23 @@ impl<W: Write> Packer<W> {
     }
 
     /// Like [`Self::add`], for a tree in which the caller's own files may lack permissions. Those are lent
-    /// for as long as it takes. Returns what is left out because it is another account's.
+    /// for as long as it takes. Returns a note for each thing that is left out.
     pub fn add_even_if_locked(
         &mut self,
         parent: &OwnedFd,
         name: &OsStr,
         path: &Path,
-    ) -> io::Result<Vec<PathBuf>> {
+    ) -> io::Result<Vec<String>> {
         let (mut open_folders, mut closed) = (Vec::new(), Vec::new());
         self.linked.clear();
         walk(parent, name, path, &mut |found| {
+            if found.is_too_deep() {
+                closed.push(format!(
+                    "{:.200}… is left out: it is {MAX_DEPTH} folders deep",
+                    found.path.to_string_lossy()
+                ));
+                return Ok(false);
+            }
             let needed = match found.kind() {
                 FileType::Directory => Access::READ_OK | Access::EXEC_OK,
                 FileType::RegularFile => Access::READ_OK,
@@ -64,7 +71,7 @@ impl<W: Write> Packer<W> {
             let Ok(lent) =
                 is_locked.then(|| found.unlock().map(|pinned| Lent(pinned, found.stat.st_mode))).transpose()
             else {
-                closed.push(found.path.to_owned());
+                closed.push(format!("{} is left out: it belongs to another account", found.path.display()));
                 return Ok(false);
             };
             self.add_one(found)?;

@@ -85,3 +85,28 @@ fn an_archive_that_is_cut_short_fails_and_keeps_the_file_that_was_there() {
     assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 2);
     assert!(Unpacker::new(root(), "old", 1).unpack(&whole[..whole.len() - 1024]).is_err());
 }
+
+#[test]
+fn a_tree_that_is_too_deep_is_named_in_a_backup_and_can_be_removed() {
+    let folder = tempfile::tempdir().unwrap();
+    let root = open_root(folder.path()).unwrap();
+    make_beneath(&root, "d/".repeat(3 * MAX_DEPTH).as_ref()).unwrap();
+    let notes = Packer::new(io::sink()).add_even_if_locked(&root, "d".as_ref(), "top".as_ref()).unwrap();
+    assert!(matches!(&notes[..], [note] if note.ends_with("512 folders deep")), "{notes:?}");
+    remove(&folder.path().join("d")).unwrap();
+    assert!(!folder.path().join("d").exists());
+}
+
+#[test]
+fn a_sparse_file_is_unpacked_with_its_holes() {
+    use std::os::unix::fs::{FileExt, MetadataExt};
+    let (folder, mut packer) = (tempfile::tempdir().unwrap(), Packer::new(Vec::new()));
+    let (root, [from, to]) =
+        (open_root(folder.path()).unwrap(), ["from", "to"].map(|it| folder.path().join(it)));
+    let file = File::create(&from).unwrap();
+    file.write_all_at(b"middle", 3 << 20).and_then(|()| file.set_len(8 << 20)).unwrap();
+    packer.add(&root, "from".as_ref(), "top".as_ref()).unwrap();
+    Unpacker::new(root, "to", 1).unpack(&packer.archive.into_inner().unwrap()[..]).unwrap();
+    assert!(std::fs::read(from).unwrap() == std::fs::read(&to).unwrap());
+    assert!(to.metadata().unwrap().blocks() * 512 < 1 << 20);
+}

@@ -3,7 +3,7 @@
 use std::{
     ffi::{OsStr, OsString},
     fs::File,
-    io::{self, BufWriter, Read, Write},
+    io::{self, BufWriter, Read, Seek, Write},
     os::fd::OwnedFd,
     path::{Path, PathBuf},
 };
@@ -14,7 +14,7 @@ use rustix::{
 };
 use tar::EntryType;
 
-use super::{folder_beneath, open_folder, steps};
+use super::{folder_beneath, open_folder, split, steps};
 
 pub struct Unpacker {
     parent: OwnedFd,
@@ -145,8 +145,7 @@ impl Unpacker {
             EntryType::Fifo => replacing(&|| fs::mknodat(&folder, name, FileType::Fifo, mode, 0))?,
             EntryType::Link => {
                 let first = self.place(&target)?;
-                let (holder, first_name) =
-                    first.parent().zip(first.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+                let (holder, first_name) = split(&first)?;
                 let holder = folder_beneath(&self.parent, holder)?;
                 return Ok(replacing(&|| fs::linkat(&holder, first_name, &folder, name, AtFlags::empty()))?);
             }
@@ -166,11 +165,28 @@ impl Unpacker {
     }
 }
 
+/// Leaves a hole for a long run of zeros, so that a sparse file does not fill the disk.
+struct Sparse<'a>(&'a File);
+
+impl Write for Sparse<'_> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        match data.len() >= 4096 && data.iter().all(|byte| *byte == 0) {
+            true => self.0.seek_relative(data.len() as i64).map(|()| data.len()),
+            false => self.0.write(data),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 fn fill(file: &File, entry: &mut tar::Entry<impl Read>, mode: Mode) -> io::Result<()> {
-    let mut writer = BufWriter::with_capacity((entry.size() as usize).clamp(8192, 1 << 18), file);
+    let mut writer = BufWriter::with_capacity((entry.size() as usize).clamp(8192, 1 << 18), Sparse(file));
     if io::copy(entry, &mut writer)? != entry.size() {
         return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the archive is cut short"));
     }
     writer.flush()?;
+    file.set_len(entry.size())?;
     Ok(fs::fchmod(file, mode)?)
 }

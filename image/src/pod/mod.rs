@@ -78,19 +78,18 @@ fn identity() -> io::Result<(IpAddr, String)> {
 
 /// Answers in the termination message, which holds 4 KiB.
 fn describe() -> io::Result<()> {
-    let first_lines = |file: &str, room: usize| {
-        let text = fs::read_to_string(file).unwrap_or_default();
-        let end = text.match_indices('\n').map(|(at, _)| at).take_while(|at| *at < room).last();
-        if text.len() < room { text } else { text[..end.unwrap_or_default()].to_owned() }
-    };
+    let read = |file| fs::read_to_string(file).unwrap_or_default();
     let mounts = fs::read_to_string("/proc/self/mounts")?;
     let points = mounts.lines().filter_map(|line| line.split(' ').nth(1)).map(Path::new);
     let is_the_runtimes =
         |point: &&Path| ["/dev", "/etc", "/proc", "/sys"].iter().any(|it| point.starts_with(it));
     let description = Description {
-        passwd: first_lines("/etc/passwd", 2300),
-        group: first_lines("/etc/group", 900),
+        passwd: read("/etc/passwd"),
+        group: read("/etc/group"),
         volumes: points.filter(|point| !is_the_runtimes(point)).map(Into::into).collect(),
     };
-    fs::write("/dev/termination-log", serde_json::to_vec(&description)?)
+    match serde_json::to_vec(&description)? {
+        answer if answer.len() <= 4096 => fs::write("/dev/termination-log", answer),
+        _ => Err(io::Error::other("the image's /etc/passwd and /etc/group are more than 3.5 KiB together")),
+    }
 }

@@ -39,8 +39,7 @@ const SILENCE: Duration = Duration::from_secs(15);
 /// What makes 32 bytes an Ed25519 key in PKCS #8 (RFC 8410).
 const ED25519: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
-pub type Answered = tokio_rustls::server::TlsStream<TcpStream>;
-pub type Called = tokio_rustls::client::TlsStream<TcpStream>;
+pub type Call = tokio_rustls::TlsStream<TcpStream>;
 
 /// The key of one Pod. It says nothing of the secret, or of another Pod's key.
 pub fn key(secret: &str, pod: &str) -> String {
@@ -78,6 +77,12 @@ fn tune(socket: TcpStream) -> io::Result<TcpStream> {
     Ok(socket)
 }
 
+/// Lets the other end stop reading for as long as it still answers. A supervisor's link is always read.
+pub fn patient(call: Call) -> Call {
+    sockopt::set_tcp_user_timeout(call.get_ref().0, 0).ok();
+    call
+}
+
 pub struct Listener {
     listener: TcpListener,
     acceptor: TlsAcceptor,
@@ -105,7 +110,7 @@ impl Listener {
     }
 
     /// Waits for a caller who has the key. One from inside the Pod is a run, and gets no handshake to stall.
-    pub async fn answer(&self) -> Answered {
+    pub async fn answer(&self) -> Call {
         loop {
             let Ok((socket, peer)) = self.listener.accept().await else {
                 sleep(Duration::from_millis(100)).await;
@@ -119,13 +124,13 @@ impl Listener {
         }
     }
 
-    async fn shake_hands(&self, socket: TcpStream) -> io::Result<Answered> {
-        timeout(HANDSHAKE, self.acceptor.accept(tune(socket)?)).await?
+    async fn shake_hands(&self, socket: TcpStream) -> io::Result<Call> {
+        timeout(HANDSHAKE, self.acceptor.accept(tune(socket)?)).await?.map(Into::into)
     }
 }
 
 /// Calls a Pod until it answers, as it does once its container has started. `None` if the canary does too.
-pub async fn call(address: IpAddr, key: &str) -> Option<Called> {
+pub async fn call(address: IpAddr, key: &str) -> Option<Call> {
     let began = Instant::now();
     loop {
         match timeout(HANDSHAKE, call_once(address, key)).await {
@@ -135,7 +140,7 @@ pub async fn call(address: IpAddr, key: &str) -> Option<Called> {
     }
 }
 
-async fn call_once(address: IpAddr, key: &str) -> io::Result<Option<Called>> {
+async fn call_once(address: IpAddr, key: &str) -> io::Result<Option<Call>> {
     let began = Instant::now();
     let socket = tune(TcpStream::connect((address, PORT)).await?)?;
     let patience = (3 * began.elapsed()).clamp(Duration::from_millis(5), Duration::from_secs(1));
@@ -145,11 +150,11 @@ async fn call_once(address: IpAddr, key: &str) -> io::Result<Option<Called>> {
     shake_hands(socket, key).await.map(Some)
 }
 
-async fn shake_hands(socket: TcpStream, key: &str) -> io::Result<Called> {
+async fn shake_hands(socket: TcpStream, key: &str) -> io::Result<Call> {
     let (roots, chain, private) = credentials(key)?;
     let config = trusting(roots)?.with_client_auth_cert(chain, private);
     let connector = TlsConnector::from(Arc::new(config.map_err(io::Error::other)?));
-    connector.connect(ServerName::try_from(NAME).map_err(io::Error::other)?, socket).await
+    connector.connect(ServerName::try_from(NAME).map_err(io::Error::other)?, socket).await.map(Into::into)
 }
 
 #[cfg(test)]

@@ -198,6 +198,11 @@ impl Stream {
         self.link.send_on(self.id, message);
     }
 
+    /// Whether the whole connection has ended, and not just this stream.
+    pub fn is_cut(&self) -> bool {
+        self.link.0.inboxes.lock().is_none()
+    }
+
     /// The next message, or `None` once the peer has dropped the stream or the connection has ended.
     pub async fn recv(&mut self) -> Option<Message> {
         std::future::poll_fn(|context| self.poll_recv(context)).await

@@ -55,6 +55,13 @@ pub fn limit_processes(most: u64) {
     setrlimit(Resource::Nproc, Rlimit { current: Some(most), maximum: Some(most) }).ok();
 }
 
+/// Raises the limit on open files, which containerd 2 leaves at 1,024, as far as the engine allows.
+pub fn allow_files(wanted: u64) {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let current = current.map(|current| current.max(wanted.min(maximum.unwrap_or(wanted))));
+    setrlimit(Resource::Nofile, Rlimit { current, maximum }).ok();
+}
+
 /// How many processes the kernel has killed in this container for lack of memory.
 pub fn out_of_memory_kills(root: &Path) -> u64 {
     let read = |folder: &PathBuf| {
@@ -103,6 +110,18 @@ mod tests {
             ("sys/fs/cgroup/user.slice/libpod-1.scope/container/cpu.max", "max 100000\n"),
         ];
         assert_eq!(read(&files), (None, None, Some(1024)));
+    }
+
+    /// The kubelet limits the Pod's group, which lies above what a container sees.
+    #[test]
+    fn cgroup_v2_in_a_pod_shows_only_systemds_default_for_tasks() {
+        let files = [
+            ("proc/self/cgroup", "0::/\n"),
+            ("sys/fs/cgroup/memory.max", "44040192\n"),
+            ("sys/fs/cgroup/cpu.max", "124000 100000\n"),
+            ("sys/fs/cgroup/pids.max", "9830\n"),
+        ];
+        assert_eq!(read(&files), (Some(42 << 20), Some(1240), Some(9830)));
     }
 
     #[test]

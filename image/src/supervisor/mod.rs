@@ -36,6 +36,9 @@ use crate::protocol::{self, *};
 /// The argument that makes the `berth` binary a supervisor.
 pub const COMMAND: &str = "supervise";
 
+/// How many files a run may open without asking for more.
+pub const OPEN_FILES: u64 = 65_536;
+
 /// How often the supervisor dials while the daemon is away.
 const REDIAL: Duration = Duration::from_millis(50);
 /// Processes are counted this long after one ends, which keeps the count off a turn's path.
@@ -56,6 +59,7 @@ pub fn main(folder: &Path) -> io::Result<()> {
         rustix::process::setsid()?;
     } else {
         shield::raise()?;
+        kernel::allow_files(OPEN_FILES);
         ticket.limits.nproc.into_iter().for_each(kernel::limit_processes);
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

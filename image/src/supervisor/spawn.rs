@@ -129,5 +129,5 @@ pub fn expose_to_oom_killer(pid: Pid) {
         OFlags::WRONLY | OFlags::CLOEXEC,
         Mode::empty(),
     );
-    file.and_then(|file| rustix::io::write(file, b"800")).ok();
+    file.and_then(|file| rustix::io::write(file, b"1000")).ok();
 }

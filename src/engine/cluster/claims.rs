@@ -6,10 +6,10 @@ use berth_specs::*;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream};
 
-use super::{Cluster, Kind, object::Object};
+use super::{Cluster, Kind, manifests::ASKED, object::Object};
 use crate::{
-    engine::{HOME_ENGINE, Known, Volumes, home, label},
-    store::{Volume, storage_failed},
+    engine::{HOME_ENGINE, Known, Volumes, home, label, volumes::copy_failed},
+    store::Volume,
     util::to_json,
 };
 
@@ -42,7 +42,28 @@ impl Cluster {
             .collect())
     }
 
+    /// A claim that has never been bound has never held a file. If the Runtime now asks for another class or
+    /// size, as after a typing mistake, it makes way for a new one.
+    async fn drop_misconceived_claims(&self, conversation: &Name) -> Result<(), Refusal> {
+        for volume in self.store.volumes_of(conversation) {
+            let asked = self.claim(conversation, &volume, false)["metadata"]["annotations"][ASKED].take();
+            let is_misconceived = |it: &Object| {
+                it.spec.volume_name.is_empty()
+                    && self.owns(it)
+                    && it.metadata.annotations.get(ASKED).map(String::as_str) != asked.as_str()
+            };
+            if self.find_claim(&volume.name).await?.as_ref().is_some_and(is_misconceived) {
+                let rest =
+                    self.store.volumes_of(conversation).into_iter().filter(|it| *it != volume).collect();
+                self.store.set_volumes(conversation, rest).await?;
+                self.remove_volume(&volume.name).await?;
+            }
+        }
+        Ok(())
+    }
+
     pub(super) async fn provide_claims(&self, settings: &Settings) -> Result<(), Refusal> {
+        self.drop_misconceived_claims(&settings.name).await?;
         for claim in self.missing_claims(settings).await? {
             self.client().await?.create(Kind::Claim, self.claim(&settings.name, &claim, false)).await?;
             home::record(self, &self.store, &settings.name, &claim).await?;
@@ -101,7 +122,7 @@ impl Volumes for Cluster {
                     Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
                         self.follow(&pod, |_| Ok(None)).await
                     }
-                    copied => copied.map(drop).map_err(storage_failed),
+                    copied => copied.map(drop).map_err(|error| copy_failed(volume, error)),
                 }
             },
         )
@@ -136,8 +157,8 @@ impl Volumes for Cluster {
                 answered = answer.read_to_string(&mut error) => answered,
                 failed = send => failed,
             };
-            answered.map_err(storage_failed)?;
-            if error.is_empty() { Ok(()) } else { Err(storage_failed(error)) }
+            answered.map_err(|error| copy_failed(&volume.name, error))?;
+            if error.is_empty() { Ok(()) } else { Err(copy_failed(&volume.name, error)) }
         })
         .await
     }
@@ -155,7 +176,12 @@ impl Volumes for Cluster {
         };
         client.delete(Kind::Claim, &claim, false).await?;
         let began = tokio::time::Instant::now();
-        while client.get(Kind::Claim, volume).await?.is_some() && began.elapsed() < self.timeout {
+        while client.get(Kind::Claim, volume).await?.is_some() {
+            if began.elapsed() > self.timeout {
+                let message =
+                    format!("the claim {volume} is deleted, but the cluster still keeps it for a Pod");
+                return Err(Refusal::new(Reason::Busy, message).remedy("Try again once that Pod has gone"));
+            }
             tokio::time::sleep(std::time::Duration::from_millis(50) + began.elapsed() / 4).await;
         }
         Ok(())

@@ -81,11 +81,11 @@ impl Client {
         Api::default_namespaced_with(self.kube.clone(), &Kind::Pod.resource())
     }
 
-    /// Makes a call within the timeout. `None` stands for one of the `expected` HTTP statuses.
+    /// Makes a call within the timeout. `None` stands for a failure with one of the `expected` reasons.
     async fn call<T>(
         &self,
         step: &str,
-        expected: &[u16],
+        expected: &[&str],
         call: impl Future<Output = kube::Result<T>>,
     ) -> Result<Option<T>, Refusal> {
         let unreachable = |cause: String| {
@@ -93,7 +93,11 @@ impl Client {
         };
         match tokio::time::timeout(self.timeout, call).await {
             Ok(Ok(answer)) => Ok(Some(answer)),
-            Ok(Err(kube::Error::Api(status))) if expected.contains(&status.code) => Ok(None),
+            Ok(Err(kube::Error::Api(status))) if expected.contains(&&*status.reason) => Ok(None),
+            Ok(Err(kube::Error::Api(status))) if status.message.contains(" quota: ") => {
+                Err(Refusal::new(Reason::NoCapacity, status.message)
+                    .remedy("Raise the ResourceQuota, or give the conversation the limits that it asks for"))
+            }
             Ok(Err(kube::Error::Api(status))) => {
                 Err(unavailable(format!("the cluster would not {step}: {}", status.message)))
             }
@@ -109,14 +113,15 @@ impl Client {
     async fn send<T: DeserializeOwned>(
         &self,
         step: &str,
-        expected: &[u16],
+        expected: &[&str],
         request: Result<hyper::Request<Vec<u8>>, request::Error>,
     ) -> Result<Option<T>, Refusal> {
         self.call(step, expected, self.kube.request(request.map_err(unavailable)?)).await
     }
 
     pub async fn get(&self, kind: Kind, name: &str) -> Result<Option<Object>, Refusal> {
-        self.send(&format!("show {name}"), &[404], self.requests(kind).get(name, &Default::default())).await
+        self.send(&format!("show {name}"), &["NotFound"], self.requests(kind).get(name, &Default::default()))
+            .await
     }
 
     pub async fn list(&self, kind: Kind, selector: &str) -> Result<Vec<Object>, Refusal> {
@@ -131,10 +136,21 @@ impl Client {
 
     /// `None` if the name is taken.
     pub async fn create(&self, kind: Kind, json: Value) -> Result<Option<Object>, Refusal> {
-        let request = self
-            .requests(kind)
-            .create(&PostParams::default(), typed(&kind.resource(), json).to_string().into());
-        self.send(&format!("create a {}", kind.resource().kind), &[409], request).await
+        let (step, body) =
+            (format!("create a {}", kind.resource().kind), typed(&kind.resource(), json).to_string());
+        let mut retries = 0..5;
+        loop {
+            let request = self.requests(kind).create(&PostParams::default(), body.clone().into());
+            match self.send(&step, &["AlreadyExists"], request).await {
+                // Creates that come together collide as they count against a ResourceQuota.
+                Err(refusal)
+                    if refusal.message.contains("cannot be fulfilled") && retries.next().is_some() =>
+                {
+                    tokio::time::sleep(Duration::from_millis(fastrand::u64(..100))).await
+                }
+                created => return created,
+            }
+        }
     }
 
     /// Creates the object, or undoes what has been changed in it.
@@ -161,7 +177,9 @@ impl Client {
             ..DeleteParams::default()
         };
         let request = self.requests(kind).delete(&metadata.name, &options);
-        self.send::<Object>(&format!("delete {}", metadata.name), &[404, 409], request).await.map(drop)
+        self.send::<Object>(&format!("delete {}", metadata.name), &["NotFound", "Conflict"], request)
+            .await
+            .map(drop)
     }
 
     /// Each state of this very Pod from now on, with `None` once it is gone. It rides out an absent API server.

@@ -1,5 +1,7 @@
 //! Helper Pods. They run no user work, hold no slot and carry no conversation's label.
 
+use std::sync::{Arc, Weak};
+
 use berth_image::pod::{mount, tls};
 use berth_specs::*;
 use serde_json::{Value, json};
@@ -14,14 +16,18 @@ use super::{
 use crate::{engine::label, links::not_isolated, util::secret};
 
 impl Cluster {
-    /// Removes those that a crash left behind.
+    /// Removes those that a crash or a failed call left behind.
     pub(super) async fn remove_helpers(&self, client: &Client) -> Result<(), Refusal> {
         for helper in client
             .list(Kind::Pod, &format!("{}={},!{}", label::INSTALL, self.store.install, label::OWNER))
             .await?
         {
-            client.delete(Kind::Pod, &helper, true).await?;
+            if !self.helpers.lock().iter().filter_map(Weak::upgrade).any(|name| *name == helper.metadata.name)
+            {
+                client.delete(Kind::Pod, &helper, true).await?;
+            }
         }
+        self.helpers.lock().retain(|name| name.strong_count() > 0);
         Ok(())
     }
 
@@ -34,7 +40,8 @@ impl Cluster {
     where
         F: Future<Output = Result<T, Refusal>>,
     {
-        let name = format!("berth-helper-{:.12}-{}", secret(), self.store.install);
+        let name = Arc::new(format!("berth-helper-{:.12}-{}", secret(), self.store.install));
+        self.helpers.lock().push(Arc::downgrade(&name));
         let pod = self.create_pod(self.pod(&name, NetworkMode::None, more), NetworkMode::None).await?;
         let pod = pod.ok_or_else(|| {
             Refusal::new(Reason::StartFailed, format!("there is a Pod called {name} already"))
@@ -54,14 +61,14 @@ impl Cluster {
         Ok(merged(json!({"spec": {"containers": [container], "volumes": volumes}}), more))
     }
 
-    pub(super) async fn call(&self, hatch: &Pod) -> Result<tls::Called, Refusal> {
+    pub(super) async fn call(&self, hatch: &Pod) -> Result<tls::Call, Refusal> {
         let address = self.follow(hatch, |pod| Ok(pod.address())).await?;
         let key = tls::key(&self.links.pod_secret(), &hatch.name().0);
         let called = async {
             let mut exposed_since = None;
             loop {
                 match tls::call(address, &key).await {
-                    Some(call) => return Ok(call),
+                    Some(call) => return Ok(tls::patient(call)),
                     None if exposed_since.get_or_insert_with(Instant::now).elapsed() > POLICY_DELAY => {
                         return Err(not_isolated());
                     }

@@ -99,12 +99,17 @@ impl Cluster {
 
     pub async fn pull(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
         let (source, inputs) = self.source(reference).await?;
-        let (id, description) = self.inspect(&source).await.map_err(|mut refusal| {
+        let (id, description) = self.inspect_in_its_repository(&source).await.map_err(|mut refusal| {
             if let Some(inputs) = inputs.as_ref().filter(|_| refusal.reason == Reason::ImageMissing) {
                 let unbuilt = inputs.unbuilt(
                     self.pins.by_reference.lock().get(reference).and_then(|pin| pin.inputs.as_ref()),
                 );
-                refusal = Refusal { message: format!("{}; {}", unbuilt.message, refusal.message), ..unbuilt };
+                let remedy = format!(
+                    "On a machine with Podman or Docker, run: berth image build {} -f SPECS",
+                    inputs.recipe.name
+                );
+                refusal = Refusal::new(unbuilt.reason, format!("{}; {}", unbuilt.message, refusal.message))
+                    .remedy(remedy);
             }
             if refusal.reason != Reason::EngineUnavailable {
                 let mut failures = self.pins.failures.lock();
@@ -126,11 +131,22 @@ impl Cluster {
         Ok(id)
     }
 
+    /// A node that has the same image from elsewhere may name that place, which other nodes may not reach.
+    async fn inspect_in_its_repository(&self, source: &ImageRef) -> Result<(ImageId, Description), Refusal> {
+        let (id, description) = self.inspect(source).await?;
+        let elsewhere =
+            id.0.split_once('@').filter(|(repository, _)| !repository.ends_with(source.repository()));
+        match elsewhere.and_then(|(_, digest)| format!("{}@{digest}", source.repository()).parse().ok()) {
+            Some(own) if self.inspect(&own).await.is_ok() => Ok((ImageId(own.to_string()), description)),
+            _ => Ok((id, description)),
+        }
+    }
+
     /// Has a node pull the image and run Berth's binary in it.
     async fn inspect(&self, source: &ImageRef) -> Result<(ImageId, Description), Refusal> {
         let spec = json!({
             "initContainers": [self.errand("install", vec![mounted("bin", mount::BINARY)])?],
-            "containers": [merged(self.guest(source, [pod::COMMAND, "describe"], Vec::new()), json!({"imagePullPolicy": "Always"}))],
+            "containers": [merged(self.guest(source, [pod::COMMAND, "describe"], Vec::new()), json!({"imagePullPolicy": "Always", "resources": self.modest_resources()}))],
             "volumes": [{"name": "bin", "emptyDir": {}}],
         });
         let read = |(message, id): (&str, &str)| {

@@ -22,6 +22,8 @@ use crate::{
 const NETWORK: &str = "berth.network";
 /// The label of all Pods that mount one conversation's claims.
 const CLAIMS: &str = "berth.claims";
+/// The annotation that says what a claim was made to ask for. The cluster fills in defaults.
+pub const ASKED: &str = "berth.asked";
 const SETUP: &str = "berth.setup";
 
 const ETC: [&str; 2] = ["passwd", "group"];
@@ -88,8 +90,9 @@ impl Cluster {
             self.store.catalog().policy().cluster;
         let size = if volume.holds == Holds::Workspace { workspace_size } else { home_size };
         let labels = json!({label::INSTALL: self.store.install, label::CONVERSATION: conversation});
+        let labels = merged(labels, json!({label::RESTORED: is_restored.then_some("true")}));
         json!({
-            "metadata": {"name": volume.name, "labels": merged(labels, json!({label::RESTORED: is_restored.then_some("true")}))},
+            "metadata": {"name": volume.name, "labels": labels, "annotations": {ASKED: to_json(&(&storage_class, size))}},
             "spec": {
                 "accessModes": ["ReadWriteOnce"],
                 "storageClassName": storage_class,
@@ -137,6 +140,14 @@ impl Cluster {
         })
     }
 
+    /// For what Berth itself runs, since a ResourceQuota admits no container without. Testing the process
+    /// limit takes memory for each thread.
+    pub(super) fn modest_resources(&self) -> Value {
+        let threads =
+            self.store.catalog().policy().cluster.pod_pids_limit.map_or(0, |pids| u64::from(pids.0));
+        json!({"requests": {"cpu": "10m", "memory": "4Mi"}, "limits": {"cpu": "1", "memory": format!("{}Mi", 128 + threads / 16)}})
+    }
+
     /// A container of Berth's own image. Only these are given the secret.
     pub(super) fn errand(&self, errand: &str, mounts: Vec<Value>) -> Result<Value, Refusal> {
         let field = |name, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
@@ -145,6 +156,7 @@ impl Cluster {
             "image": own_image()?,
             "imagePullPolicy": "IfNotPresent",
             "command": ["berth", pod::COMMAND, errand],
+            "resources": self.modest_resources(),
             "env": [
                 {"name": variable::SECRET, "valueFrom": {"secretKeyRef": {"name": self.own_name("keys"), "key": "secret"}}},
                 field(variable::NAME, "metadata.name"),
@@ -236,6 +248,11 @@ impl Cluster {
             ticket: berth_image::protocol::Ticket { zone: container::zone(), ..container::ticket(settings) },
             etc: ETC.into_iter().zip([described.passwd, described.group]).map(with_user).collect(),
             tmp: beside.iter().chain([name]).map(ToString::to_string).collect(),
+            pod_pids_limit: settings
+                .limits
+                .pids
+                .and(self.store.catalog().policy().cluster.pod_pids_limit)
+                .map(|it| it.0.into()),
             artifacts_kept: Run::KEPT,
             long_runs: self.long_runs(&settings.name),
         };

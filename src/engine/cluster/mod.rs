@@ -39,6 +39,8 @@ pub struct Cluster {
     pins: Pins,
     /// Each Pod whose labels have been checked. A delete names its uid, and so never hits a namesake.
     seen: Mutex<HashMap<ContainerName, Sighting>>,
+    /// The names of the helper Pods that are in use.
+    helpers: Mutex<Vec<std::sync::Weak<String>>>,
 }
 
 impl Cluster {
@@ -59,16 +61,12 @@ impl Cluster {
             client: Default::default(),
             hasher: Arc::default(),
             seen: Mutex::default(),
+            helpers: Mutex::default(),
         }
     }
 
     async fn client(&self) -> Result<&Client, Refusal> {
-        let connect = async || {
-            let client = Client::connect(self.timeout).await?;
-            self.remove_helpers(&client).await?;
-            Ok(client)
-        };
-        self.client.get_or_try_init(connect).await
+        self.client.get_or_try_init(|| Client::connect(self.timeout)).await
     }
 }
 

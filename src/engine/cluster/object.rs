@@ -28,6 +28,8 @@ pub struct Metadata {
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
     pub node_name: String,
+    /// A claim's. It is empty until the claim is bound, and then never changes.
+    pub volume_name: String,
 }
 
 impl Object {

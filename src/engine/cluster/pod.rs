@@ -88,11 +88,21 @@ impl Pod {
     pub fn unschedulable(&self) -> Option<Refusal> {
         let scheduled = self.condition("PodScheduled");
         (scheduled["reason"] == "Unschedulable").then(|| {
-            Refusal::new(
-                Reason::Unschedulable,
-                format!("no node can take its Pod: {}", text(&scheduled["message"])),
-            )
-            .remedy("Lower its limits, add a node, or see to its claims")
+            let why = text(&scheduled["message"])
+                .split(" preemption:")
+                .next()
+                .unwrap_or_default()
+                .trim_end_matches('.');
+            let remedy = match why {
+                _ if why.contains("unbound") || why.contains("bind") => {
+                    "Check cluster.storageClass in the Runtime. Run: kubectl describe pvc"
+                }
+                _ if why.contains("olume") => {
+                    "If its volumes' node is gone for good, run: berth restore FILE -c NAME"
+                }
+                _ => "Lower its limits, or add a node",
+            };
+            Refusal::new(Reason::Unschedulable, format!("no node can take its Pod: {why}")).remedy(remedy)
         })
     }
 

@@ -88,7 +88,7 @@ impl Cluster {
         }
     }
 
-    /// Also keeps the policies in place.
+    /// Also keeps the policies in place, and clears stray helpers away.
     pub async fn read_events(&self, controller: &Controller) -> Result<(), Refusal> {
         let client = self.client().await?;
         let pods = client.pod_events(&self.owned()).try_for_each(async |(pod, is_gone)| {
@@ -102,6 +102,7 @@ impl Cluster {
                 for mode in NetworkMode::ALL {
                     client.apply(Kind::Policy, self.policy(*mode)).await?;
                 }
+                self.remove_helpers(client).await?;
                 tokio::time::sleep(Duration::from_secs(60)).await;
             }
         };
@@ -176,8 +177,12 @@ impl Cluster {
             presence.wait_for(|it| !matches!(it, Presence::Absent)).await.ok();
             let is_isolated = presence.wait_for(|it| !matches!(it, Presence::Exposed));
             match timeout(POLICY_DELAY, is_isolated).await.map(|it| it.map(|it| it.clone())) {
-                Ok(Ok(Presence::Rejected(refusal))) => Err(refusal),
-                Ok(_) => Ok(()),
+                Ok(Ok(Presence::Rejected(refusal))) => Err(refusal.remedy(
+                    "Give the kubelets the podPidsLimit that cluster.podPidsLimit states, or lift the limit",
+                )),
+                Ok(Ok(Presence::Connected(_))) => Ok(()),
+                Ok(_) => Err(Refusal::new(Reason::StartFailed, "its Pod ended as it started")
+                    .remedy("Run: kubectl get events")),
                 Err(_) => Err(not_isolated()),
             }
         };

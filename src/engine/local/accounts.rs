@@ -11,12 +11,12 @@ use berth_controllers::ImageId;
 use berth_specs::*;
 use bollard::{
     models::{ContainerCreateBody, HostConfig},
-    query_parameters::{DownloadFromContainerOptions, RemoveContainerOptions},
+    query_parameters::DownloadFromContainerOptions,
 };
 use futures_util::TryStreamExt;
 use serde_json::Value;
 
-use super::{Client, Failure, Local, label};
+use super::{Client, Failure, Local, client::remove_by_force, label};
 use crate::{
     engine::{User, container},
     layout::{private_folder, replace_file},
@@ -68,15 +68,6 @@ async fn read_file(client: &Client, id: &str, file: &str) -> Result<String, Fail
         entry.read_to_string(&mut text).ok();
     }
     Ok(text)
-}
-
-/// Removes a container with its anonymous volumes. A named volume, such as a HOME, is never removed.
-pub async fn remove_by_force(client: &Client, id: &str) -> Result<(), Failure> {
-    let options = RemoveContainerOptions { force: true, v: true, link: false };
-    Failure::allow_missing(
-        client.call("remove a container", client.api.remove_container(id, Some(options))).await,
-    )
-    .map(drop)
 }
 
 impl Local {

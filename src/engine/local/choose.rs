@@ -56,6 +56,10 @@ pub fn usual_sockets() -> [PathBuf; 4] {
     ]
 }
 
+pub fn is_in_a_pod() -> bool {
+    env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+}
+
 async fn answers(socket: &Path) -> bool {
     UnixStream::connect(socket).await.is_ok()
 }
@@ -80,6 +84,10 @@ impl Chooser {
         if *name == EngineChoice::Docker && *rootless {
             let message = "rootless Docker cannot give a container's user the daemon account's files";
             Err(unavailable(message, "Use rootless Podman, or Docker as root"))
+        } else if client.host.has_security_option("userns") {
+            let message =
+                "Docker with userns-remap would give each HOME to another user than the container's";
+            Err(unavailable(message, "Use rootless Podman, or Docker without userns-remap"))
         } else if [EngineChoice::Auto, *name].contains(&wanted) {
             Ok(client)
         } else if choice == EngineChoice::Auto {
@@ -140,7 +148,13 @@ impl Chooser {
             } else {
                 "Podman was not found"
             };
-            Err(unavailable(missing, "Install Podman, for example with: sudo apt-get install podman uidmap"))
+            let remedy = match is_in_a_pod() {
+                true => {
+                    "In a Pod, set engine: kubernetes in the Runtime, and build images on another machine"
+                }
+                false => "Install Podman, for example with: sudo apt-get install podman uidmap",
+            };
+            Err(unavailable(missing, remedy))
         }
     }
 

@@ -14,8 +14,10 @@ use std::{
 
 use berth_specs::*;
 use bollard::{
-    API_DEFAULT_VERSION, BollardRequest, Docker, errors::Error, models::ContainerCreateBody,
-    query_parameters::CreateContainerOptions,
+    API_DEFAULT_VERSION, BollardRequest, Docker,
+    errors::Error,
+    models::ContainerCreateBody,
+    query_parameters::{CreateContainerOptions, RemoveContainerOptions},
 };
 use http_body_util::BodyExt;
 use hyper::{Method, Request, Response, body::Incoming};
@@ -138,7 +140,12 @@ impl Client {
             if host.buildah_version.is_some() { EngineChoice::Podman } else { EngineChoice::Docker };
         client.info.rootless = host.rootless || host.has_security_option("rootless");
         client.info.version.clone_from(&host.server_version);
-        Ok(Self { api, tags: Tags::of(&host, client.is_podman()), host, ..client })
+        Ok(Self {
+            api,
+            tags: Tags::of(&host.storage, &host.storage_driver, client.is_podman()),
+            host,
+            ..client
+        })
     }
 
     pub fn is_podman(&self) -> bool {
@@ -147,10 +154,7 @@ impl Client {
 
     /// The engine's name for the user namespace that keeps the user's ids as they are on the host.
     pub fn user_namespace(&self) -> Option<&'static str> {
-        match self.info.rootless {
-            true => Some("keep-id"),
-            false => self.host.has_security_option("userns").then_some("host"),
-        }
+        self.info.rootless.then_some("keep-id")
     }
 
     /// Whether a call has gone unanswered. What now listens on the socket may be another engine.
@@ -256,4 +260,13 @@ impl Client {
 pub fn filter(name: &str, values: &[&str]) -> String {
     serde_urlencoded::to_string([("filters", serde_json::json!({ name: values }).to_string())])
         .unwrap_or_default()
+}
+
+/// Removes a container with its anonymous volumes. A named volume, such as a HOME, is never removed.
+pub async fn remove_by_force(client: &Client, id: &str) -> Result<(), Failure> {
+    let options = RemoveContainerOptions { force: true, v: true, link: false };
+    Failure::allow_missing(
+        client.call("remove a container", client.api.remove_container(id, Some(options))).await,
+    )
+    .map(drop)
 }

@@ -9,9 +9,7 @@ use bollard::query_parameters::StopContainerOptions;
 use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{
-    Client, Failure, Local, accounts::remove_by_force, client::filter, label, request::CreateRequest,
-};
+use super::{Client, Failure, Local, client::filter, client::remove_by_force, label, request::CreateRequest};
 use crate::{
     engine::container,
     layout::{readable_folder, replace_file},

@@ -13,7 +13,7 @@ use bollard::{
 use futures_util::TryStreamExt;
 use serde_json::{Value, json};
 
-use super::{Client, Local, accounts::remove_by_force, label, resolve::find_image};
+use super::{Client, Local, client::remove_by_force, label, resolve::find_image};
 use crate::{
     engine::{User, Volumes},
     store::storage_failed,

@@ -26,10 +26,9 @@ use parking_lot::Mutex;
 
 pub use self::{
     build::{build, push, tag},
-    choose::Chooser,
+    choose::{Chooser, is_in_a_pod},
     client::{Client, Failure},
     direct::Direct,
-    mounts::mount_points,
     resolve::{built, present},
 };
 use super::{HOME_ENGINE, Known};
@@ -68,6 +67,8 @@ pub struct Local {
     creating_shared: tokio::sync::Mutex<()>,
     /// Read by whoever uses a helper container, so that it is not taken for one that a crash left.
     helpers: tokio::sync::RwLock<()>,
+    /// Read while volumes are measured. That would keep one from being removed, or make it again.
+    measuring: tokio::sync::RwLock<()>,
     marked: Mutex<std::collections::HashSet<String>>,
 }
 
@@ -91,6 +92,7 @@ impl Local {
             preparing: Default::default(),
             creating_shared: Default::default(),
             helpers: Default::default(),
+            measuring: Default::default(),
             marked: Mutex::default(),
         }
     }

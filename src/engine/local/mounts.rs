@@ -12,7 +12,7 @@ use berth_specs::*;
 use super::choose::usual_sockets;
 use crate::engine::User;
 use crate::{
-    layout::{Layout, MARKER, private_folder, readable_folder},
+    layout::{Layout, MARKER, mount_points, private_folder, readable_folder},
     store::storage_failed,
 };
 
@@ -76,14 +76,6 @@ impl Checked {
         }
         Ok(all)
     }
-}
-
-pub fn mount_points() -> io::Result<std::collections::BTreeSet<PathBuf>> {
-    let mountinfo = fs::read_to_string("/proc/self/mountinfo")?;
-    let unescape = |text: &str| {
-        text.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\")
-    };
-    Ok(mountinfo.lines().filter_map(|line| Some(unescape(line.split(' ').nth(4)?).into())).collect())
 }
 
 /// `path` with links resolved as far as it exists.

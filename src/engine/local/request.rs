@@ -29,7 +29,7 @@ use crate::{
 const GATEWAY: &str = "/.berth/gateway";
 
 /// Open files that a run gets, and that it may raise its limit to.
-const OPEN_FILES: (u64, u64) = (65_536, 524_288);
+const OPEN_FILES: (u64, u64) = (berth_image::supervisor::OPEN_FILES, 524_288);
 
 pub struct CreateRequest {
     pub blueprint: Blueprint,
@@ -113,9 +113,8 @@ impl Local {
         folders
             .shared()
             .try_for_each(|it| bind(client, host, it.source(), it.target(), it.is_read_only()))?;
-        // What a former admin left running must not stay beside the turns of the others.
-        let admins = if role == Role::Admin { self.store.catalog().policy().admins } else { Vec::new() };
-        let fingerprint = fingerprint(&body, &settings, image, role, &host_fields(&folders, &admins));
+        let admins = if role == Role::Admin { &settings.admins } else { &BTreeSet::new() };
+        let fingerprint = fingerprint(&body, &settings, image, role, &host_fields(&folders, admins));
         let name = ContainerName::new(&settings.name, &fingerprint, &self.store.install);
 
         // The rest follows from the fingerprint, or from how the daemon happened to be started.
@@ -262,7 +261,7 @@ pub fn ulimits(client: &Client) -> Option<Value> {
 }
 
 /// The parts of a fingerprint that only a container on this host has.
-fn host_fields(folders: &Folders, admins: &[Sender]) -> [(&'static str, String); 4] {
+fn host_fields(folders: &Folders, admins: &BTreeSet<Sender>) -> [(&'static str, String); 4] {
     // A folder that was deleted and made again is another folder, which a running container would not see.
     let folder = |mounts: &[Checked]| {
         let each: Vec<_> =
@@ -270,7 +269,7 @@ fn host_fields(folders: &Folders, admins: &[Sender]) -> [(&'static str, String);
         digest(&[&to_json(&each)])[..12].to_owned()
     };
     [
-        ("admins", digest(&[&to_json(&admins.iter().collect::<BTreeSet<_>>())])[..12].to_owned()),
+        ("admins", digest(&[&to_json(admins)])[..12].to_owned()),
         (
             "gatewaySockets",
             or_unlimited(folders.gateway.as_ref().and_then(|it| it.metadata().ok()).map(|it| it.ino())),

@@ -6,23 +6,12 @@ use berth_controllers::ImageId;
 use berth_specs::*;
 use serde::Deserialize;
 
-use super::{Client, Failure, client::filter};
+use super::{
+    Client, Failure,
+    client::filter,
+    tags::{Image, Labels},
+};
 use crate::images::{Inputs, label};
-
-type Labels = Option<HashMap<String, String>>;
-
-#[derive(Clone, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-pub struct Image {
-    pub id: ImageId,
-    config: Option<Config>,
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Config {
-    labels: Labels,
-}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -42,10 +31,9 @@ pub async fn find_image(client: &Client, reference: &ImageRef) -> Result<Option<
         return Ok(Some(image));
     }
     let found = inspect(client, &reference).await?;
-    stamp
-        .zip(found.clone())
-        .into_iter()
-        .for_each(|(stamp, image)| client.tags.note(reference.clone(), stamp, image));
+    if let Some((stamp, image)) = stamp.zip(found.as_ref()) {
+        client.tags.note(reference, stamp, image);
+    }
     Ok(found)
 }
 

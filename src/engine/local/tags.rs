@@ -5,21 +5,31 @@
 
 use std::{
     collections::HashMap,
-    os::unix::fs::MetadataExt,
-    path::PathBuf,
-    time::{Duration, SystemTime},
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
 };
 
 use berth_specs::ImageRef;
 use parking_lot::Mutex;
+use serde::Deserialize;
 
-use super::{client::Host, resolve::Image};
+use crate::util::Stamp;
 
-/// A file can change again within one tick of the clock that stamps it.
-const TICK: Duration = Duration::from_secs(1);
+pub type Labels = Option<HashMap<String, String>>;
 
-#[derive(Clone, Copy, PartialEq)]
-pub struct Stamp(u64, SystemTime);
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Image {
+    pub id: berth_controllers::ImageId,
+    pub config: Option<Config>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Config {
+    pub labels: Labels,
+}
 
 #[derive(Default)]
 pub struct Tags {
@@ -29,32 +39,34 @@ pub struct Tags {
 }
 
 impl Tags {
-    pub fn of(host: &Host, is_podman: bool) -> Self {
-        let file = match (is_podman, host.storage_driver.as_str()) {
+    pub fn of(storage: &Path, driver: &str, is_podman: bool) -> Self {
+        let file = match (is_podman, driver) {
             (true, "overlay") => Some("overlay-images/images.json"),
             (false, "overlay2") => Some("image/overlay2/repositories.json"),
             _ => None,
         };
-        Self { file: file.map(|file| host.storage.join(file)), answers: Mutex::default() }
+        Self { file: file.map(|file| storage.join(file)), answers: Mutex::default() }
     }
 
     /// To be taken before the engine is asked. `None` if the file says nothing that can be relied on.
     pub fn stamp(&self) -> Option<Stamp> {
-        let found = self.file.as_ref()?.metadata().ok()?;
-        let changed = found.modified().ok().filter(|time| time.elapsed().is_ok_and(|age| age > TICK))?;
-        Some(Stamp(found.ino(), changed))
+        Stamp::of(&self.file.as_ref()?.metadata().ok()?, Duration::from_secs(1))
     }
 
     pub fn recall(&self, reference: &ImageRef, stamp: Stamp) -> Option<Image> {
         self.answers.lock().get(reference).filter(|(then, _)| *then == stamp).map(|(_, image)| image.clone())
     }
 
-    /// Each listing does this, so that the engine itself is still asked at every resync.
-    pub fn forget(&self) {
-        self.answers.lock().clear();
+    /// Podman can have further stores, and this file says nothing of an image that is in one of those.
+    pub fn note(&self, reference: ImageRef, stamp: Stamp, image: &Image) {
+        let text = self.file.iter().find_map(|file| fs::read_to_string(file).ok()).unwrap_or_default();
+        if text.contains(image.id.0.trim_start_matches("sha256:")) {
+            self.answers.lock().insert(reference, (stamp, image.clone()));
+        }
     }
 
-    pub fn note(&self, reference: ImageRef, stamp: Stamp, image: Image) {
-        self.answers.lock().insert(reference, (stamp, image));
+    /// Each listing and each event of an image does this, so the engine itself is still asked at every resync.
+    pub fn forget(&self) {
+        self.answers.lock().clear();
     }
 }

@@ -14,11 +14,11 @@ use tokio::io::DuplexStream;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::{
-    Client, Failure, Local, accounts::remove_by_force, client::filter, containers::has_stopped,
+    Client, Failure, Local, client::filter, client::remove_by_force, containers::has_stopped,
     helpers::hand_over, label, request::bind,
 };
 use crate::{
-    engine::{BINARY, HOME_ENGINE, Known, Volumes},
+    engine::{BINARY, HOME_ENGINE, Known, Volumes, volumes::copy_failed},
     layout::readable_folder,
     store::{Volume, storage_failed},
     util::to_json,
@@ -40,7 +40,8 @@ impl Volumes for Local {
     }
 
     async fn measure(&self, volumes: &[String]) -> Result<HashMap<String, u64>, Refusal> {
-        let (client, _in_use) = (self.client().await?, self.helpers.read().await);
+        let (client, _in_use) =
+            (self.client().await?, (self.measuring.read().await, self.helpers.read().await));
         let present = self.volumes(&client).await?;
         let volumes: Vec<&String> = volumes.iter().filter(|volume| present.contains_key(*volume)).collect();
         let mut sizes = HashMap::new();
@@ -79,7 +80,10 @@ impl Volumes for Local {
                 .api
                 .download_from_container(id, Some(DownloadFromContainerOptions { path: HOME.into() }));
             let mut archive = StreamReader::new(Box::pin(archive.map_err(io::Error::other)));
-            tokio::io::copy_buf(&mut archive, &mut to).await.map(drop).map_err(storage_failed)
+            tokio::io::copy_buf(&mut archive, &mut to)
+                .await
+                .map(drop)
+                .map_err(|error| copy_failed(volume, error))
         })
         .await
     }
@@ -120,7 +124,7 @@ impl Volumes for Local {
     }
 
     async fn remove_volume(&self, volume: &str) -> Result<(), Refusal> {
-        let client = self.client().await?;
+        let (client, _unmeasured) = (self.client().await?, self.measuring.write().await);
         if self.is_ours(volume).await? != Some(true) {
             return Ok(());
         }

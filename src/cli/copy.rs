@@ -9,7 +9,6 @@ use anyhow::{Context, Result, bail};
 use berth_image::tools;
 use berth_specs::{Name, printable};
 use clap::Args;
-use futures_util::StreamExt;
 use hyper::Method;
 use tokio_util::io::SyncIoBridge;
 

@@ -96,7 +96,10 @@ pub fn open_to_read(path: &Path) -> Result<Option<Connection>> {
     if !path.try_exists()? {
         return Ok(None);
     }
-    let connection = Connection::open_with_flags(path, rusqlite::OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    // A read-only connection could not roll back what a crash left half done, and so could not read either.
+    let connection = Connection::open_with_flags(path, rusqlite::OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    connection.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    connection.pragma_update(None, "query_only", true)?;
     Ok((version(&connection, MIGRATIONS.len())? > 0).then_some(connection))
 }
 

@@ -158,7 +158,7 @@ fn a_move_of_each_part_on_one_disk_and_to_another() {
     ];
     for ((part, variable, source), folder) in parts.into_iter().flat_map(|part| [(part, "disk"), (part, ".")])
     {
-        at_every_step(17, |step| {
+        at_every_step(13, |step| {
             let mut berth = Berth::start(Engine::shared(Kind::Docker));
             let (_disk, to) = (
                 SmallDisk::at(berth.path("disk"), "200m"),

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs,
-    io::{self, BufReader, Write},
+    io::{self, BufReader},
     path::Path,
     sync::Arc,
 };

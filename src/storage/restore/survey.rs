@@ -1,7 +1,5 @@
 //! What a restore would write and overwrite. It changes nothing.
 
-use std::io::Write;
-
 use anyhow::{Result, ensure};
 use berth_specs::*;
 

@@ -3,7 +3,7 @@
 //! A step is a system call that changes a file's name, makes a write durable, or sends to a socket. So each
 //! commit of the store, each engine call and each rename has a crash before it and after it.
 
-use std::sync::mpsc;
+use std::{collections::HashSet, sync::mpsc};
 
 use nix::{
     sys::{
@@ -24,10 +24,9 @@ const STEPS: &[i64] = &[
     #[cfg(target_arch = "x86_64")] libc::SYS_unlink,
 ];
 
-fn begins_step(thread: Pid) -> bool {
+fn is_at_a_step(thread: Pid) -> bool {
     let call = || fs::read_to_string(format!("/proc/{thread}/syscall")).ok()?.split(' ').next()?.parse().ok();
-    ptrace::syscall_info(thread).is_ok_and(|info| info.op == libc::PTRACE_SYSCALL_INFO_ENTRY)
-        && call().is_some_and(|call| STEPS.contains(&call))
+    call().is_some_and(|call| STEPS.contains(&call))
 }
 
 /// The thread that this returns ends with the process, and says whether it came to that step.
@@ -40,6 +39,7 @@ pub fn kill_at(step: usize, process: u32) -> thread::JoinHandle<bool> {
             ptrace::seize(task, options).and_then(|()| ptrace::interrupt(task)).ok();
         }
         attached.send(()).unwrap();
+        let mut within_a_call = HashSet::new();
         let (mut steps, own) = (0, WaitPidFlag::__WALL | WaitPidFlag::__WNOTHREAD);
         loop {
             // Only looked at, so that the process's exit status is left for its parent.
@@ -50,7 +50,10 @@ pub fn kill_at(step: usize, process: u32) -> thread::JoinHandle<bool> {
                 status => status.pid().unwrap(),
             };
             let signal = match waitpid(task, Some(own)).unwrap() {
-                WaitStatus::PtraceSyscall(_) if begins_step(task) => {
+                // A thread stops once on its way into a call, and once on its way out.
+                WaitStatus::PtraceSyscall(_)
+                    if !within_a_call.remove(&task) && within_a_call.insert(task) && is_at_a_step(task) =>
+                {
                     steps += 1;
                     (steps == step).then(|| kill(process, Signal::SIGKILL));
                     None

@@ -12,7 +12,10 @@ use super::{
 };
 use crate::{
     layout::Layout,
-    storage::relocate::{Move, Part},
+    storage::{
+        markers::JOURNAL,
+        relocate::{Move, Part},
+    },
     util::human_size,
     wire::{Clear, Items, Removal, Used},
 };
@@ -135,7 +138,11 @@ impl StorageCommand {
 }
 
 async fn relocate(What { state, database, workspaces, .. }: What, dry_run: bool) -> Result<()> {
-    let layout = Layout::from_env()?;
+    let mut layout = Layout::from_env()?;
+    // A crash just after the state folder was renamed leaves no trace at the old place.
+    if let Some(to) = state.as_ref().filter(|to| !layout.state.exists() && to.join(JOURNAL).exists()) {
+        layout.state = std::path::absolute(to)?;
+    }
     let wanted = [(Part::State, state), (Part::Database, database), (Part::Workspaces, workspaces)];
     let wanted = wanted.into_iter().find_map(|(part, to)| Some((part, to?)));
     let mut relocation = match (Move::interrupted(&layout), wanted) {

@@ -116,7 +116,9 @@ impl Move {
         let state =
             fs::read_to_string(layout.state.join(MOVED)).map_or(layout.state.clone(), |to| to.trim().into());
         let journals = [&layout.state, &state].map(|state| fs::read(state.join(JOURNAL)));
-        Ok(serde_json::from_slice(&journals.into_iter().flatten().next().context("no move is under way")?)?)
+        Ok(serde_json::from_slice(&journals.into_iter().flatten().next().context(
+            "no move is under way here. If the state folder was being moved, give that command again",
+        )?)?)
     }
 
     /// What will happen, in a line. Fails if there is no room.

@@ -2,7 +2,7 @@
 //!
 //! `./dev crashes` does that for every N. The usual run takes a few, since the simulation covers the loop.
 
-use std::fmt::Debug;
+use std::{cell::Cell, fmt::Debug};
 
 use crate::{sudo, support::*};
 
@@ -67,27 +67,35 @@ fn create_wake_drain_evict_and_delete(engine: &Engine) {
         let mut berth = Berth::new(engine).with("--resync 2s --grace 10s").started();
         berth.runtime(json!({"maxRunning": 2}));
         berth.declare("two", json!({}));
-        let job = json!({"command": ["sh", "-c", "echo ran >> ~/job; until [ -e go ]; do sleep 0.1; done"], "idempotencyKey": "job"});
-        let job_is = |berth: &Berth, phase: &str| {
-            let ask = || {
-                berth.api().send("POST", "conversations/one/runs", Some(job.clone())).1["status"]["phase"]
-                    .take()
-            };
-            eventually("the job has got that far", || {
-                ask() != "Queued" && (phase == "Running" || ask() != "Running")
+        // A crash between a run's record and its launch loses it, since nothing is ever run twice. Its
+        // client then asks anew, under another key.
+        let (key, began) = (Cell::new(0), berth.workspace("one").join("began"));
+        let job = |berth: &Berth| {
+            let script = "echo ran >> ~/job; touch began; until [ -e go ]; do sleep 0.1; done";
+            let request = json!({"command": ["sh", "-c", script], "idempotencyKey": key.get().to_string()});
+            berth.api().send("POST", "conversations/one/runs", Some(request)).1["status"].take()
+        };
+        let begin = |berth: &Berth| {
+            eventually("the job has begun or failed", || {
+                began.exists() || !["Queued", "Running"].map(Value::from).contains(&job(berth)["phase"])
             });
-            ask() == phase
+            key.set(key.get() + usize::from(!began.exists() && job(berth)["phase"] == "Lost"));
+            began.exists()
+        };
+        let end = |berth: &Berth| {
+            eventually("the job has ended", || job(berth)["phase"] != "Running");
+            job(berth)["exitCode"] == 0
         };
         let edited = [record("Conversation", "one", json!({"platform": "slack", "limits": {"pids": 500}}))];
         let acts: [&dyn Fn(&Berth) -> bool; _] = [
             &exec("one", "echo kept > ~/note"),
             &cli("stop one"),
-            &|berth| job_is(berth, "Running"),
+            &begin,
             &|berth| berth.feed("apply -f -", &edited).code == 0,
             &exec("one", "echo beside > ~/second"),
             &exec("two", "echo evicting > ~/note"),
             &exec("one", "touch go"),
-            &|berth| job_is(berth, "Exited"),
+            &end,
             &|berth| [200, 404].contains(&berth.api().send("DELETE", "conversations/two", None).0),
         ];
         let has_crashed = act_out(&mut berth, step, &acts, |berth| {

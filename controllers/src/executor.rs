@@ -259,7 +259,10 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
         };
         let conversation = self.activate(name);
         (conversation.operating, conversation.newer_than_listing) = (false, true);
-        let state = result.as_ref().map_or(ContainerState::Unknown, |state| state.unwrap_or(running));
+        // A paused container may hold runs that nobody has heard of yet, so it must not pass for idle.
+        let unsure =
+            if operation == Operation::Unpause { ContainerState::Paused } else { ContainerState::Unknown };
+        let state = result.as_ref().map_or(unsure, |state| state.unwrap_or(running));
         if state == ContainerState::Gone {
             return conversation.containers.retain(|it| it.name != *container);
         }

@@ -140,7 +140,9 @@ impl StorageCommand {
 async fn relocate(What { state, database, workspaces, .. }: What, dry_run: bool) -> Result<()> {
     let mut layout = Layout::from_env()?;
     // A crash just after the state folder was renamed leaves no trace at the old place.
-    if let Some(to) = state.as_ref().filter(|to| !layout.state.exists() && to.join(JOURNAL).exists()) {
+    if let Some(to) =
+        state.as_ref().filter(|to| !layout.state.join(JOURNAL).exists() && to.join(JOURNAL).exists())
+    {
         layout.state = std::path::absolute(to)?;
     }
     let wanted = [(Part::State, state), (Part::Database, database), (Part::Workspaces, workspaces)];

@@ -44,6 +44,12 @@ fn every_history_keeps_the_rules_and_converges() {
     assert!(failed.is_empty(), "seeds {failed:?} failed; replay one with BERTH_SEED");
 }
 
+/// In each, an unpause fails after a crash, while the container has a run that the loop has not heard of.
+#[test]
+fn histories_that_once_failed() {
+    [15_590, 430_018, 541_700, 623_711, 984_210].into_iter().for_each(|seed| simulate(history::play(seed)));
+}
+
 #[test]
 fn work_is_served_when_every_call_takes_longer_than_facts_stay_fresh() {
     simulate(async {

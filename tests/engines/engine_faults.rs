@@ -8,6 +8,7 @@ use crate::support::{
 on_both_engines!(
     an_engine_that_appears_later_is_picked_up,
     a_failing_engine_refuses_work_and_loses_nothing,
+    a_failed_listing_removes_nothing,
     an_unknown_state_affects_no_other_container,
     lost_events_only_delay_healing,
     an_event_stream_that_keeps_closing_is_retried_slowly,
@@ -58,6 +59,17 @@ fn set_state_of_one(listing: &mut Value, state: &str) {
     let of_one =
         listing.as_array_mut().into_iter().flatten().filter(|it| it["Labels"]["berth.conversation"] == "one");
     of_one.for_each(|container| container["State"] = json!(state));
+}
+
+fn a_failed_listing_removes_nothing(engine: &Engine) {
+    let (berth, relay) = behind_relay(engine, "--resync 1s");
+    berth.sh("one", "true").ok();
+    berth.cli("stop one").ok();
+    relay.rule(on("GET /containers/json", || Fault::Status(500)));
+    eventually("it is noticed", || {
+        berth.status("one")["phase"] == "Blocked" || berth.all_containers().is_empty()
+    });
+    assert_eq!(berth.all_containers().len(), 1);
 }
 
 fn an_unknown_state_affects_no_other_container(engine: &Engine) {

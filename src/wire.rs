@@ -55,6 +55,8 @@ pub struct Cause {
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Apply<R> {
+    #[serde(deserialize_with = "at_most::<100_000, _, _>", bound(deserialize = "R: Deserialize<'de>"))]
+    #[schemars(with = "Vec<R>")]
     pub items: Vec<R>,
     /// Records to delete, as `conversation/NAME`.
     #[serde(default)]

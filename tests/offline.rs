@@ -190,6 +190,16 @@ fn init_writes_a_valid_folder_and_overwrites_nothing() {
 }
 
 #[test]
+fn each_verbs_help_opens_with_its_line_in_the_list() {
+    let scratch = Scratch::new();
+    let list = scratch.ok("berth --help").split_whitespace().collect::<Vec<_>>().join(" ");
+    for verb in scratch.ok("berth --help | grep -oP '^  \\K[a-z]+' | grep -vx help").lines() {
+        let first = scratch.ok(&format!("berth {verb} --help | head -n 1"));
+        assert_holds(&list, &format!("{verb} {}", first.trim()));
+    }
+}
+
+#[test]
 fn completions_know_the_commands() {
     let scratch = Scratch::new();
     let complete =

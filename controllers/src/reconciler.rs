@@ -124,7 +124,17 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
         self.store.measure(Measure::Reconciled);
         let Plan { waiting, wake_at, .. } = loop {
             let mut plan = plan(&self.world, now);
-            if plan.actions.is_empty() {
+            // Only the plan says who would have to wait. A warm turn gets through however long the queue is.
+            if plan.actions.is_empty() && plan.waiting.len() > MAX_QUEUE {
+                let refusal =
+                    Refusal::new(Reason::NoCapacity, format!("{MAX_QUEUE} requests are already waiting"));
+                let newest = plan
+                    .waiting
+                    .iter()
+                    .max()
+                    .map(|id| Action::Refuse(*id, refusal.remedy("Try again later")));
+                plan.actions.extend(newest);
+            } else if plan.actions.is_empty() {
                 break plan;
             }
             plan.actions.drain(..).for_each(|action| self.execute(action, now));
@@ -184,12 +194,6 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             Message::Changed(keys) => self.reload(&keys),
             Message::Lease(id, request, stage, teller) => {
                 self.tellers.insert(id, teller);
-                if stage == Stage::Queued && self.waiting.len() >= MAX_QUEUE {
-                    let refusal =
-                        Refusal::new(Reason::NoCapacity, format!("{MAX_QUEUE} requests are already waiting"));
-                    self.end_lease(id, Some(Standing::Refused(refusal.remedy("Try again later"))));
-                    return;
-                }
                 self.activate(&request.conversation);
                 self.world.leases.insert(id, Lease { request, arrived: now, stage });
             }

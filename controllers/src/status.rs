@@ -89,6 +89,9 @@ impl Report {
     }
 }
 
+/// Watches keep many versions of a status, so one that listed every lease would take memory by their square.
+const MAX_LEASES_SHOWN: usize = 100;
+
 struct View<'a> {
     report: &'a Report,
     world: &'a World,
@@ -123,7 +126,7 @@ impl View<'_> {
                 .iter()
                 .filter_map(|container| self.container(container))
                 .collect(),
-            leases: self.leases.iter().map(summary).collect(),
+            leases: self.leases.iter().take(MAX_LEASES_SHOWN).map(summary).collect(),
             conditions: [self.ready(settings, blocker, phase), image_ready(image), self.up_to_date()]
                 .into_iter()
                 .chain(self.withdrawn_access(settings))

@@ -120,10 +120,14 @@ impl Catalog {
         })
     }
 
+    pub fn default_image(&self) -> ImageRef {
+        let named = self.runtime().and_then(|runtime| runtime.defaults.as_ref()?.image.as_ref());
+        named.map_or_else(ImageRef::built_in, ImageRef::canonical)
+    }
+
     /// Every image that a conversation uses or an Image record builds, in its canonical spelling.
     pub fn image_references(&self) -> BTreeSet<ImageRef> {
-        let default = self.runtime().and_then(|runtime| runtime.defaults.as_ref()?.image.clone());
-        let default = default.unwrap_or_else(ImageRef::built_in);
+        let default = self.default_image();
         let used = self.of_kind(Kind::Conversation).filter_map(|record| record.conversation()).map(|spec| {
             let inherited = || self.profile(spec.profile.as_ref()?)?.image.as_ref();
             spec.image.as_ref().or_else(inherited).unwrap_or(&default)

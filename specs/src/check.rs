@@ -45,7 +45,10 @@ impl<'a> Checker<'a> {
     fn check(&self, records: impl Iterator<Item = &'a Record>) -> Vec<Clash> {
         let of_record = |record: &Record| {
             let key = record.key();
-            self.faults(record).into_iter().map(move |fault| Clash { key: key.clone(), fault })
+            self.faults(record)
+                .into_iter()
+                .take(load::MAX_FAULTS)
+                .map(move |fault| Clash { key: key.clone(), fault })
         };
         records.flat_map(of_record).chain(self.over_the_cap()).collect()
     }

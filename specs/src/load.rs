@@ -19,7 +19,9 @@ use crate::{
 /// The largest spec file, in bytes.
 pub const MAX_FILE: u64 = 16 << 20;
 /// The most faults that are reported for one record.
-const MAX_FAULTS: usize = 10;
+pub(crate) const MAX_FAULTS: usize = 10;
+/// The same for one file, beyond which it is hardly a file of specs.
+const MAX_PROBLEMS: usize = 10_000;
 
 /// One YAML document's text, and where it stands in its file.
 #[derive(Debug)]
@@ -38,8 +40,8 @@ impl Document {
         Self { file: file.clone(), lines_before, text: text.to_owned(), line_starts, records }
     }
 
-    fn parse(&self) -> Result<Vec<Node>, yaml::Error> {
-        Ok(yaml::parse(&self.text)?.into_iter().flat_map(Node::into_records).collect())
+    fn parse(&self, parts: &mut usize) -> Result<Vec<Node>, yaml::Error> {
+        Ok(yaml::parse(&self.text, parts)?.into_iter().flat_map(Node::into_records).collect())
     }
 
     /// The characters of one line, counted from 1.
@@ -74,7 +76,7 @@ pub struct Sourced {
 impl Sourced {
     /// Places `fault` in the file.
     pub fn problem(&self, fault: &Fault) -> Problem {
-        let records = self.document.records.get_or_init(|| self.document.parse().unwrap_or_default());
+        let records = self.document.records.get_or_init(|| self.document.parse(&mut 0).unwrap_or_default());
         let place = records[self.index].find(&fault.path);
         self.document.problem(place, format!("{}: {fault}", self.record.key()))
     }
@@ -152,16 +154,24 @@ impl Loaded {
         if malformed || text.contains('\0') {
             return self.problems.push(Problem::in_file(file, "not UTF-8 text; save it as UTF-8"));
         }
-        let file: Arc<str> = file.into();
+        let (file, mut parts, most): (Arc<str>, _, _) = (file.into(), 0, self.problems.len() + MAX_PROBLEMS);
         for (lines_before, text) in split_documents(&text) {
             let document = Arc::new(Document::new(&file, lines_before, text));
-            match document.parse() {
+            match document.parse(&mut parts) {
                 Ok(nodes) => {
                     for (index, node) in nodes.iter().enumerate() {
+                        if self.problems.len() >= most {
+                            return self
+                                .problems
+                                .push(Problem::in_file(&file, "too many faults; the rest was not read"));
+                        }
                         self.add_node(&document, index, node, folder);
                     }
                 }
                 Err((place, message)) => self.problems.push(document.problem(place, message)),
+            }
+            if parts > yaml::MAX_PARTS {
+                return;
             }
         }
     }

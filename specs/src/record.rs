@@ -310,3 +310,28 @@ fn reword(message: String) -> String {
         None => message,
     }
 }
+
+/// Reads a list of at most `MOST` records, and stops at the first one too many.
+pub fn at_most<'de, const MOST: usize, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
+    from: D,
+) -> Result<Vec<T>, D::Error> {
+    struct Bounded<T>(usize, Vec<T>);
+    impl<'de, T: Deserialize<'de>> serde::de::Visitor<'de> for Bounded<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+            write!(f, "a list of at most {} records", self.0)
+        }
+
+        fn visit_seq<A: serde::de::SeqAccess<'de>>(mut self, mut list: A) -> Result<Vec<T>, A::Error> {
+            while let Some(item) = list.next_element()? {
+                if self.1.len() == self.0 {
+                    return Err(serde::de::Error::invalid_length(self.0 + 1, &self));
+                }
+                self.1.push(item);
+            }
+            Ok(self.1)
+        }
+    }
+    from.deserialize_seq(Bounded(MOST, Vec::new()))
+}

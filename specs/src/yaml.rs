@@ -15,6 +15,9 @@ const MAX_DEPTH: usize = 32;
 /// How many bytes one document may come to with its aliases expanded, at 16 for each node.
 const MAX_EXPANDED: usize = 4 << 20;
 
+/// How many keys, values and brackets one file may hold, aliases expanded. That bounds what reading it takes.
+pub(crate) const MAX_PARTS: usize = 2_000_000;
+
 /// A line and a column in a document, counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place {
@@ -136,8 +139,8 @@ fn is_null(text: &str) -> bool {
     matches!(text, "" | "~" | "null" | "Null" | "NULL")
 }
 
-/// Parses the documents in `text`, applying aliases and merge keys.
-pub(crate) fn parse(text: &str) -> Result<Vec<Node>, Error> {
+/// Parses the documents in `text`, applying aliases and merge keys. `parts` counts towards [`MAX_PARTS`].
+pub(crate) fn parse<'a>(text: &'a str, parts: &'a mut usize) -> Result<Vec<Node>, Error> {
     let mut reader = Reader {
         text,
         rest: text,
@@ -145,6 +148,7 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Node>, Error> {
         anchors: HashMap::new(),
         unused_anchors: HashMap::new(),
         copied: 0,
+        parts,
     };
     let mut documents = Vec::new();
     loop {
@@ -169,6 +173,7 @@ struct Reader<'a> {
     /// Anchors on variables. One that nothing refers to was meant as part of the value.
     unused_anchors: HashMap<usize, Place>,
     copied: usize,
+    parts: &'a mut usize,
 }
 
 impl<'a> Reader<'a> {
@@ -176,7 +181,8 @@ impl<'a> Reader<'a> {
         match self.events.next_event() {
             Some(Ok((event, span))) => {
                 self.rest = span.end.byte_offset().and_then(|end| self.text.get(end..)).unwrap_or_default();
-                Ok((event, Place::from(&span.start)))
+                let place = Place::from(&span.start);
+                self.count(1, place).map(|()| (event, place))
             }
             Some(Err(error)) => Err(self.explain(Place::from(error.marker()), error.info())),
             None => Err((Place { line: 1, column: 1 }, "the document ends early".into())),
@@ -253,6 +259,14 @@ impl<'a> Reader<'a> {
             true => {
                 Err((place, format!("anchors and aliases expand to more than {} MiB", MAX_EXPANDED >> 20)))
             }
+            false => self.count(size / 16, place),
+        }
+    }
+
+    fn count(&mut self, parts: usize, place: Place) -> Result<(), Error> {
+        *self.parts += parts;
+        match *self.parts > MAX_PARTS {
+            true => Err((place, format!("more than {MAX_PARTS} keys and values in one file; split it"))),
             false => Ok(()),
         }
     }

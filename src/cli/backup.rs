@@ -60,8 +60,11 @@ pub struct Backup {
     yes: bool,
 }
 
+/// What a backup exits with if it was written, but lacks something.
+const INCOMPLETE: u8 = 3;
+
 impl Backup {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self) -> Result<u8> {
         let (client, is_piped) = (Client::new()?, self.file == Path::new("-"));
         ensure!(!(is_piped && io::stdout().is_terminal()), "an archive is not for a terminal; redirect it");
         if !is_piped && self.file.exists() {
@@ -117,7 +120,7 @@ impl Backup {
             counted(conversations, "conversation"),
             human_size(bar.position())
         );
-        Ok(())
+        Ok(if notes.iter().all(|note| note.ends_with(archive::WAS_BUSY)) { 0 } else { INCOMPLETE })
     }
 }
 

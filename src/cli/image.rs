@@ -76,7 +76,10 @@ impl Which {
                         .clone(),
                 ];
             }
-            None if recipes.len() > 1 => recipes.retain(|recipe| used.contains(&recipe.reference)),
+            // The built-in one is built ahead of its first conversation only if nothing else is in sight.
+            None if recipes.len() > 1 || catalog.default_image() != ImageRef::built_in() => {
+                recipes.retain(|recipe| used.contains(&recipe.reference))
+            }
             None => {}
         }
         let hasher = Hasher::default();

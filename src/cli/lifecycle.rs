@@ -15,7 +15,7 @@ use crate::{
     wire::{OnBehalf, Stop},
 };
 
-/// `--as`, which several verbs take.
+// `--as`, which several verbs take.
 #[derive(Args)]
 pub struct As {
     /// The person that this is for

@@ -94,7 +94,7 @@ enum Command {
     /// Measure, clear or move what Berth keeps on disk
     #[command(subcommand)]
     Storage(storage::StorageCommand),
-    /// Write the records, HOMEs and workspaces to an archive
+    /// Write the records, HOMEs and workspaces to an archive. Exits 3 if it had to leave something out
     Backup(backup::Backup),
     /// Bring back what a backup holds
     Restore(backup::Restore),
@@ -137,8 +137,8 @@ impl Command {
             Self::Ssh(command) => return command.run().await,
             Self::Image(command) => return command.run().await,
             Self::Doctor(command) => return command.run().await,
+            Self::Backup(command) => return command.run().await,
             Self::Storage(command) => command.run().await,
-            Self::Backup(command) => command.run().await,
             Self::Restore(command) => command.run().await,
             Self::Init(command) => command.run(),
             Self::Serve(command) => command.run().await,

@@ -26,7 +26,7 @@ pub enum Format {
     Name,
 }
 
-/// `-o`, for a verb that prints one report.
+// `-o`, for a verb that prints one report.
 #[derive(clap::Args)]
 pub struct Form {
     /// How to print it

@@ -26,6 +26,8 @@ pub const FORMAT: u32 = 1;
 pub const MANIFEST: &str = "manifest.json";
 pub const NOTES: &str = "notes.json";
 pub const CHECKSUM: &str = "sha256";
+/// How the one note ends that is not about something that is left out.
+pub const WAS_BUSY: &str = "was busy, so its files may be from different moments";
 const MAX_MANIFEST: u64 = 256 << 20;
 pub const BUFFER: usize = 256 << 10;
 
@@ -35,6 +37,7 @@ pub struct Manifest {
     pub created: Timestamp,
     /// The conversations whose storage follows, deleted ones too.
     pub conversations: BTreeMap<Name, Identity>,
+    #[serde(deserialize_with = "at_most::<1_000_000, _, _>")]
     pub records: Vec<Box<RawValue>>,
     pub threads: Vec<Thread>,
     pub audit: Vec<Audited>,

@@ -60,7 +60,7 @@ impl Storage {
             let _still = match Handle::current().block_on(self.hold_still(name, "backup", wait)) {
                 Ok(still) => Some(still),
                 Err(refusal) if refusal.reason == Reason::Busy => {
-                    notes.push(format!("{name} was busy, so its files may be from different moments"));
+                    notes.push(format!("{name} {WAS_BUSY}"));
                     None
                 }
                 Err(refusal) => return Err(refusal.into()),

@@ -212,7 +212,7 @@ fn locked_files_and_an_earlier_workspace_are_kept_and_a_missing_one_is_named(eng
     berth.cli("restore backup --yes").ok();
 
     fs::rename(berth.shared("project"), berth.path("unplugged")).unwrap();
-    assert_contains!(berth.cli("backup later").outcome().stderr, "the workspace of one is left out");
+    assert_contains!(berth.cli("backup later").fails(3), "the workspace of one is left out");
     berth.declare("one", json!({}));
     assert_eq!(
         berth.sh("one", "stat -c %a vault; chmod -R u+rx vault; cat vault/note; ls restored-*").ok(),

@@ -182,7 +182,7 @@ fn a_mistyped_storage_class_is_named_and_can_be_corrected() {
     let berth = Berth::new(Engine::shared(Kind::Cluster)).with("--engine-timeout 8s").started();
     berth.runtime(json!({"cluster": {"storageClass": "nope"}}));
     assert_contains!(berth.refusal("one"), "Unschedulable", "cluster.storageClass");
-    assert_contains!(berth.cli("backup backup").outcome().stderr, "the HOME of one is left out");
+    assert_contains!(berth.cli("backup backup").fails(3), "the HOME of one is left out");
     berth.runtime(json!({}));
     eventually("it runs", || berth.sh("one", "touch ~/note").outcome().code == 0);
     berth.runtime(json!({"cluster": {"homeSize": "1g"}}));

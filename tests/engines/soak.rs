@@ -175,8 +175,11 @@ fn soak(kind: Kind) {
     let (berth, turns) = (soak.berth.read(), soak.turns.lock());
     // Each kill has reset the daemon's memory, so a leak shows only over a stretch without any.
     let resident = |turns: u64| {
-        let exec = || berth.api().send("POST", "conversations/c0/exec", Some(json!({"command": ["true"]})));
-        (0..turns).for_each(|_| drop(exec()));
+        let mut curl = berth.api().curl("POST", &format!("conversations/c0/exec?turn=[1-{turns}]"));
+        assert_contains!(
+            curl.args(["--no-globoff", "--data", r#"{"command": ["true"]}"#]).ok(),
+            r#""exitCode":0"#
+        );
         let status = fs::read_to_string(format!("/proc/{}/status", berth.pid())).unwrap();
         status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap()
     };
@@ -200,6 +203,8 @@ fn soak(kind: Kind) {
             .or_default() += 1;
     }
 
+    println!("{kind:?}: {counts:?}, in {} conversations, with at most {most} running", ledgers.len());
+
     (0..CONVERSATIONS)
         .for_each(|index| drop(berth.api().send("DELETE", &format!("conversations/c{index}"), None)));
     eventually("no container is left", || berth.all_containers().is_empty());
@@ -217,16 +222,15 @@ fn soak(kind: Kind) {
     let rows = |table: &str| {
         database.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get::<_, u32>(0)).unwrap()
     };
-    eventually("no row is left but those of the Runtime, the HOMEs and a bounded history", || {
-        let left = [
-            "activity",
-            "objects WHERE resource NOT IN ('runs', 'events')",
-            "objects WHERE body ->> 'status' ->> 'phase' IN ('Queued', 'Running')",
-            "volumes",
-        ];
-        left.map(rows) == [0, 1, 0, ledgers.len() as u32] && rows("objects") <= 3001
+    let tables = [
+        "activity",
+        "objects WHERE resource NOT IN ('runs', 'events')",
+        "objects WHERE body ->> '$.status.phase' IN ('Queued', 'Running')",
+        "volumes",
+    ];
+    eventually("no row is left but those of the Runtime, `one`, the HOMEs and a bounded history", || {
+        tables.map(rows) == [0, 2, 0, ledgers.len() as u32] && rows("objects") <= 3002
     });
-    println!("{kind:?}: {counts:?}, in {} conversations, with at most {most} running", ledgers.len());
     println!(
         "{kind:?}: {} rows; {before} KiB, and {after} KiB after {} more turns",
         rows("objects"),

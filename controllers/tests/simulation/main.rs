@@ -51,6 +51,30 @@ fn histories_that_once_failed() {
 }
 
 #[test]
+fn a_full_queue_refuses_only_what_would_have_to_wait() {
+    simulate(async {
+        let machine = host::Machine::new(0);
+        machine.host().write("default", json!({"maxRunning": 1}));
+        ["a", "b"].iter().for_each(|name| machine.host().write(name, json!({})));
+        machine.boot();
+        let ask = async |names: Vec<String>, conversation| {
+            for name in names {
+                machine.request(
+                    Request::new(name, &specs::name(conversation), Hold::Run),
+                    Duration::from_secs(60),
+                );
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        };
+        ask(vec!["long".into()], "a").await;
+        ask((0..4097).map(|index| index.to_string()).collect(), "b").await;
+        ask(vec!["warm".into()], "a").await;
+        let host = machine.host();
+        assert_eq!((host.unanswered.len(), host.work.contains_key("warm")), (4096, true));
+    });
+}
+
+#[test]
 fn work_is_served_when_every_call_takes_longer_than_facts_stay_fresh() {
     simulate(async {
         let machine = host::Machine::new(0);

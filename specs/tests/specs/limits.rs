@@ -36,6 +36,18 @@ fn aliases_stop_at_4_mib() {
     refused("a: &a [*a]", "cannot contain itself");
 }
 
+#[test]
+fn a_file_stops_at_two_million_parts_or_ten_thousand_faults() {
+    let last = |text: String| {
+        let mut loaded = Loaded::default();
+        loaded.add_bytes("file.yaml", text.as_bytes(), None);
+        loaded.problems.pop().unwrap().message
+    };
+    let repetitive = format!("---\na: &a {}\nb: [{}]\n", "x".repeat(10_000), "*a,".repeat(300));
+    assert!(last(repetitive.repeat(400)).contains("2000000 keys and values"));
+    assert!(last("a: 1\n---\n".repeat(20_000)).contains("too many faults"));
+}
+
 /// Parsing the list again for each fault would take minutes.
 #[test]
 fn thousands_of_faults_in_one_document_are_placed_quickly() {

@@ -120,10 +120,10 @@ impl Local {
     }
 
     /// Pulling takes the operator's own credentials here, which the daemon does not have.
-    pub async fn pull(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
+    pub async fn pull(&self, _: &ImageRef) -> Result<ImageId, Refusal> {
         let engine = self.client().await?.info.name;
         Err(Refusal::new(Reason::Unsupported, "Berth pulls only on Kubernetes")
-            .remedy(format!("Run: {engine} pull {reference}")))
+            .remedy(format!("Use `{engine} pull`, or `berth image build`")))
     }
 
     /// The engine, connected to anew if the last connection broke or the Runtime now names another.

@@ -121,5 +121,7 @@ def pods(bench: Bench) -> Iterator[Figure]:
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(partial(berth.cli, "wake"), names[:count]))
             yield amount(f"Daemon's CPU for a warm turn, {count} Pods", cost(1000, turn), "ms")
-            yield amount(f"Daemon's CPU for a stop and a wake, {count} Pods", cost(5, ("stop", {}), turn), "ms")
+            yield amount(
+                f"Daemon's CPU for a stop and a wake, {count} Pods", cost(5, ("stop", {}), turn), "ms"
+            )
             yield amount(f"Daemon RSS, {count} Pods", [megabytes(berth.daemon.pid, "status", "VmRSS")], "MB")

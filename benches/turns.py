@@ -14,7 +14,9 @@ from process import Program, eventually, expect, read_text
 QUIET = 2.0
 
 
-def compare_warm(bench: Bench, name: str, ours: Side, theirs: Side, baseline: str, target: float) -> list[Figure]:
+def compare_warm(
+    bench: Bench, name: str, ours: Side, theirs: Side, baseline: str, target: float
+) -> list[Figure]:
     # The first turn creates the container, and is not a warm one.
     interleave(1, ours, theirs)
     busy = interleave(bench.rounds(4), ours, theirs, burst=10)

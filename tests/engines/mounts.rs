@@ -71,11 +71,9 @@ fn a_folder_swapped_while_the_container_starts_is_refused(engine: &Engine) {
         }
         relay::Fault::None
     });
-    assert_contains!(
-        berth.sh("one", "touch /mnt/docs/planted").fails(125),
-        "UnsafeMount",
-        "not the folder that was checked"
-    );
+    assert_contains!(berth.sh("one", "touch /mnt/docs/planted").fails(125), "UnsafeMount");
+    // On a slow machine, the next check of the folders may refuse the run before the supervisor does.
+    eventually("the supervisor has noticed", || berth.events().contains("not the folder that was checked"));
     assert!(!berth.path("private/planted").exists());
 }
 

@@ -3,14 +3,28 @@
 use berth_specs::*;
 
 use super::Volumes;
-use crate::store::{Holds, Store, Volume};
+use crate::{
+    store::{Holds, Store, Volume},
+    util::to_json,
+};
+
+/// The store's fact that lists the names which turned out to be taken.
+const TAKEN: &str = "taken-volume-names";
+
+fn taken(store: &Store) -> Vec<String> {
+    store.fact(TAKEN).and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
+}
 
 /// The volume that a conversation has for `holds`, or is to get.
 pub fn volume(store: &Store, settings: &Settings, holds: Holds) -> Volume {
     let recorded = store.volumes_of(&settings.name).into_iter().find(|it| it.holds == holds);
-    let name = recorded
-        .map_or_else(|| format!("berth-{}-{}-{}", settings.name, holds.word(), store.install), |it| it.name);
-    Volume { name, holds, identity: settings.identity.clone() }
+    let free = || {
+        let (usual, taken) =
+            (format!("berth-{}-{}-{}", settings.name, holds.word(), store.install), taken(store));
+        let others = (2..).map(|number| format!("{usual}.{number}"));
+        [usual.clone()].into_iter().chain(others).find(|name| !taken.contains(name)).unwrap_or_default()
+    };
+    Volume { name: recorded.map_or_else(free, |it| it.name), holds, identity: settings.identity.clone() }
 }
 
 /// Whether the volume has been made. Fails if it has, and is no longer there.
@@ -43,15 +57,18 @@ pub async fn record(
     conversation: &Name,
     new: &Volume,
 ) -> Result<(), Refusal> {
-    check_name(engine, new).await?;
+    check_name(engine, store, new).await?;
     let new = std::slice::from_ref(new);
     engine.adopt(conversation, [&store.volumes_of(conversation), new].concat(), new).await
 }
 
-pub async fn check_name(engine: &impl Volumes, volume: &Volume) -> Result<(), Refusal> {
+/// Docker leaves a volume without its labels if it dies while it makes one. That proves no ownership, so the
+/// volume is left alone, and the next attempt takes another name.
+pub async fn check_name(engine: &impl Volumes, store: &Store, volume: &Volume) -> Result<(), Refusal> {
     if engine.is_ours(&volume.name).await? == Some(true) {
         return Ok(());
     }
-    let message = format!("the name {} is taken by a volume that Berth did not make", volume.name);
-    Err(Refusal::new(Reason::HomeMissing, message).remedy("Remove that volume"))
+    store.set_fact(TAKEN, to_json(&[taken(store), vec![volume.name.clone()]].concat())).await?;
+    let message = format!("the name {} is taken by a volume without this install's label", volume.name);
+    Err(Refusal::new(Reason::StartFailed, message).remedy("Try again; Berth will take another name"))
 }

@@ -9,6 +9,7 @@ on_both_engines!(
     an_engine_that_appears_later_is_picked_up,
     a_failing_engine_refuses_work_and_loses_nothing,
     a_failed_listing_removes_nothing,
+    a_volume_that_was_made_without_its_labels_is_passed_over,
     an_unknown_state_affects_no_other_container,
     lost_events_only_delay_healing,
     an_event_stream_that_keeps_closing_is_retried_slowly,
@@ -70,6 +71,16 @@ fn a_failed_listing_removes_nothing(engine: &Engine) {
         berth.status("one")["phase"] == "Blocked" || berth.all_containers().is_empty()
     });
     assert_eq!(berth.all_containers().len(), 1);
+}
+
+fn a_volume_that_was_made_without_its_labels_is_passed_over(engine: &Engine) {
+    let berth = Berth::start(engine);
+    let unlabelled = format!("berth-one-home-{}", berth.install);
+    engine.cli(&format!("volume create {unlabelled}")).ok();
+    assert_contains!(berth.refusal("one"), "is taken", "Try again");
+    eventually("it runs", || berth.sh("one", "touch ~/note").outcome().code == 0);
+    assert_eq!(berth.volumes(), [format!("{unlabelled}.2")]);
+    engine.cli(&format!("volume inspect {unlabelled}")).ok();
 }
 
 fn an_unknown_state_affects_no_other_container(engine: &Engine) {

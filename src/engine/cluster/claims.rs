@@ -141,7 +141,7 @@ impl Volumes for Cluster {
         from: DuplexStream,
     ) -> Result<(), Refusal> {
         self.client().await?.create(Kind::Claim, self.claim(conversation, volume, true)).await?;
-        home::check_name(self, volume).await?;
+        home::check_name(self, &self.store, volume).await?;
         let claims: Vec<&str> = [volume].into_iter().chain(beside).map(|claim| &*claim.name).collect();
         self.with_helper(self.hatch("fill", &claims, json!({}))?, |pod| async move {
             let ((answer, mut archive), mut error) =

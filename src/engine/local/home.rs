@@ -51,7 +51,7 @@ impl Local {
             return if client.is_podman() { hand_over(client, container).await } else { Ok(()) };
         }
         let home = self.home(&blueprint.settings, blueprint.role);
-        home::check_name(self, &home).await?;
+        home::check_name(self, &self.store, &home).await?;
         hand_over(client, container).await?;
         home::record(self, &self.store, &blueprint.settings.name, &home).await
     }

@@ -95,7 +95,7 @@ def wake(bench: Bench) -> Iterator[Figure]:
             bench.program("kubectl")("delete", "pod", "bare", "--force")
             return took
 
-        samples = interleave(bench.rounds(31), ours, theirs)
+        samples = interleave(bench.rounds(21), ours, theirs)
         yield Figure("Turn that wakes", *samples, "a bare Pod to Ready", target=1.2, kind="growth")
 
 

@@ -7,9 +7,15 @@ use berth_specs::*;
 use crate::*;
 
 pub(crate) fn preview(world: &World, catalog: &Catalog, now: Timestamp) -> Effects {
+    let is_up_or_due = |it: &Conversation| {
+        it.containers.iter().any(|container| container.state.holds_slot())
+            || it.settings.as_ref().is_some_and(|settings| settings.state == State::Running)
+    };
+    let is_started = |name: &&Name| !world.conversations.get(*name).is_some_and(is_up_or_due);
+    let mut effects =
+        Effects { started: catalog.always_running().filter(is_started).count(), ..Effects::default() };
     let mut world = World { policy: catalog.policy(), engine: Probe::answered(now, Ok(())), ..world.clone() };
     world.leases.retain(|_, lease| lease.is_granted());
-    let mut effects = Effects::default();
     for (name, conversation) in &mut world.conversations {
         let settings = catalog.settings(name).map(Arc::new);
         let blueprints = conversation
@@ -40,17 +46,20 @@ pub(crate) fn preview(world: &World, catalog: &Catalog, now: Timestamp) -> Effec
             it.latest_blueprints().is_some_and(|all| all.iter().any(|it| it.name.0.is_empty()))
         })
         .count();
-    effects.started = catalog.always_running().filter(|name| !world.conversations.contains_key(name)).count();
     effects
 }
 
 /// The blueprints that `settings` would have, without asking the engine. A new one has no name.
 fn imagine(old: &[Arc<Blueprint>], settings: &Arc<Settings>) -> Vec<Arc<Blueprint>> {
     let imagined = |old: &Arc<Blueprint>| {
-        let is_for_admins = |field: &&str| *field == "admins" && old.role != Role::Admin;
-        let is_same = old.settings.container_differences(settings).iter().all(is_for_admins);
+        // Only an admin's container is made for a list of admins.
+        let admins = if old.role == Role::Admin { &old.settings.admins } else { &settings.admins };
+        let before = Settings { admins: admins.clone(), ..Settings::clone(&old.settings) };
+        let is_same = before.container_differences(settings).is_empty();
         let name = if is_same { old.name.clone() } else { ContainerName("".into()) };
-        Arc::new(Blueprint { name, settings: settings.clone(), ..Blueprint::clone(old) })
+        // Conversations that come to share a reference must agree on its id, which only the engine knows.
+        let fingerprint = Fingerprint { image: ImageId(String::new()), ..old.fingerprint.clone() };
+        Arc::new(Blueprint { name, fingerprint, settings: settings.clone(), ..Blueprint::clone(old) })
     };
     old.iter().map(imagined).collect()
 }
@@ -106,6 +115,28 @@ mod tests {
             effects(&world, json!({"defaults": {"limits": {"pids": 100}}}), &["a", "b", "c"]),
             Effects { recreated, recreated_later: 1, ..Effects::default() }
         );
+    }
+
+    #[test]
+    fn conversations_that_move_from_two_images_to_one_are_both_recreated() {
+        let mut world = healthy();
+        world.build("v2");
+        world.get("b").containers.clear();
+        world.add("b", ContainerState::Up, NOW);
+        world.images.insert(ImageRef::built_in(), Probe::answered(at(NOW), Ok(ImageId("v1".into()))));
+        world.design("a", "v1");
+        let effects = effects(&world, json!({"defaults": {"image": "team/other"}}), &["a", "b"]);
+        assert_eq!(effects.recreated.containers, 2);
+    }
+
+    #[test]
+    fn running_starts_what_is_not_up() {
+        let mut world = healthy();
+        world.add("c", ContainerState::Stopped, NOW);
+        let running =
+            |name| record(Kind::Conversation, name, json!({"platform": "slack", "state": "Running"}));
+        let catalog = ["a", "c", "new"].map(running).into_iter().collect();
+        assert_eq!(preview(&world, &catalog, at(NOW)).started, 2);
     }
 
     #[test]

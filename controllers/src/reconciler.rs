@@ -1,6 +1,10 @@
 //! The loop: take in what has happened, plan, act, and now and then publish.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use berth_specs::*;
 use tokio::{
@@ -127,13 +131,11 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             // Only the plan says who would have to wait. A warm turn gets through however long the queue is.
             if plan.actions.is_empty() && plan.waiting.len() > MAX_QUEUE {
                 let refusal =
-                    Refusal::new(Reason::NoCapacity, format!("{MAX_QUEUE} requests are already waiting"));
-                let newest = plan
-                    .waiting
-                    .iter()
-                    .max()
-                    .map(|id| Action::Refuse(*id, refusal.remedy("Try again later")));
-                plan.actions.extend(newest);
+                    Refusal::new(Reason::NoCapacity, format!("{MAX_QUEUE} requests are already waiting"))
+                        .remedy("Try again later");
+                plan.waiting.sort();
+                let newest = &plan.waiting[MAX_QUEUE..];
+                plan.actions.extend(newest.iter().map(|id| Action::Refuse(*id, refusal.clone())));
             } else if plan.actions.is_empty() {
                 break plan;
             }
@@ -258,13 +260,12 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
     }
 
     fn resync(&mut self) {
-        let world = &mut self.world;
-        let leased: Vec<&Name> = world.leases.values().map(|lease| &lease.request.conversation).collect();
-        let now = self.timing.start + self.started.elapsed();
+        let (now, world) = (self.now(), &mut self.world);
+        let leased: HashSet<&Name> = world.leases.values().map(|lease| &lease.request.conversation).collect();
         world.conversations.retain(|name, it| {
             it.trouble.take_if(|trouble| !trouble.refuses && now.since(trouble.at) > REMEMBERED);
             let busy =
-                it.operating || it.newer_than_listing || it.blueprints.is_asking() || leased.contains(&name);
+                it.operating || it.newer_than_listing || it.blueprints.is_asking() || leased.contains(name);
             let blocked =
                 it.settings.is_some() && (it.trouble.is_some() || it.blueprints.refusal().is_some());
             let always = it.settings.as_ref().is_some_and(|settings| settings.state == State::Running);

@@ -12,7 +12,10 @@ mod slots;
 mod tests;
 mod tidy;
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    cell::OnceCell,
+    collections::{HashMap, HashSet},
+};
 
 use berth_specs::*;
 
@@ -51,6 +54,8 @@ struct Planner<'a> {
     served: HashSet<(&'a Name, Role)>,
     /// Containers that this pass stops, or will once the facts are renewed, which is `false`.
     victims: HashMap<&'a ContainerName, bool>,
+    /// The containers that were idle when a victim was first sought. None becomes idle during a pass.
+    idle: OnceCell<Vec<(&'a Name, &'a Conversation, &'a Container)>>,
     /// Conversations that this pass has given their one engine call.
     operating: HashSet<&'a Name>,
     designing: HashSet<&'a Name>,
@@ -82,6 +87,7 @@ impl<'a> Planner<'a> {
             held_still: world.held_still().collect(),
             served: HashSet::new(),
             victims: HashMap::new(),
+            idle: OnceCell::new(),
             operating: HashSet::new(),
             designing: HashSet::new(),
             resolving: HashSet::new(),

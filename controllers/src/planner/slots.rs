@@ -64,8 +64,10 @@ impl<'a> Planner<'a> {
                 container.last_used,
             )
         };
-        self.world
-            .containers()
+        self.idle
+            .get_or_init(|| self.world.containers().filter(|(.., it)| self.is_idle(it)).collect())
+            .iter()
+            .copied()
             .filter(evictable)
             .min_by_key(cost)
             .map(|(name, _, container)| (name, container))

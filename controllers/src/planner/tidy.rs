@@ -5,10 +5,6 @@ use berth_specs::*;
 use super::{Planner, facts::Facts, slots::outdated};
 use crate::*;
 
-fn has_current(conversation: &Conversation) -> bool {
-    conversation.containers.iter().any(|it| it.state == ContainerState::Up && !conversation.is_outdated(it))
-}
-
 impl<'a> Planner<'a> {
     pub(super) fn tidy_all(&mut self) {
         let world = self.world;
@@ -52,7 +48,10 @@ impl<'a> Planner<'a> {
             return;
         }
         let remove = |why| Action::Remove(name.clone(), container.name.clone(), why);
-        let is_replaced = || confirmed && conversation.is_outdated(container) && has_current(conversation);
+        let is_current = |it: &Container| it.state == ContainerState::Up && !conversation.is_outdated(it);
+        let is_replaced = || {
+            confirmed && conversation.is_outdated(container) && conversation.containers.iter().any(is_current)
+        };
         match container.state {
             ContainerState::Up => {
                 if let Some(reason) = self.why_stop(name, conversation, container, confirmed) {

@@ -113,10 +113,12 @@ impl Store {
     pub fn show_history(&self, body: Body) {
         let (resource, name) = (body.resource(), body.metadata().name.clone());
         let is_final = |body: &Body| matches!(body, Body::Run(run) if run.status.phase.is_final());
-        let was_final = self.view.get(resource, &name).is_some_and(|object| is_final(&object.body));
+        let before = self.view.get(resource, &name).map(|object| is_final(&object.body));
+        let (was_live, was_final) = (before == Some(false), before == Some(true));
         let mut state = self.history.state.lock();
-        if was_final && !is_final(&body) {
-            state.detached.retain(|retried| *retried != name);
+        // A key names the same run again, which must not expire in the turn of the one before it.
+        if !was_live && !is_final(&body) && matches!(&body, Body::Run(run) if run.spec.detached) {
+            state.detached.retain(|earlier| *earlier != name);
         }
         let kept = match &body {
             Body::Event(_) => Some((&mut state.events, KEEP_EVENTS)),

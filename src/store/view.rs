@@ -109,15 +109,13 @@ impl View {
         self.0.lock().shelves[&resource].changed.subscribe()
     }
 
-    pub(super) fn put(&self, body: Body) -> Arc<Object> {
+    pub(super) fn put(&self, body: Body) {
         let (resource, name) = (body.resource(), body.metadata().name.clone());
         let mut all = self.0.lock();
-        if let Some(same) = all.shelves[&resource].objects.get(&name).filter(|object| object.body == body) {
-            return same.clone();
+        if all.shelves[&resource].objects.get(&name).is_none_or(|object| object.body != body) {
+            let object = Arc::new(Object { version: all.version + 1, body });
+            all.change(resource, name, Some(object));
         }
-        let object = Arc::new(Object { version: all.version + 1, body });
-        all.change(resource, name, Some(object.clone()));
-        object
     }
 
     pub(super) fn remove(&self, resource: Resource, name: &Name) {

@@ -2,7 +2,7 @@
 
 use berth_specs::*;
 
-use super::Volumes;
+use super::{HOME_ENGINE, Known, Volumes};
 use crate::{
     store::{Holds, Store, Volume},
     util::to_json,
@@ -12,7 +12,7 @@ use crate::{
 const TAKEN: &str = "taken-volume-names";
 
 fn taken(store: &Store) -> Vec<String> {
-    store.fact(TAKEN).and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
+    store.json_fact(TAKEN).unwrap_or_default()
 }
 
 /// The volume that a conversation has for `holds`, or is to get.
@@ -34,32 +34,54 @@ pub async fn exists(
     conversation: &Name,
     volume: &Volume,
 ) -> Result<bool, Refusal> {
-    let Some(recorded) = store.volumes_of(conversation).into_iter().find(|it| it.name == volume.name) else {
-        return Ok(false);
-    };
-    let problem = match engine.is_ours(&volume.name).await? {
-        _ if recorded != *volume => "belongs to an earlier conversation with another id",
-        Some(true) => return Ok(true),
+    let Some(recorded) = recorded(store, conversation, volume) else { return Ok(false) };
+    confirm(conversation, &recorded, volume, engine.is_ours(&volume.name).await?).map(|()| true)
+}
+
+pub fn recorded(store: &Store, conversation: &Name, volume: &Volume) -> Option<Volume> {
+    store.volumes_of(conversation).into_iter().find(|it| it.name == volume.name)
+}
+
+/// Fails unless the `recorded` volume is the one that is `wanted`, and the engine still has it as ours.
+pub fn confirm(
+    conversation: &Name,
+    recorded: &Volume,
+    wanted: &Volume,
+    is_ours: Option<bool>,
+) -> Result<(), Refusal> {
+    let problem = match is_ours {
+        _ if recorded != wanted => "belongs to an earlier conversation with another id",
+        Some(true) => return Ok(()),
         Some(false) => "has been replaced by one that Berth did not make",
         None => "has vanished",
     };
-    let first = if volume.holds == Holds::Workspace { "delete the conversation and " } else { "" };
-    Err(Refusal::new(Reason::HomeMissing, format!("the {} volume {} {problem}", volume.holds, volume.name))
+    let first = if wanted.holds == Holds::Workspace { "delete the conversation and " } else { "" };
+    Err(Refusal::new(Reason::HomeMissing, format!("the {} volume {} {problem}", wanted.holds, wanted.name))
         .remedy(format!(
             "Restore it with `berth restore`, or {first}start afresh with: berth storage purge {conversation}"
         )))
 }
 
-/// Records a volume that has just been made, unless its name turns out to be a stranger's.
+/// Records a volume that has just been made, and is known to be ours.
 pub async fn record(
     engine: &impl Volumes,
     store: &Store,
     conversation: &Name,
     new: &Volume,
 ) -> Result<(), Refusal> {
-    check_name(engine, store, new).await?;
     let new = std::slice::from_ref(new);
     engine.adopt(conversation, [&store.volumes_of(conversation), new].concat(), new).await
+}
+
+/// Stores `all` as a conversation's volumes, and which engine holds them.
+pub async fn save(
+    store: &Store,
+    engine: &EngineInfo,
+    conversation: &Name,
+    all: Vec<Volume>,
+) -> Result<(), Refusal> {
+    store.set_fact(HOME_ENGINE, to_json(&Known::from(engine))).await?;
+    store.set_volumes(conversation, all).await
 }
 
 /// Docker leaves a volume without its labels if it dies while it makes one. That proves no ownership, so the

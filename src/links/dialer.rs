@@ -3,11 +3,10 @@
 use std::{fs, io, net::IpAddr, time::Duration};
 
 use berth_controllers::ContainerName;
-use berth_image::{pod::tls, protocol::Connection};
+use berth_image::pod::tls;
 use berth_specs::{Reason, Refusal};
-use tokio::sync::watch;
 
-use super::{Links, Presence};
+use super::Links;
 use crate::{
     layout::{private_folder, replace_file},
     util::digest,
@@ -17,7 +16,7 @@ use crate::{
 const ADDRESS: &str = "address";
 
 pub struct Dialer {
-    address: IpAddr,
+    pub(super) address: IpAddr,
     key: String,
 }
 
@@ -35,14 +34,17 @@ impl Links {
         digest(&[&self.secret, "pods"])
     }
 
-    pub(super) fn dialer(&self, pod: &ContainerName) -> Option<Dialer> {
-        let address = fs::read_to_string(self.layout.link(pod).join(ADDRESS)).ok()?.parse().ok()?;
-        Some(Dialer { address, key: tls::key(&self.pod_secret(), &pod.0) })
+    pub fn dialer(&self, pod: &ContainerName, address: IpAddr) -> Dialer {
+        Dialer { address, key: tls::key(&self.pod_secret(), &pod.0) }
+    }
+
+    pub(super) fn saved_address(&self, pod: &ContainerName) -> Option<IpAddr> {
+        fs::read_to_string(self.layout.link(pod).join(ADDRESS)).ok()?.parse().ok()
     }
 
     /// Keeps a connection to the Pod from now on.
     pub fn call(&self, pod: &ContainerName, address: IpAddr) -> io::Result<()> {
-        if self.dialer(pod).is_some_and(|dialer| dialer.address == address) {
+        if self.posts.lock().get(pod).is_some_and(|post| post.address == Some(address)) {
             return Ok(());
         }
         private_folder(&self.layout.link(pod))?;
@@ -52,12 +54,12 @@ impl Links {
 }
 
 impl Dialer {
-    /// A Pod that is not isolated counts as silent, which gives its policy until the grace ends to take hold.
-    pub async fn call(&self, presence: &watch::Sender<Presence>) -> Connection {
+    /// Calls until the Pod answers and is isolated. `exposed` hears of each time that it is not, and may give up.
+    pub async fn call<E>(&self, mut exposed: impl FnMut() -> Result<(), E>) -> Result<tls::Call, E> {
         loop {
             match tls::call(self.address, &self.key).await {
-                Some(call) => return Connection::over(call),
-                None => drop(presence.send_replace(Presence::Exposed)),
+                Some(call) => return Ok(call),
+                None => exposed()?,
             }
             tokio::time::sleep(Duration::from_millis(250)).await;
         }

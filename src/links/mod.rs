@@ -61,9 +61,13 @@ pub enum Presence {
     Exposed,
 }
 
+#[derive(Default)]
 struct Post {
     presence: watch::Sender<Presence>,
     listener: Option<AbortHandle>,
+    /// Where the listener calls, if it is a Pod's.
+    #[cfg(feature = "kubernetes")]
+    address: Option<std::net::IpAddr>,
 }
 
 pub struct Links {
@@ -98,8 +102,7 @@ impl Links {
     }
 
     fn with_post<T>(&self, container: &ContainerName, then: impl FnOnce(&mut Post) -> T) -> T {
-        let new = || Post { presence: watch::Sender::default(), listener: None };
-        then(self.posts.lock().entry(container.clone()).or_insert_with(new))
+        then(self.posts.lock().entry(container.clone()).or_default())
     }
 
     pub fn presence(&self, container: &ContainerName) -> watch::Receiver<Presence> {
@@ -108,7 +111,10 @@ impl Links {
 
     /// Waits until the container's supervisor is not connected.
     pub async fn gone(&self, container: &ContainerName) {
-        self.presence(container).wait_for(|it| !matches!(it, Presence::Connected(_))).await.map(drop).ok();
+        let presence = self.posts.lock().get(container).map(|post| post.presence.subscribe());
+        if let Some(mut presence) = presence {
+            presence.wait_for(|it| !matches!(it, Presence::Connected(_))).await.ok();
+        }
     }
 
     /// Tells the supervisor to end its container, and says whether it did.
@@ -171,6 +177,10 @@ impl Links {
                 presence: post.presence.clone(),
                 news: self.news.clone(),
             };
+            #[cfg(feature = "kubernetes")]
+            if let Way::Dialer(dialer) = &session.way {
+                post.address = Some(dialer.address);
+            }
             post.listener = Some(tokio::spawn(session.serve()).abort_handle());
             Ok(())
         })
@@ -178,8 +188,8 @@ impl Links {
 
     fn way(&self, container: &ContainerName) -> io::Result<Way> {
         #[cfg(feature = "kubernetes")]
-        if let Some(dialer) = self.dialer(container) {
-            return Ok(Way::Dialer(dialer));
+        if let Some(address) = self.saved_address(container) {
+            return Ok(Way::Dialer(self.dialer(container, address)));
         }
         Door::open(self.layout.link(container), self.key(container)).map(Way::Door)
     }
@@ -241,7 +251,14 @@ impl Session {
         match &mut self.way {
             Way::Door(door) => door.admit().await.map(Into::into),
             #[cfg(feature = "kubernetes")]
-            Way::Dialer(dialer) => Ok(dialer.call(&self.presence).await),
+            Way::Dialer(dialer) => {
+                // It counts as silent meanwhile, which gives its policy until the grace ends to take hold.
+                let exposed = || {
+                    self.presence.send_replace(Presence::Exposed);
+                    Ok(())
+                };
+                dialer.call(exposed).await.map(Connection::over)
+            }
         }
     }
 
@@ -252,12 +269,15 @@ impl Session {
         else {
             return Err(io::Error::other("it did not say hello"));
         };
-        match &self.way {
-            Way::Door(door) => door.withdraw_ticket()?,
+        let is_pod = match &self.way {
+            Way::Door(door) => {
+                door.withdraw_ticket()?;
+                false
+            }
             #[cfg(feature = "kubernetes")]
-            Way::Dialer(_) => {}
-        }
-        let accepted = match verify::container(&hello) {
+            Way::Dialer(_) => true,
+        };
+        let accepted = match verify::container(&hello, is_pod) {
             Ok(()) => {
                 self.tell(News::Hello(hello));
                 self.presence.send_replace(Presence::Connected(link));

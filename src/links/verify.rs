@@ -3,7 +3,7 @@
 use berth_image::protocol::Hello;
 use berth_specs::{Reason, Refusal};
 
-pub fn container(Hello { wanted, limits, wrong_mounts, .. }: &Hello) -> Result<(), Refusal> {
+pub fn container(Hello { wanted, limits, wrong_mounts, .. }: &Hello, is_pod: bool) -> Result<(), Refusal> {
     if let Some(target) = wrong_mounts.first() {
         let message = format!("what is mounted at {} is not the folder that was checked", target.display());
         return Err(Refusal::new(Reason::UnsafeMount, message)
@@ -20,12 +20,16 @@ pub fn container(Hello { wanted, limits, wrong_mounts, .. }: &Hello) -> Result<(
         ("cpus", holds(wanted.milli_cpus.map(|it| it.next_multiple_of(10)), limits.milli_cpus)),
         ("pids", processes),
     ];
-    match checks.iter().find(|(_, holds)| !holds) {
-        Some((limit, _)) => {
-            Err(unenforceable(limit, "the engine accepted it, but the kernel does not apply it"))
-        }
-        None => Ok(()),
-    }
+    let Some(&(limit, _)) = checks.iter().find(|(_, holds)| !holds) else { return Ok(()) };
+    let refusal = unenforceable(limit, "the engine accepted it, but the kernel does not apply it");
+    Err(match (is_pod, limit) {
+        (false, _) => refusal,
+        (true, "pids") => refusal
+            .remedy("Give the kubelets the podPidsLimit that cluster.podPidsLimit states, or lift the limit"),
+        (true, _) => refusal.remedy(format!(
+            "Set limits.{limit} to unlimited, or have the kubelets enforce it with that cgroup controller"
+        )),
+    })
 }
 
 pub fn unenforceable(limit: &str, why: &str) -> Refusal {
@@ -44,7 +48,7 @@ mod tests {
     fn a_cpu_quota_may_be_rounded_up_to_a_percent_and_no_further() {
         let with = |milli_cpus| KernelLimits { milli_cpus: Some(milli_cpus), ..Default::default() };
         let holds = |found| {
-            container(&Hello { wanted: with(125), limits: with(found), ..Default::default() }).is_ok()
+            container(&Hello { wanted: with(125), limits: with(found), ..Default::default() }, false).is_ok()
         };
         assert_eq!([125, 130, 140].map(holds), [true, true, false]);
     }
@@ -57,7 +61,15 @@ mod tests {
             limits,
             ..Default::default()
         };
-        assert_eq!(container(&hello(Some(64))), Ok(()));
-        assert_eq!(container(&hello(None)).unwrap_err().reason, Reason::LimitUnenforceable);
+        assert_eq!(container(&hello(Some(64)), false), Ok(()));
+        assert_eq!(container(&hello(None), false).unwrap_err().reason, Reason::LimitUnenforceable);
+    }
+
+    #[test]
+    fn a_pods_remedy_is_for_the_limit_that_does_not_hold() {
+        let remedy =
+            |wanted| container(&Hello { wanted, ..Default::default() }, true).unwrap_err().remedy.unwrap();
+        assert!(remedy(KernelLimits { pids: Some(64), ..Default::default() }).contains("podPidsLimit"));
+        assert!(remedy(KernelLimits { memory: Some(64), ..Default::default() }).contains("limits.memory"));
     }
 }

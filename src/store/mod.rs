@@ -21,6 +21,7 @@ use berth_controllers::{Controller, Measure, Report};
 use berth_specs::*;
 use parking_lot::Mutex;
 use rusqlite::Connection;
+use serde::de::DeserializeOwned;
 
 use self::{database::Database, history::History, statuses::Statuses, tokens::Tokens};
 pub use self::{
@@ -138,6 +139,11 @@ impl Store {
 
     pub fn fact(&self, name: &str) -> Option<String> {
         self.facts.lock().get(name).cloned()
+    }
+
+    /// A fact that was stored as JSON.
+    pub fn json_fact<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        serde_json::from_str(self.facts.lock().get(name)?).ok()
     }
 
     pub async fn set_fact(&self, name: &'static str, value: String) -> Result<(), Refusal> {

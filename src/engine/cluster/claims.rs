@@ -8,9 +8,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream};
 
 use super::{Cluster, Kind, manifests::ASKED, object::Object};
 use crate::{
-    engine::{HOME_ENGINE, Known, Volumes, home, label, volumes::copy_failed},
+    engine::{Volumes, home, label, volumes::copy_failed},
     store::Volume,
-    util::to_json,
 };
 
 const BUFFER: usize = 1 << 18;
@@ -30,43 +29,59 @@ impl Cluster {
         self.client().await?.list(Kind::Claim, &format!("{}={}", label::INSTALL, self.store.install)).await
     }
 
-    /// Those that are yet to be made. Fails if one has been made, and has vanished.
-    pub(super) async fn missing_claims(&self, settings: &Settings) -> Result<Vec<Volume>, Refusal> {
-        let claims = self.claims_of(settings);
-        let exists = |claim| home::exists(self, &self.store, &settings.name, claim);
-        let (home, workspace) = tokio::join!(exists(&claims[0]), exists(&claims[1]));
-        Ok(claims
-            .into_iter()
-            .zip([home?, workspace?])
-            .filter_map(|(claim, exists)| (!exists).then_some(claim))
-            .collect())
+    /// The claim, or `None` if it is yet to be made. Fails if it has been made, and has vanished.
+    async fn made_claim(&self, conversation: &Name, volume: &Volume) -> Result<Option<Object>, Refusal> {
+        let Some(recorded) = home::recorded(&self.store, conversation, volume) else { return Ok(None) };
+        let claim = self.find_claim(&volume.name).await?;
+        home::confirm(conversation, &recorded, volume, claim.as_ref().map(|it| self.owns(it)))?;
+        Ok(claim)
+    }
+
+    /// Both of a conversation's volumes, each with its [claim](Self::made_claim).
+    pub(super) async fn survey_claims(
+        &self,
+        settings: &Settings,
+    ) -> Result<[(Volume, Option<Object>); 2], Refusal> {
+        let [home, workspace] = self.claims_of(settings);
+        let made =
+            tokio::join!(self.made_claim(&settings.name, &home), self.made_claim(&settings.name, &workspace));
+        Ok([(home, made.0?), (workspace, made.1?)])
     }
 
     /// A claim that has never been bound has never held a file. If the Runtime now asks for another class or
-    /// size, as after a typing mistake, it makes way for a new one.
-    async fn drop_misconceived_claims(&self, conversation: &Name) -> Result<(), Refusal> {
-        for volume in self.store.volumes_of(conversation) {
-            let asked = self.claim(conversation, &volume, false)["metadata"]["annotations"][ASKED].take();
-            let is_misconceived = |it: &Object| {
-                it.spec.volume_name.is_empty()
-                    && self.owns(it)
-                    && it.metadata.annotations.get(ASKED).map(String::as_str) != asked.as_str()
-            };
-            if self.find_claim(&volume.name).await?.as_ref().is_some_and(is_misconceived) {
-                let rest =
-                    self.store.volumes_of(conversation).into_iter().filter(|it| *it != volume).collect();
-                self.store.set_volumes(conversation, rest).await?;
-                self.remove_volume(&volume.name).await?;
-            }
+    /// size, as after a typing mistake, it is to make way for a new one.
+    fn is_misconceived(&self, conversation: &Name, volume: &Volume, claim: &Object) -> bool {
+        let asked = || self.claim(conversation, volume, false)["metadata"]["annotations"][ASKED].take();
+        claim.spec.volume_name.is_empty()
+            && claim.metadata.annotations.get(ASKED).map(String::as_str) != asked().as_str()
+    }
+
+    /// Fails if the name is a stranger's.
+    async fn create_claim(
+        &self,
+        conversation: &Name,
+        volume: &Volume,
+        is_restored: bool,
+    ) -> Result<(), Refusal> {
+        match self.client().await?.create(Kind::Claim, self.claim(conversation, volume, is_restored)).await? {
+            Some(_) => Ok(()),
+            None => home::check_name(self, &self.store, volume).await,
         }
-        Ok(())
     }
 
     pub(super) async fn provide_claims(&self, settings: &Settings) -> Result<(), Refusal> {
-        self.drop_misconceived_claims(&settings.name).await?;
-        for claim in self.missing_claims(settings).await? {
-            self.client().await?.create(Kind::Claim, self.claim(&settings.name, &claim, false)).await?;
-            home::record(self, &self.store, &settings.name, &claim).await?;
+        let name = &settings.name;
+        for (volume, claim) in self.survey_claims(settings).await? {
+            if let Some(claim) = claim {
+                if !self.is_misconceived(name, &volume, &claim) {
+                    continue;
+                }
+                let rest = self.store.volumes_of(name).into_iter().filter(|it| *it != volume).collect();
+                self.store.set_volumes(name, rest).await?;
+                self.remove_volume(&volume.name).await?;
+            }
+            self.create_claim(name, &volume, false).await?;
+            home::record(self, &self.store, name, &volume).await?;
         }
         Ok(())
     }
@@ -140,8 +155,7 @@ impl Volumes for Cluster {
         beside: &[Volume],
         from: DuplexStream,
     ) -> Result<(), Refusal> {
-        self.client().await?.create(Kind::Claim, self.claim(conversation, volume, true)).await?;
-        home::check_name(self, &self.store, volume).await?;
+        self.create_claim(conversation, volume, true).await?;
         let claims: Vec<&str> = [volume].into_iter().chain(beside).map(|claim| &*claim.name).collect();
         self.with_helper(self.hatch("fill", &claims, json!({}))?, |pod| async move {
             let ((answer, mut archive), mut error) =
@@ -164,8 +178,7 @@ impl Volumes for Cluster {
     }
 
     async fn adopt(&self, conversation: &Name, all: Vec<Volume>, _: &[Volume]) -> Result<(), Refusal> {
-        self.store.set_fact(HOME_ENGINE, to_json(&Known::from(&self.client().await?.info))).await?;
-        self.store.set_volumes(conversation, all).await
+        home::save(&self.store, &self.client().await?.info, conversation, all).await
     }
 
     /// Waits for the name to be free, since a HOME that is reset gets the same one again.

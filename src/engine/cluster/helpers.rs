@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use berth_image::pod::{mount, tls};
 use berth_specs::*;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
     Client, Cluster, Kind,
@@ -42,10 +42,8 @@ impl Cluster {
     {
         let name = Arc::new(format!("berth-helper-{:.12}-{}", secret(), self.store.install));
         self.helpers.lock().push(Arc::downgrade(&name));
-        let pod = self.create_pod(self.pod(&name, NetworkMode::None, more), NetworkMode::None).await?;
-        let pod = pod.ok_or_else(|| {
-            Refusal::new(Reason::StartFailed, format!("there is a Pod called {name} already"))
-        })?;
+        self.provide_secret_and_policy(NetworkMode::None).await?;
+        let pod = self.create_pod(&name, self.pod(&name, NetworkMode::None, more)).await?;
         let outcome = work(pod.clone()).await;
         self.client().await?.delete(Kind::Pod, &pod, true).await.and(outcome)
     }
@@ -63,21 +61,13 @@ impl Cluster {
 
     pub(super) async fn call(&self, hatch: &Pod) -> Result<tls::Call, Refusal> {
         let address = self.follow(hatch, |pod| Ok(pod.address())).await?;
-        let key = tls::key(&self.links.pod_secret(), &hatch.name().0);
-        let called = async {
-            let mut exposed_since = None;
-            loop {
-                match tls::call(address, &key).await {
-                    Some(call) => return Ok(tls::patient(call)),
-                    None if exposed_since.get_or_insert_with(Instant::now).elapsed() > POLICY_DELAY => {
-                        return Err(not_isolated());
-                    }
-                    None => sleep(POLICY_DELAY / 20).await,
-                }
-            }
-        };
+        let (dialer, mut exposed_since) = (self.links.dialer(&hatch.name(), address), None);
+        let called = dialer.call(|| {
+            let is_overdue = exposed_since.get_or_insert_with(Instant::now).elapsed() > POLICY_DELAY;
+            if is_overdue { Err(not_isolated()) } else { Ok(()) }
+        });
         tokio::select! {
-            called = called => called,
+            called = called => called.map(tls::patient),
             failed = self.follow(hatch, |_| Ok(None)) => failed,
         }
     }

@@ -49,8 +49,7 @@ pub struct Pins {
 
 impl Pins {
     pub fn load(store: &Store) -> Self {
-        let known = store.fact(FACT).and_then(|json| serde_json::from_str(&json).ok());
-        Self { by_reference: Mutex::new(known.unwrap_or_default()), ..Self::default() }
+        Self { by_reference: Mutex::new(store.json_fact(FACT).unwrap_or_default()), ..Self::default() }
     }
 
     pub fn describe(&self, image: &ImageId) -> Result<Description, Refusal> {

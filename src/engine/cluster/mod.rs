@@ -116,7 +116,7 @@ impl Engine for Cluster {
         // The cluster keeps a claim for as long as a Pod uses it, so a warm turn has nothing to ask.
         if self.links.link(&blueprint.name).is_none() {
             self.refuse_lost_node(&blueprint.settings.name)?;
-            self.missing_claims(&blueprint.settings).await?;
+            self.survey_claims(&blueprint.settings).await?;
         }
         Ok(vec![blueprint])
     }

@@ -117,18 +117,19 @@ impl Cluster {
         self.pods_of(conversation).into_iter().find(is_lost).map_or(Ok(()), |pod| Err(pod.node_lost()))
     }
 
-    /// Creates a Pod, after the objects that it relies on. `None` if its name is taken.
-    pub(super) async fn create_pod(
-        &self,
-        manifest: serde_json::Value,
-        network: NetworkMode,
-    ) -> Result<Option<Pod>, Refusal> {
+    /// Writes the objects that every Pod relies on.
+    pub(super) async fn provide_secret_and_policy(&self, network: NetworkMode) -> Result<(), Refusal> {
         let client = self.client().await?;
-        tokio::try_join!(
-            client.create(Kind::Secret, self.secret()),
-            client.apply(Kind::Policy, self.policy(network))
-        )?;
-        Ok(client.create(Kind::Pod, manifest).await?.map(Pod))
+        let (secret, policy) =
+            (client.create(Kind::Secret, self.secret()), client.apply(Kind::Policy, self.policy(network)));
+        tokio::try_join!(secret, policy).map(drop)
+    }
+
+    pub(super) async fn create_pod(&self, name: &str, manifest: serde_json::Value) -> Result<Pod, Refusal> {
+        self.client().await?.create(Kind::Pod, manifest).await?.map(Pod).ok_or_else(|| {
+            Refusal::new(Reason::StartFailed, format!("there is a Pod called {name} already"))
+                .remedy("Try again")
+        })
     }
 
     /// Follows a new Pod until `look` has what it waits for, or the Pod turns out not to come up.
@@ -162,24 +163,22 @@ impl Cluster {
 
     pub(super) async fn start_pod(&self, blueprint: &Blueprint) -> Result<(), Refusal> {
         let Blueprint { name, settings, .. } = blueprint;
-        self.provide_claims(settings).await?;
+        // Neither is cut short when the other fails, since a claim is recorded on disk and then in memory.
+        let (claims, rest) = tokio::join!(
+            self.provide_claims(settings),
+            self.provide_secret_and_policy(settings.network.mode)
+        );
+        claims.and(rest)?;
         // A Pod that has ended keeps its name until it is deleted.
         self.delete_pod(name, true).await?;
         let beside = self.pods_of(&settings.name).iter().map(Pod::name).collect();
-        let Some(pod) =
-            self.create_pod(self.conversation_pod(blueprint, beside)?, settings.network.mode).await?
-        else {
-            return Err(Refusal::new(Reason::StartFailed, format!("there is a Pod called {name} already"))
-                .remedy("Try again"));
-        };
+        let pod = self.create_pod(&name.0, self.conversation_pod(blueprint, beside)?).await?;
         let mut presence = self.links.presence(name);
         let arrived = async {
             presence.wait_for(|it| !matches!(it, Presence::Absent)).await.ok();
             let is_isolated = presence.wait_for(|it| !matches!(it, Presence::Exposed));
             match timeout(POLICY_DELAY, is_isolated).await.map(|it| it.map(|it| it.clone())) {
-                Ok(Ok(Presence::Rejected(refusal))) => Err(refusal.remedy(
-                    "Give the kubelets the podPidsLimit that cluster.podPidsLimit states, or lift the limit",
-                )),
+                Ok(Ok(Presence::Rejected(refusal))) => Err(refusal),
                 Ok(Ok(Presence::Connected(_))) => Ok(()),
                 Ok(_) => Err(Refusal::new(Reason::StartFailed, "its Pod ended as it started")
                     .remedy("Run: kubectl get events")),

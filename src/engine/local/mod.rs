@@ -143,9 +143,8 @@ impl Local {
         if let Some(client) = usable() {
             return Ok(client);
         }
-        let holder = self.store.fact(HOME_ENGINE).filter(|_| self.store.has_homes());
-        let client =
-            Arc::new(chooser.connect(choice, holder.and_then(|it| serde_json::from_str(&it).ok())).await?);
+        let holder = self.store.json_fact(HOME_ENGINE).filter(|_| self.store.has_homes());
+        let client = Arc::new(chooser.connect(choice, holder).await?);
         self.remove_helpers(&client).await;
         // Only `berth image` reads this, so a full disk need not keep the engine from being used.
         self.store.set_fact(LAST_ENGINE, to_json(&Known::from(&client.info))).await.ok();

@@ -10,8 +10,8 @@ use berth_image::protocol::Inode;
 use berth_specs::*;
 
 use super::choose::usual_sockets;
-use crate::engine::User;
 use crate::{
+    engine::User,
     layout::{Layout, MARKER, mount_points, private_folder, readable_folder},
     store::storage_failed,
 };

@@ -18,10 +18,9 @@ use super::{
     helpers::hand_over, label, request::bind,
 };
 use crate::{
-    engine::{BINARY, HOME_ENGINE, Known, Volumes, volumes::copy_failed},
+    engine::{BINARY, Volumes, home, volumes::copy_failed},
     layout::readable_folder,
     store::{Volume, storage_failed},
-    util::to_json,
 };
 
 /// How long measuring volumes may take.
@@ -68,7 +67,10 @@ impl Volumes for Local {
             let measured = measured.await;
             remove_by_force(&client, &id).await.and(measured)?;
             let answer = std::fs::read(answer).map_err(storage_failed)?;
-            sizes.extend(serde_json::from_slice::<HashMap<String, u64>>(&answer).map_err(storage_failed)?);
+            sizes.extend(serde_json::from_slice::<HashMap<String, u64>>(&answer).map_err(|_| {
+                Refusal::new(Reason::StorageFailed, "the helper that measures volumes gave no answer")
+                    .remedy("Run: berth doctor")
+            })?);
         }
         Ok(sizes)
     }
@@ -116,11 +118,10 @@ impl Volumes for Local {
 
     async fn adopt(&self, conversation: &Name, all: Vec<Volume>, new: &[Volume]) -> Result<(), Refusal> {
         let client = self.client().await?;
-        self.store.set_fact(HOME_ENGINE, to_json(&Known::from(&client.info))).await?;
         for volume in new {
             self.shield_from_pruning(&client, &volume.name).await;
         }
-        self.store.set_volumes(conversation, all).await
+        home::save(&self.store, &client.info, conversation, all).await
     }
 
     async fn remove_volume(&self, volume: &str) -> Result<(), Refusal> {

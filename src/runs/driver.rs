@@ -233,7 +233,7 @@ impl Driver {
                     Order::Finished(finish, size, passed_on) => {
                         self.output = Some((size, passed_on));
                         return match finish {
-                            Finish::Exit(exit) => Ending::of(exit),
+                            Finish::Exit(exit) => Ending::of(exit, &self.live.run()),
                             _ => Ending::lost("its supervisor no longer has it"),
                         };
                     }

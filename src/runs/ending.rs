@@ -32,16 +32,25 @@ impl Ending {
         Self::new(RunPhase::TimedOut, RunStatus::TIMED_OUT, "TimedOut", "the run reached its timeout")
     }
 
-    pub fn of(Exit { code, cause }: Exit) -> Self {
+    pub fn of(Exit { code, cause }: Exit, run: &Run) -> Self {
+        let limits = run.status.access.as_ref().map(|access| &access.limits);
         match cause {
             Cause::Itself => Self { phase: RunPhase::Exited, code, why: None, remedy: None },
             Cause::Ended => Self { phase: RunPhase::Killed, code, why: None, remedy: None },
             Cause::TimedOut => Self::timed_out(),
             Cause::OutOfMemory => {
-                Self::new(RunPhase::Exited, code, "OutOfMemory", "the container has reached limits.memory")
+                let why = match limits.and_then(|limits| limits.memory) {
+                    Some(_) => "the container has reached limits.memory",
+                    None => "the kernel killed it for lack of memory",
+                };
+                Self::new(RunPhase::Exited, code, "OutOfMemory", why)
             }
             Cause::OutOfProcesses => {
-                Self::new(RunPhase::Exited, code, "OutOfProcesses", "the container has reached limits.pids")
+                let why = match limits.and_then(|limits| limits.pids) {
+                    Some(_) => "the container has reached limits.pids",
+                    None => "the host allows no more processes",
+                };
+                Self::new(RunPhase::Exited, code, "OutOfProcesses", why)
             }
         }
     }

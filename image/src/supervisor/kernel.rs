@@ -3,6 +3,7 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -62,29 +63,38 @@ pub fn allow_files(wanted: u64) {
     setrlimit(Resource::Nofile, Rlimit { current, maximum }).ok();
 }
 
-/// How many processes the kernel has killed in this container for lack of memory.
-pub fn out_of_memory_kills(root: &Path) -> u64 {
-    let read = |folder: &PathBuf| {
-        let events = ["memory.events", "memory.oom_control"]
-            .iter()
-            .find_map(|file| fs::read_to_string(folder.join(file)).ok())?;
-        events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
-    };
-    folders(root, "memory").iter().find_map(read).unwrap_or_default()
+/// The file of the innermost group that counts the processes killed for lack of memory.
+fn kill_counter(root: &Path) -> Option<PathBuf> {
+    let files = |folder: PathBuf| ["memory.events", "memory.oom_control"].map(|file| folder.join(file));
+    folders(root, "memory").into_iter().flat_map(files).find(|file| file.exists())
+}
+
+fn kills_in(counter: &Path) -> Option<u64> {
+    fs::read_to_string(counter).ok()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
+/// How many processes the kernel has killed for lack of memory since this container started.
+pub fn out_of_memory_kills() -> u64 {
+    static COUNTER: LazyLock<Option<PathBuf>> = LazyLock::new(|| kill_counter(Path::new("/")));
+    COUNTER.as_deref().and_then(kills_in).unwrap_or_default()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn read(files: &[(&str, &str)]) -> (Option<u64>, Option<u64>, Option<u64>) {
+    fn lay_out(files: &[(&str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (file, content) in files {
             let file = root.path().join(file);
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, content).unwrap();
         }
-        let limits = limits(root.path());
+        root
+    }
+
+    fn read(files: &[(&str, &str)]) -> (Option<u64>, Option<u64>, Option<u64>) {
+        let limits = limits(lay_out(files).path());
         (limits.memory, limits.milli_cpus, limits.pids)
     }
 
@@ -110,6 +120,46 @@ mod tests {
             ("sys/fs/cgroup/user.slice/libpod-1.scope/container/cpu.max", "max 100000\n"),
         ];
         assert_eq!(read(&files), (None, None, Some(1024)));
+    }
+
+    #[test]
+    fn cgroup_v2_without_limits_or_without_controllers() {
+        let files = [
+            ("proc/self/cgroup", "0::/\n"),
+            ("sys/fs/cgroup/memory.max", "max\n"),
+            ("sys/fs/cgroup/cpu.max", "max 100000\n"),
+            ("sys/fs/cgroup/pids.max", "max\n"),
+        ];
+        assert_eq!([read(&files), read(&files[..1])], [(None, None, None); 2]);
+    }
+
+    #[test]
+    fn cgroup_v2_limits_may_each_come_from_another_ancestor_and_never_from_a_sibling() {
+        let files = [
+            ("proc/self/cgroup", "0::/a.slice/b.slice/docker-1.scope\n"),
+            ("sys/fs/cgroup/a.slice/memory.max", "33554432\n"),
+            ("sys/fs/cgroup/a.slice/b.slice/cpu.max", "200000 400000\n"),
+            ("sys/fs/cgroup/a.slice/b.slice/docker-1.scope/memory.max", "67108864\n"),
+            ("sys/fs/cgroup/a.slice/b.slice/docker-1.scope/cpu.max", "150000 100000\n"),
+            ("sys/fs/cgroup/a.slice/b.slice/docker-2.scope/pids.max", "16\n"),
+        ];
+        assert_eq!(read(&files), (Some(32 << 20), Some(500), None));
+    }
+
+    #[test]
+    fn kills_are_counted_in_the_containers_own_group() {
+        let kills = |files: &[_]| kills_in(&kill_counter(lay_out(files).path())?);
+        let v2 = [
+            ("proc/self/cgroup", "0::/system.slice/docker-1.scope\n"),
+            ("sys/fs/cgroup/system.slice/memory.events", "oom 9\noom_kill 9\n"),
+            (
+                "sys/fs/cgroup/system.slice/docker-1.scope/memory.events",
+                "oom 3\noom_kill 2\noom_group_kill 0\n",
+            ),
+        ];
+        let v1 =
+            [("sys/fs/cgroup/memory/memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill 1\n")];
+        assert_eq!([kills(&v2), kills(&v1), kills(&[])], [Some(2), Some(1), None]);
     }
 
     /// The kubelet limits the Pod's group, which lies above what a container sees.

@@ -1,6 +1,6 @@
 //! One run: its life, its output and its input, each a loop of its own.
 
-use std::{fs, io, os::fd::OwnedFd, path::Path, time::Duration};
+use std::{fs, io, os::fd::OwnedFd, time::Duration};
 
 use rustix::process::{Pid, Signal, WaitStatus};
 use tokio::{
@@ -52,10 +52,11 @@ impl Run {
         let tree = Tree::new();
         let mut outbox = Outbox::with_history(HISTORY);
 
+        let earlier_kills = kernel::out_of_memory_kills();
         let (pid, ends) = match spawn::spawn(&launch, tree, filter) {
             Ok((pid, mut ends)) => {
                 spawn::expose_to_oom_killer(pid);
-                let life = Life { pid, tree, terminal: ends.terminal.take(), orders: ordered };
+                let life = Life { pid, tree, terminal: ends.terminal.take(), orders: ordered, earlier_kills };
                 let timeout = launch.timeout;
                 tokio::spawn(async move { life.live(timeout).await.map(|status| exit.send(status)) });
                 (Some(pid), ends)
@@ -114,6 +115,8 @@ struct Life {
     tree: Tree,
     terminal: Option<OwnedFd>,
     orders: mpsc::UnboundedReceiver<Order>,
+    /// The kills for lack of memory that came before this run, and say nothing about its end.
+    earlier_kills: u64,
 }
 
 impl Life {
@@ -152,7 +155,7 @@ impl Life {
         let signal = status.terminating_signal();
         if cause == Cause::Itself
             && signal == Some(Signal::KILL.as_raw())
-            && kernel::out_of_memory_kills(Path::new("/")) > 0
+            && kernel::out_of_memory_kills() > self.earlier_kills
         {
             cause = Cause::OutOfMemory;
         }

@@ -27,8 +27,8 @@ impl Tree {
     pub fn signal(self, signal: Option<Signal>) -> bool {
         let members: Vec<Pid> =
             processes().filter(|&pid| tree_of(pid) == Some(self) && threads(pid).is_some()).collect();
-        for (&pid, signal) in members.iter().zip(std::iter::repeat(signal).map_while(|signal| signal)) {
-            kill_process(pid, signal).ok();
+        if let Some(signal) = signal {
+            members.iter().for_each(|&pid| _ = kill_process(pid, signal));
         }
         !members.is_empty()
     }

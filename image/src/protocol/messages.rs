@@ -37,7 +37,8 @@ pub struct Ticket {
     pub zone: Option<String>,
     /// Whether [`PROXY_PORT`] is to lead to the daemon's proxy.
     pub proxy: bool,
-    /// Whether runs are kept from opening Unix sockets, which a read-only mount does not protect.
+    /// Whether runs are kept from Unix sockets, and from writing to FIFOs in the `mounts`, which are then all
+    /// read-only. That alone protects neither.
     pub no_unix_sockets: bool,
     /// The socket that [`GATEWAY_PORT`] is to lead to.
     pub gateway: Option<PathBuf>,

@@ -3,6 +3,7 @@
 //! One thread runs the loop below, which talks to the daemon and reaps children, and one task for each
 //! run. Runs share the supervisor's uid, so it first puts itself out of their reach: see [`shield`].
 
+mod fence;
 mod kernel;
 mod pipe;
 mod ports;
@@ -59,6 +60,9 @@ pub fn main(folder: &Path) -> io::Result<()> {
         rustix::process::setsid()?;
     } else {
         shield::raise()?;
+        if ticket.no_unix_sockets {
+            fence::raise(ticket.mounts.iter().map(|mount| &*mount.target)).ok();
+        }
         kernel::allow_files(OPEN_FILES);
         ticket.limits.nproc.into_iter().for_each(kernel::limit_processes);
     }

@@ -3,9 +3,10 @@
 //! A dynamically linked binary brings its own loader and libraries, and so runs in any Linux image.
 
 use std::{
+    ffi::{CStr, OsStr, c_int, c_void},
     fs::{self, File, Permissions},
     io,
-    os::unix::fs::PermissionsExt,
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -19,17 +20,12 @@ pub struct Installed {
 impl Installed {
     pub fn copy_to(folder: &Path) -> io::Result<Self> {
         copy(Path::new("/proc/self/exe"), &folder.join(PROGRAM))?;
-        let maps = fs::read_to_string("/proc/self/maps")?;
-        let mut mapped: Vec<PathBuf> =
-            maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect();
-        mapped.dedup();
         let mut loader = None;
-        for library in mapped.iter().filter(|path| std::env::current_exe().is_ok_and(|own| own != **path)) {
+        for library in libraries() {
             let name = library.file_name().unwrap_or_default().to_string_lossy();
-            let Some(name) = shared_object_name(&name) else { continue };
-            copy(library, &folder.join(&name))?;
+            copy(&library, &folder.join(&*name))?;
             if name.starts_with("ld-") {
-                loader = Some(name);
+                loader = Some(name.into_owned());
             }
         }
         Ok(Self { loader })
@@ -45,12 +41,24 @@ impl Installed {
     }
 }
 
-/// The name that the loader looks for: `libgcc_s.so.1` for a file named `libgcc_s-14-20240801.so.1.0`.
-fn shared_object_name(file: &str) -> Option<String> {
-    let (stem, version) = file.split_once(".so")?;
-    let stem = if stem.starts_with("ld-") { stem } else { stem.split('-').next()? };
-    let major = version.split('.').nth(1).map(|major| format!(".{major}")).unwrap_or_default();
-    Some(format!("{stem}.so{major}"))
+/// The loader and the libraries of this process, under the names that the loader looks for. The files
+/// themselves may have others: `libc.so.6` can be a link to `libc-2.31.so`.
+#[expect(unsafe_code, reason = "only the loader knows these names")]
+fn libraries() -> Vec<PathBuf> {
+    unsafe extern "C" fn note(object: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid record, whose name is null or a C string, and `all` as it got it.
+        let (name, all) = unsafe {
+            let name = (*object).dlpi_name;
+            (if name.is_null() { c"" } else { CStr::from_ptr(name) }, &mut *all.cast::<Vec<PathBuf>>())
+        };
+        all.push(OsStr::from_bytes(name.to_bytes()).into());
+        0
+    }
+    let mut all: Vec<PathBuf> = Vec::new();
+    // SAFETY: `note` takes its last argument for this list, which outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut all).cast()) };
+    // The program itself comes first, and the kernel's vDSO has a name but no file.
+    all.into_iter().skip(1).filter(|path| path.components().count() > 1).collect()
 }
 
 /// Replaces `to` unless it is already a copy. Supervisors that are running keep the file that they have.
@@ -72,4 +80,22 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     copy.as_file().set_modified(wanted.modified()?)?;
     copy.persist(to)?;
     Ok(())
+}
+
+#[cfg(all(test, target_env = "gnu", not(target_feature = "crt-static")))]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn the_copy_takes_every_library_from_its_own_folder() {
+        let scratch = tempfile::tempdir().unwrap();
+        let folder = scratch.path().to_str().unwrap();
+        let command = Installed::copy_to(scratch.path()).unwrap().command(folder);
+        let listed = Command::new(&command[0]).arg("--list").args(&command[1..]).output().unwrap();
+        let listed = String::from_utf8(listed.stdout).unwrap();
+        let found: Vec<_> = listed.lines().filter_map(|line| Some(line.split_once("=> ")?.1)).collect();
+        assert!(!found.is_empty() && found.iter().all(|path| path.starts_with(folder)), "{listed}");
+    }
 }

@@ -146,19 +146,14 @@ impl Side<'_> {
                 self.claude_folder()?.join(inner("claude"))
             };
             let named = |why: io::Error| io::Error::other(format!("cannot write ~/{}: {why}", to.display()));
-            let (folder, name) = to.parent().zip(to.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+            let (folder, name) = files::split(&to)?;
             let folder = make_beneath(home, folder).map_err(named)?;
             keep_if_it_differs(&folder, name, file_beneath(home, &staging.join(path))?).map_err(named)?;
             moves.push((staging.join(path), to));
         }
         for (from, to) in moves {
-            let holder = |path: &Path| folder_beneath(home, path.parent().unwrap_or(path));
-            renameat(
-                holder(&from)?,
-                from.file_name().unwrap_or_default(),
-                holder(&to)?,
-                to.file_name().unwrap_or_default(),
-            )?;
+            let ((from, old), (to, new)) = (files::split(&from)?, files::split(&to)?);
+            renameat(folder_beneath(home, from)?, old, folder_beneath(home, to)?, new)?;
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use std::{
     path::{Component, Path},
 };
 
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
+use rustix::fs::{Access, AtFlags, Dir, FileType, Mode, OFlags, Stat, accessat, openat, statat};
 
 pub use self::{
     pack::{Packer, append_symlink},
@@ -96,15 +96,19 @@ impl Found<'_> {
         self.kind() == FileType::Directory && self.path.components().count() >= MAX_DEPTH
     }
 
-    /// Gives its owner every permission. The descriptor pins it, so the change cannot be led elsewhere.
+    /// Gives its owner every permission.
     fn unlock(&self) -> io::Result<OwnedFd> {
-        let pinned =
-            openat(self.parent, self.name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        let pinned = pin(self.parent, self.name)?;
         if rustix::fs::fstat(&pinned)?.st_mode != self.stat.st_mode {
             return Err(io::Error::other("it was swapped"));
         }
         set_mode(&pinned, self.stat.st_mode | 0o700).map(|()| pinned)
     }
+}
+
+/// A descriptor that stands for one entry, so that a change to it cannot be led elsewhere.
+fn pin(parent: &OwnedFd, name: &OsStr) -> io::Result<OwnedFd> {
+    Ok(openat(parent, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
 }
 
 fn set_mode(pinned: &OwnedFd, mode: u32) -> io::Result<()> {
@@ -159,7 +163,8 @@ pub fn size(path: &Path) -> u64 {
         }
         Ok(found.kind() == FileType::Directory
             && !found.is_too_deep()
-            && open_folder(found.parent, found.name).is_ok())
+            && accessat(found.parent, found.name, Access::READ_OK | Access::EXEC_OK, AtFlags::empty())
+                .is_ok())
     };
     split(path).and_then(|(parent, name)| walk(&open_root(parent)?, name, "".as_ref(), &mut add)).ok();
     size

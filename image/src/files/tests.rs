@@ -1,6 +1,6 @@
 use std::{
     fs,
-    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
+    os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink},
 };
 
 use super::*;
@@ -35,6 +35,8 @@ fn modes_times_and_links_survive() {
         .unwrap();
     fs::set_permissions(from.join("twin"), fs::Permissions::from_mode(0o4751)).unwrap();
     fs::set_permissions(from.join("sealed"), fs::Permissions::from_mode(0o555)).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, from.join("pipe"), Mode::empty()).unwrap();
+    fs::set_permissions(from.join("pipe"), fs::Permissions::from_mode(0o666)).unwrap();
 
     let root = || open_root(scratch.path()).unwrap();
     let mut packer = Packer::new(Vec::new());
@@ -44,6 +46,7 @@ fn modes_times_and_links_survive() {
     let tool = fs::metadata(to.join("sealed/tool")).unwrap();
     assert_eq!((tool.mode() & 0o7777, tool.mtime(), tool.nlink()), (0o751, 1000, 2));
     assert_eq!(fs::metadata(to.join("sealed")).unwrap().mode() & 0o777, 0o555);
+    assert_eq!(fs::metadata(to.join("pipe")).unwrap().mode() & 0o777, 0o666);
     assert_eq!(fs::read_link(to.join("link")).unwrap().as_os_str(), "./../outside//");
     assert_eq!(fs::read_to_string(to.join("twin")).unwrap(), "text");
     [from, to].iter().for_each(|tree| remove(tree).unwrap());
@@ -99,7 +102,6 @@ fn a_tree_that_is_too_deep_is_named_in_a_backup_and_can_be_removed() {
 
 #[test]
 fn a_sparse_file_is_unpacked_with_its_holes() {
-    use std::os::unix::fs::{FileExt, MetadataExt};
     let (folder, mut packer) = (tempfile::tempdir().unwrap(), Packer::new(Vec::new()));
     let (root, [from, to]) =
         (open_root(folder.path()).unwrap(), ["from", "to"].map(|it| folder.path().join(it)));

@@ -14,7 +14,7 @@ use rustix::{
 };
 use tar::EntryType;
 
-use super::{folder_beneath, open_folder, split, steps};
+use super::{folder_beneath, open_folder, pin, set_mode, split, steps};
 
 pub struct Unpacker {
     parent: OwnedFd,
@@ -142,7 +142,14 @@ impl Unpacker {
                 }
             }
             EntryType::Symlink => replacing(&|| fs::symlinkat(&target, &folder, name))?,
-            EntryType::Fifo => replacing(&|| fs::mknodat(&folder, name, FileType::Fifo, mode, 0))?,
+            EntryType::Fifo => {
+                replacing(&|| fs::mknodat(&folder, name, FileType::Fifo, mode, 0))?;
+                // The umask has narrowed its mode.
+                let pinned = pin(&folder, name)?;
+                if FileType::from_raw_mode(fs::fstat(&pinned)?.st_mode) == FileType::Fifo {
+                    set_mode(&pinned, mode.as_raw_mode())?;
+                }
+            }
             EntryType::Link => {
                 let first = self.place(&target)?;
                 let (holder, first_name) = split(&first)?;

@@ -170,8 +170,10 @@ impl Runs {
                     return Ok(earlier);
                 }
                 Some(_) => return Err(RunError::KeyReused(run.metadata.name.clone())),
-                None => runs.store.put_durably(Body::Run(run.clone())).await?,
+                None if request.idempotency_key.is_some() => runs.clear_files_of(&run).await?,
+                None => {}
             }
+            runs.store.put_durably(Body::Run(run.clone())).await?;
             Driver::new(&runs, run.clone(), mode).start(request, thread);
             Ok(run)
         });

@@ -2,12 +2,29 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
 
+use berth_image::files;
 use berth_specs::*;
 
-use super::Runs;
-use crate::store::{Body, Resource};
+use super::{Runs, log};
+use crate::{
+    layout::unless_missing,
+    store::{Body, Resource, storage_failed},
+    util::blocking,
+};
 
 impl Runs {
+    /// A key gives the same name each time, and the files of a forgotten run must not pass for the new one's.
+    pub(super) async fn clear_files_of(&self, run: &Run) -> Result<(), Refusal> {
+        let log = log::folder(&self.layout, &run.metadata.name);
+        let artifacts =
+            self.layout.every_artifacts(&run.spec.conversation).map(|it| it.join(&*run.metadata.name));
+        let cleared = blocking(move || {
+            artifacts.iter().for_each(|folder| drop(files::remove(folder)));
+            unless_missing(files::remove(&log))
+        });
+        cleared.await.map_err(storage_failed)
+    }
+
     /// Forgets old runs, and returns the folders that no kept run needs.
     pub fn expired_files(&self) -> Vec<PathBuf> {
         let is_old = |time: Timestamp| Timestamp::now().since(time) > Run::KEPT;

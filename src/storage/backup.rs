@@ -76,6 +76,9 @@ impl Storage {
                         .with_context(|| format!("the {} of {name}", volume.holds))?,
                 }
             }
+            if let Some(refusal) = self.must_see_workspace(&own).err().filter(|_| shared.is_none()) {
+                notes.push(format!("the workspace of {name} is left out: {}", refusal.message));
+            }
             let is_folder = own.is_dir() && volumes.iter().all(|it| Part::from(it.holds) != Part::Workspace);
             let mut trees = Vec::from_iter(is_folder.then_some((own, Part::Workspace)));
             match shared.map(|_| self.engine.local.checked_workspace(name, identity)) {

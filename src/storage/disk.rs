@@ -1,8 +1,11 @@
 //! Free space, and a reserve that lets an operator dig out of a full disk.
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path};
+use std::{fs, os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
 
-use crate::{layout::Layout, wire::Disk};
+use berth_specs::*;
+
+use super::{Storage, usage};
+use crate::{layout::Layout, util::human_size, wire::Disk};
 
 const RESERVE: u64 = 32 << 20;
 
@@ -36,7 +39,7 @@ fn free(layout: &Layout) -> u64 {
 }
 
 /// Sets the reserve aside, or on a small disk half of what is free.
-pub fn keep_reserve(layout: &Layout) {
+fn keep_reserve(layout: &Layout) {
     let path = layout.state.join("reserve");
     let size = RESERVE.min(free(layout) / 2);
     if !path.exists() && size > RESERVE / 4 {
@@ -50,5 +53,72 @@ pub fn keep_reserve(layout: &Layout) {
 pub fn make_room(layout: &Layout) {
     if free(layout) < RESERVE / 4 && fs::remove_file(layout.state.join("reserve")).is_ok() {
         tracing::warn!("the disk is full; gave up the reserve");
+    }
+}
+
+impl Storage {
+    pub fn disks(&self) -> Vec<Disk> {
+        of_install(&self.layout, self.engine.on_host().and_then(|it| it.storage()).as_deref())
+    }
+
+    /// Why a connector's work is refused, if a disk is below `minFreeDisk`.
+    pub async fn shortage(self: &Arc<Self>) -> Option<Refusal> {
+        let least = self.store.catalog().policy().min_free_disk.0;
+        let Disk { path, free, .. } = self.disks().into_iter().find(|disk| disk.free < least)?;
+        // Measuring goes on if it takes longer, and the next refusal has the names.
+        let largest =
+            tokio::time::timeout(Duration::from_secs(5), tokio::spawn(self.clone().largest_users())).await;
+        let largest = largest.ok().and_then(Result::ok).unwrap_or_else(|| usage::MEASURING.into());
+        let message = format!(
+            "{} has {} free, below minFreeDisk ({}). Largest: {largest}",
+            path.display(),
+            human_size(free),
+            human_size(least)
+        );
+        Some(
+            Refusal::new(Reason::DiskLow, message)
+                .remedy("Run: berth storage usage, then berth storage prune or purge"),
+        )
+    }
+
+    /// Only an operator gets the reserve.
+    pub fn make_room_for(&self, who: &Principal) {
+        if *who == Principal::Operator {
+            make_room(&self.layout);
+        }
+    }
+
+    /// An operator's work is always admitted, since it may be what frees the disk.
+    pub async fn admit(self: &Arc<Self>, who: &Principal) -> Result<(), Refusal> {
+        self.make_room_for(who);
+        if *who == Principal::Operator {
+            return Ok(());
+        }
+        let Some(refusal) = self.shortage().await else { return Ok(()) };
+        self.store.metrics.take(berth_controllers::Measure::Refused(refusal.reason));
+        Err(refusal)
+    }
+
+    /// Keeps the Runtime's `DiskSpace` condition, and the reserve.
+    pub async fn watch_disks(self: Arc<Self>, period: Duration) {
+        const CONDITION: &str = "DiskSpace";
+        loop {
+            keep_reserve(&self.layout);
+            let (was_low, shortage) = (self.store.is_failing(CONDITION), self.shortage().await);
+            if let Some(refusal) = shortage.as_ref().filter(|_| !was_low) {
+                self.store.record(Event::new(
+                    Severity::Warning,
+                    &Key::runtime(),
+                    "DiskLow",
+                    &refusal.message,
+                ));
+            }
+            let enough =
+                || Condition::new(CONDITION, Truth::True, "Enough", "every disk is above minFreeDisk");
+            self.store.set_condition(
+                shortage.map_or_else(enough, |refusal| Condition::refused(CONDITION, &refusal)),
+            );
+            tokio::time::sleep(period).await;
+        }
     }
 }

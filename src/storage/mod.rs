@@ -19,12 +19,11 @@ use berth_specs::*;
 use self::archive::Part;
 use crate::{
     engine::{Engines, Volumes},
-    layout::Layout,
+    layout::{Layout, MARKER},
     links::Links,
     runs::Runs,
     store::{Holds, Store},
-    util::human_size,
-    wire::{Disk, Removal},
+    wire::Removal,
 };
 
 /// The store's fact that names the volumes which restores have replaced, until they are removed.
@@ -70,71 +69,6 @@ impl Drop for Still {
 }
 
 impl Storage {
-    pub fn disks(&self) -> Vec<Disk> {
-        disk::of_install(&self.layout, self.engine.on_host().and_then(|it| it.storage()).as_deref())
-    }
-
-    /// Why a connector's work is refused, if a disk is below `minFreeDisk`.
-    pub async fn shortage(self: &Arc<Self>) -> Option<Refusal> {
-        let least = self.store.catalog().policy().min_free_disk.0;
-        let Disk { path, free, .. } = self.disks().into_iter().find(|disk| disk.free < least)?;
-        // Measuring goes on if it takes longer, and the next refusal has the names.
-        let largest =
-            tokio::time::timeout(Duration::from_secs(5), tokio::spawn(self.clone().largest_users())).await;
-        let largest = largest.ok().and_then(Result::ok).unwrap_or_else(|| usage::MEASURING.into());
-        let message = format!(
-            "{} has {} free, below minFreeDisk ({}). Largest: {largest}",
-            path.display(),
-            human_size(free),
-            human_size(least)
-        );
-        Some(
-            Refusal::new(Reason::DiskLow, message)
-                .remedy("Run: berth storage usage, then berth storage prune or purge"),
-        )
-    }
-
-    /// Only an operator gets the reserve.
-    pub fn make_room_for(&self, who: &Principal) {
-        if *who == Principal::Operator {
-            disk::make_room(&self.layout);
-        }
-    }
-
-    /// An operator's work is always admitted, since it may be what frees the disk.
-    pub async fn admit(self: &Arc<Self>, who: &Principal) -> Result<(), Refusal> {
-        self.make_room_for(who);
-        if *who == Principal::Operator {
-            return Ok(());
-        }
-        let Some(refusal) = self.shortage().await else { return Ok(()) };
-        self.store.metrics.take(berth_controllers::Measure::Refused(refusal.reason));
-        Err(refusal)
-    }
-
-    /// Keeps the Runtime's `DiskSpace` condition, and the reserve.
-    pub async fn watch_disks(self: Arc<Self>, period: Duration) {
-        const CONDITION: &str = "DiskSpace";
-        loop {
-            disk::keep_reserve(&self.layout);
-            let (was_low, shortage) = (self.store.is_failing(CONDITION), self.shortage().await);
-            if let Some(refusal) = shortage.as_ref().filter(|_| !was_low) {
-                self.store.record(Event::new(
-                    Severity::Warning,
-                    &Key::runtime(),
-                    "DiskLow",
-                    &refusal.message,
-                ));
-            }
-            let enough =
-                || Condition::new(CONDITION, Truth::True, "Enough", "every disk is above minFreeDisk");
-            self.store.set_condition(
-                shortage.map_or_else(enough, |refusal| Condition::refused(CONDITION, &refusal)),
-            );
-            tokio::time::sleep(period).await;
-        }
-    }
-
     /// Waits until a conversation has no work, keeps new work out, and stops what finished runs left behind.
     async fn hold_still(&self, name: &Name, purpose: &str, wait: Duration) -> Result<Still, Refusal> {
         let mut lease = self
@@ -214,6 +148,16 @@ impl Storage {
             .filter_map(|it| it.expand(&self.layout.home).canonicalize().ok());
         crate::layout::mount_points()
             .map_or(true, |points| shared.chain(points).any(|other| other.starts_with(&folder)))
+    }
+
+    /// Fails if `own` may lie on a disk that is not mounted, where it would pass for a workspace never made.
+    fn must_see_workspace(&self, own: &std::path::Path) -> Result<(), Refusal> {
+        let root = &self.layout.workspaces;
+        if self.engine.is_cluster() || own.exists() || root.join(MARKER).exists() {
+            return Ok(());
+        }
+        Err(Refusal::new(Reason::StorageFailed, format!("the workspace root {} is gone", root.display()))
+            .remedy("Mount its disk again. If it is lost, restart the daemon with --new-install"))
     }
 
     /// The workspace that the conversation's spec names. It may still have files in Berth's own too.

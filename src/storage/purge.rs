@@ -48,10 +48,13 @@ impl Storage {
             .filter(|it| matches!(&it.body, Body::Thread(thread) if is_theirs(thread)));
         let threads: Vec<Name> = threads.map(|object| object.body.metadata().name.clone()).collect();
 
-        let own = [self.layout.own_workspace(&name, &identity)]
+        let own = self.layout.own_workspace(&name, &identity);
+        if is_deleted {
+            self.must_see_workspace(&own)?;
+        }
+        let mut folders: Vec<_> = [own]
             .into_iter()
-            .chain(self.layout.every_artifacts(&name));
-        let mut folders: Vec<_> = own
+            .chain(self.layout.every_artifacts(&name))
             .chain(threads.iter().map(|thread| self.layout.thread(thread)))
             .filter(|it| is_deleted && it.exists())
             .collect();

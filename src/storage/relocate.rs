@@ -56,6 +56,11 @@ fn is_vacant(path: &Path) -> bool {
     !path.exists() || fs::read_dir(path).is_ok_and(is_empty)
 }
 
+/// Where a copy lies until it is verified. Whatever is there is removed.
+fn partial(to: &Path) -> PathBuf {
+    with_suffix(to, ".partial")
+}
+
 /// Writes a tree as an archive. Without owners, two trees give the same bytes if they are the same.
 fn pack(path: &Path, with_owners: bool, to: impl Write) -> io::Result<()> {
     let ((parent, name), mut packer) = (split(path)?, Packer::new(BufWriter::with_capacity(BUFFER, to)));
@@ -90,6 +95,12 @@ impl Move {
             is_vacant(&to) && !(part == Part::Database && to.exists()),
             "{} already exists, and is not an empty folder",
             to.display()
+        );
+        let partial = partial(&to);
+        ensure!(
+            partial.symlink_metadata().is_err(),
+            "{} is in the way of the copy; rename it",
+            partial.display()
         );
         let holder = to.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(&to);
         ensure!(
@@ -155,7 +166,7 @@ impl Move {
         let has_arrived = !is_vacant(&self.to) && self.to.metadata()?.ino() == self.arrival;
         if !has_arrived && let Err(error) = self.transfer(&journal) {
             // Nothing has been removed, so the install is as it was.
-            unless_missing(files::remove(&with_suffix(&self.to, ".partial")))?;
+            unless_missing(files::remove(&partial(&self.to)))?;
             Offline::settle(
                 &layout.database,
                 markers::FACT,
@@ -183,7 +194,7 @@ impl Move {
     fn transfer(&mut self, journal: &Path) -> Result<()> {
         ensure!(is_vacant(&self.to), "{} is no longer empty", self.to.display());
         fs::remove_file(self.to.join(MOVED)).ok();
-        let partial = with_suffix(&self.to, ".partial");
+        let partial = partial(&self.to);
         let (parent, name) = split(&partial)?;
         fs::create_dir_all(parent)?;
         match fs::rename(&self.from, &self.to) {

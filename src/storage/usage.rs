@@ -46,12 +46,13 @@ impl Storage {
                 let used: Vec<&String> = containers.chain(current).collect();
                 let (claims, homes): (Vec<_>, Vec<_>) =
                     volumes.get(&name).into_iter().flatten().partition(|it| it.holds == Holds::Workspace);
+                let shared = storage.shared_workspace(&name).and_then(|it| it.canonicalize().ok());
                 Used {
                     retained: settings.is_none(),
                     home: homes.iter().map(|home| sizes.get(&home.name)).sum(),
                     workspace: claims.iter().filter_map(|claim| sizes.get(&claim.name)).sum::<u64>()
                         + size(&storage.layout.own_workspace(&name, &identity))
-                        + storage.shared_workspace(&name).map_or(0, |folder| size(&folder)),
+                        + shared.map_or(0, |folder| size(&folder)),
                     artifacts: storage.layout.every_artifacts(&name).iter().map(|folder| size(folder)).sum(),
                     images: images
                         .iter()

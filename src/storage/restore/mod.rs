@@ -14,7 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use berth_image::files::{self};
+use berth_image::files;
 use berth_specs::*;
 use tokio::runtime::Handle;
 

@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod caller;
+mod connection;
 mod conversations;
 mod discovery;
 mod error;
@@ -22,6 +23,7 @@ mod storage;
 mod stream;
 mod table;
 mod threads;
+mod tls;
 mod tokens;
 
 use std::sync::{Arc, OnceLock};
@@ -29,7 +31,7 @@ use std::sync::{Arc, OnceLock};
 use berth_controllers::Controller;
 use tokio::sync::{Semaphore, watch};
 
-pub use self::listen::{Listen, bind};
+pub use self::{listen::bind, tls::Listen};
 use crate::{
     layout::Layout, leases::Leases, links::Links, runs::Runs, storage::Storage, store::Store, wire::Address,
 };

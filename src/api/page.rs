@@ -20,7 +20,7 @@ use axum::{
 use berth_specs::Principal;
 use tokio::{net::TcpListener, sync::watch};
 
-use super::{Api, Result, State, caller::Caller, extract::Payload, listen};
+use super::{Api, Result, State, caller::Caller, connection::serve_tcp, extract::Payload};
 use crate::{
     util::{digest, secret},
     wire::{Link, PageRequest, Status},
@@ -111,7 +111,7 @@ fn serve(listener: TcpListener, api: Arc<Api>) {
         let token = api.listening.page.tokens.lock().get(&digest(&[token]))?.subscribe();
         Some(Caller { principal: Principal::Operator, token: Some(token) })
     };
-    tokio::spawn(listen::serve_tcp(listener, None, router, Arc::new(identify)));
+    tokio::spawn(serve_tcp(listener, None, router, Arc::new(identify)));
 }
 
 /// Any port will do, so that an SSH tunnel works. Any other name could be one that an attacker points here.

@@ -209,7 +209,9 @@ pub struct Health {
     pub running: usize,
     pub max_running: usize,
     pub runs: usize,
-    /// In order.
+    /// How much work waits.
+    pub queued: usize,
+    /// That work in order, as far as it is among the first 100 leases of its conversation.
     pub queue: Vec<Waiter>,
     pub containers: Vec<ContainerHealth>,
     /// Every image that is in use, by reference.

@@ -57,15 +57,15 @@ function slots({ running, maxRunning, runs, containers }) {
 }
 
 /** @param {Health} health */
-function queue({ queue }) {
+function queue({ queue, queued }) {
   const waiters = queue
     .slice(0, MOST.waiters)
     .map((it) => h("li", {}, conversationLink(it.conversation), quiet(" · ", it.name)));
   return card(
     "Queue",
-    `${queue.length} waiting`,
-    queue.length ? h("ol", { class: "queue" }, waiters) : empty("Nothing is waiting."),
-    more(queue.length - waiters.length),
+    `${queued} waiting`,
+    queued ? h("ol", { class: "queue" }, waiters) : empty("Nothing is waiting."),
+    more(queued - waiters.length),
   );
 }
 

@@ -79,6 +79,7 @@ type Health = {
   running: number;
   maxRunning: number;
   runs: number;
+  queued: number;
   queue: { conversation: string; name: string }[];
   containers: Usage[];
   images: Record<string, { conditions: Condition[] }>;

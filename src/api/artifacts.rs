@@ -12,7 +12,7 @@ use tokio_util::io::ReaderStream;
 use super::{
     Api, Result, State,
     caller::Caller,
-    extract::{Named, Query, not_json},
+    extract::{Named, Query},
     files::{output_of, streamed},
     runs::{bytes_response, own},
 };
@@ -23,13 +23,18 @@ use crate::{
     wire::{Artifact, Items, Status},
 };
 
-/// How many artifacts a listing holds, and how many bytes of it are taken from a Pod.
+/// How many artifacts a listing may hold. One more is asked for, to tell a full listing from a short one.
 const MAX_ARTIFACTS: usize = 10_000;
+/// How many bytes of a listing are taken from a Pod.
 const MAX_LISTING: usize = 64 << 20;
 
 fn folder(api: &Api, run: &Run) -> PathBuf {
     let role = run.status.access.as_ref().map_or(Some(Role::Standard), |access| access.role);
     api.layout.artifacts(&run.spec.conversation, role)
+}
+
+fn cannot_list(why: impl std::fmt::Display) -> Status {
+    Status::conflict(format!("cannot list the artifacts: {why}"))
 }
 
 pub async fn list(api: State, caller: Caller, Named(name): Named) -> Result<Json<Items<Artifact>>> {
@@ -38,24 +43,31 @@ pub async fn list(api: State, caller: Caller, Named(name): Named) -> Result<Json
         list_in_pod(&api, &caller, &run).await?
     } else {
         let folder = folder(&api, &run);
-        match blocking(move || files::list(&folder, (*name).as_ref(), MAX_ARTIFACTS)).await {
+        match blocking(move || files::list(&folder, (*name).as_ref(), MAX_ARTIFACTS + 1)).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            listed => {
-                listed.map_err(|error| Status::conflict(format!("cannot list the artifacts: {error}")))?
-            }
+            listed => listed.map_err(cannot_list)?,
         }
     };
+    if files.len() > MAX_ARTIFACTS {
+        return Err(cannot_list(format_args!(
+            "run/{} has more than {MAX_ARTIFACTS}. Fetch each by its path, or have the run pack them in an archive",
+            run.metadata.name
+        )));
+    }
     Ok(Json(Items { items: files.into_iter().map(|(path, size)| Artifact { path, size }).collect() }))
 }
 
 async fn list_in_pod(api: &Api, caller: &Caller, run: &Run) -> Result<Vec<(String, u64)>> {
-    let arguments = ["artifacts", ARTIFACTS, &run.metadata.name, &MAX_ARTIFACTS.to_string()];
+    let arguments = ["artifacts", ARTIFACTS, &run.metadata.name, &(MAX_ARTIFACTS + 1).to_string()];
     let (mut output, mut json) =
         (output_of(api, caller, &run.spec.conversation, &arguments, None).await?, Vec::new());
     loop {
         match output.next().await {
             Ok(Some(bytes)) if json.len() < MAX_LISTING => json.extend(bytes),
-            Ok(_) => return serde_json::from_slice(&json).map_err(not_json),
+            Ok(Some(_)) => {
+                return Err(cannot_list(format_args!("their paths exceed {} MiB", MAX_LISTING >> 20)));
+            }
+            Ok(None) => return serde_json::from_slice(&json).map_err(cannot_list),
             Err(RunError::Tool { code: Some(tools::NOT_FOUND), .. }) => return Ok(Vec::new()),
             Err(error) => return Err(error.into()),
         }

@@ -57,11 +57,9 @@ pub async fn stop(
         caller.must_be_operator("stop by force")?;
     }
     // A deleted conversation may still be draining.
-    let is_draining = caller.is_operator() && api.store.is_active(&name);
-    caller
-        .workplace(&api, &name, None)
-        .map(drop)
-        .or_else(|status| if is_draining { Ok(()) } else { Err(status) })?;
+    if !(caller.is_operator() && api.store.is_active(&name)) {
+        caller.workplace(&api, &name, None)?;
+    }
     api.controller.stop(&name, force).await?;
     Ok(Json(serde_json::json!({"stopped": name})))
 }
@@ -111,7 +109,7 @@ pub async fn exec(
     collect(&api, run).await.map(Json)
 }
 
-pub async fn collect(api: &Api, run: Arc<Run>) -> Result<Executed> {
+async fn collect(api: &Api, run: Arc<Run>) -> Result<Executed> {
     let mut output = api.runs.output(run, None)?;
     let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), output.offset() > 0);
     let run = loop {
@@ -125,7 +123,9 @@ pub async fn collect(api: &Api, run: Arc<Run>) -> Result<Executed> {
             Piece::End(run) => break run,
         }
     };
-    Status::of_failed(&run).map_or(Ok(()), Err)?;
+    if let Some(failure) = Status::of_failed(&run) {
+        return Err(failure);
+    }
     let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     let exit_code = run.status.exit_code.unwrap_or(RunStatus::FAILED);
     Ok(Executed {

@@ -22,6 +22,10 @@ impl Status {
         Self::new(403, "Forbidden", message)
     }
 
+    pub fn revoked() -> Self {
+        Self::new(401, "Unauthorized", "the token was revoked")
+    }
+
     pub fn not_found(resource: Resource, name: &str) -> Self {
         let details =
             Details { kind: Some(resource.plural()), name: Some(name.into()), ..Details::default() };

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Api, Result, State};
-use crate::wire::{ContainerHealth, Health, Status};
+use crate::wire::{ContainerHealth, Health, Status, Waiter};
 
 /// Processor use is what changes between two looks this far apart.
 const SAMPLE: Duration = Duration::from_millis(250);
@@ -78,9 +78,10 @@ pub async fn health(api: State) -> Json<Health> {
         running: report.running,
         max_running: policy.max_running,
         runs: report.runs,
+        queued: report.queued,
         queue: queue
             .into_iter()
-            .map(|(_, conversation, lease)| crate::wire::Waiter {
+            .map(|(_, conversation, lease)| Waiter {
                 conversation: conversation.clone(),
                 name: lease.name.clone(),
             })

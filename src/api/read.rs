@@ -22,7 +22,7 @@ use super::{
     table,
 };
 use crate::{
-    store::{Body, Change, Object, Resource, TooOld},
+    store::{self, Body, Change, Object, Resource, TooOld},
     util::{blocking, to_json},
     wire::Status,
 };
@@ -31,14 +31,24 @@ use crate::{
 const MAX_WATCHES: usize = 1000;
 /// How many events go into one write.
 const BATCH: usize = 256;
-const FIELDS: [&str; 3] = ["metadata.name", "spec.conversation", "object"];
+
+/// What a field selector may name.
+fn selectable(resource: Resource) -> &'static [&'static str] {
+    match resource {
+        Resource::Records(Kind::Conversation) => &["metadata.name", "status.phase"],
+        Resource::Runs | Resource::Leases => &["metadata.name", "spec.conversation", "status.phase"],
+        Resource::Events => &["metadata.name", "object"],
+        Resource::Records(_) | Resource::Threads => &["metadata.name"],
+    }
+}
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ListQuery {
     /// Such as `team=eng,tier in (a,b)`.
     label_selector: String,
-    /// On `metadata.name`, the `spec.conversation` of a run or a lease, or the `object` of an event.
+    /// On `metadata.name`, the `status.phase` of a conversation, a run or a lease, the `spec.conversation` of
+    /// a run or a lease, or the `object` of an event.
     field_selector: String,
     /// How many items a page holds. By default, all.
     limit: u32,
@@ -62,16 +72,14 @@ struct Filter {
 }
 
 impl Filter {
-    fn new(caller: Caller, query: &ListQuery) -> Result<Self> {
+    fn new(caller: Caller, resource: Resource, query: &ListQuery) -> Result<Self> {
         let parse = |text: &str| text.parse::<Selector>().map_err(Status::bad_request);
-        let filter =
-            Self { caller, labels: parse(&query.label_selector)?, fields: parse(&query.field_selector)? };
-        let unknown_field = filter
-            .fields
-            .keys()
-            .find(|key| !FIELDS.contains(&&***key))
-            .map(|key| unknown("field", key, &FIELDS));
-        unknown_field.map_or(Ok(filter), |why| Err(Status::bad_request(why)))
+        let (labels, fields) = (parse(&query.label_selector)?, parse(&query.field_selector)?);
+        let known = selectable(resource);
+        if let Some(key) = fields.keys().find(|key| !known.contains(&&***key)) {
+            return Err(Status::bad_request(unknown("field", key, known)));
+        }
+        Ok(Self { caller, labels, fields })
     }
 
     fn keeps(&self, catalog: &Catalog, object: &Object) -> bool {
@@ -80,6 +88,13 @@ impl Filter {
             ("metadata.name", _) => Some(&*metadata.name),
             ("spec.conversation", Body::Run(run)) => Some(&*run.spec.conversation),
             ("spec.conversation", Body::Lease(lease)) => Some(&*lease.spec.conversation),
+            ("status.phase", Body::Record(_, Some(status)))
+                if let store::Status::Conversation(status) = &**status =>
+            {
+                Some(status.phase.as_str())
+            }
+            ("status.phase", Body::Run(run)) => Some(run.status.phase.as_str()),
+            ("status.phase", Body::Lease(lease)) => Some(lease.status.phase.as_str()),
             ("object", Body::Event(record)) => Some(record.event.object.as_str()),
             _ => None,
         };
@@ -110,12 +125,7 @@ pub async fn get(
     api.controller.publish().await;
     let object = caller.find(&api, resource, &name)?;
     Ok(match wants_table(&headers) {
-        true => Json(table::of(
-            resource,
-            std::slice::from_ref(&object),
-            json!({"resourceVersion": object.version.to_string()}),
-        ))
-        .into_response(),
+        true => Json(table::of_one(&object)).into_response(),
         false => Json(object).into_response(),
     })
 }
@@ -127,7 +137,7 @@ pub async fn list(
     Query(query): Query<ListQuery>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    let (filter, as_table) = (Filter::new(caller, &query)?, wants_table(&headers));
+    let (filter, as_table) = (Filter::new(caller, resource, &query)?, wants_table(&headers));
     api.controller.publish().await;
     if query.watch.0 {
         return watch(api.0, resource, filter, &query, as_table);
@@ -291,14 +301,7 @@ impl Watcher {
             }
         };
         Some(match self.as_table {
-            true => line(
-                kind,
-                &table::of(
-                    self.resource,
-                    std::slice::from_ref(&object),
-                    json!({"resourceVersion": object.version.to_string()}),
-                ),
-            ),
+            true => line(kind, &table::of_one(&object)),
             false => line(kind, &object),
         })
     }

@@ -15,7 +15,7 @@ use serde_json::{Value, json, value::RawValue};
 use super::{
     Api, Result, State,
     caller::Caller,
-    extract::{Named, Payload, Query, not_json, read_body},
+    extract::{DryRun, Named, Payload, Query, not_json, read_body},
 };
 use crate::{
     store::{Body, Edit, Object, Outcome, Resource, Write, WriteError},
@@ -207,6 +207,12 @@ pub struct DeleteOptions {
     preconditions: Option<Preconditions>,
 }
 
+impl DeleteOptions {
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run.as_ref().is_some_and(|stages| !stages.is_empty())
+    }
+}
+
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 struct Preconditions {
@@ -223,7 +229,7 @@ pub async fn delete(
     Payload(options): Payload<DeleteOptions>,
 ) -> Result<Written> {
     let mut write = query.write(&caller)?;
-    write.dry_run |= options.dry_run.is_some_and(|stages| !stages.is_empty());
+    write.dry_run |= options.is_dry_run();
     let key = Key::new(kind, &name);
     let deleted = key.clone();
     api.storage.make_room_for(&caller.principal);
@@ -245,7 +251,8 @@ pub async fn delete(
     Ok(Json(unshown(record)))
 }
 
-pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<Applied>> {
+pub async fn apply(api: State, caller: Caller, in_query: DryRun, request: Request) -> Result<Json<Applied>> {
+    in_query.refuse("an apply takes `dryRun` in its body")?;
     let body = read_body(request, MAX_APPLY).await?;
     let Apply { items, delete, prune, force, dry_run } = blocking(move || read_apply(&body)).await?;
     let (write, manager) = (Write { manager: caller.manager(), force, dry_run }, caller.manager());

@@ -170,7 +170,7 @@ async fn guard(caller: Caller, operator_only: bool, request: Request, next: Next
         let revoked = caller.revoked();
         async {
             revoked.await;
-            Status::new(401, "Unauthorized", "the token was revoked")
+            Status::revoked()
         }
     };
     let response = tokio::select! {

@@ -82,6 +82,11 @@ impl Upgrade {
                     Some(given) => given,
                     None => match timeout(PATIENCE, socket.recv()).await {
                         Ok(Some(Ok(Message::Text(request)))) => (parse(request.as_bytes())?, Mode::Attached),
+                        Ok(Some(Err(error))) => {
+                            return Err(Status::bad_request(format!(
+                                "cannot read the run's request: {error}"
+                            )));
+                        }
                         _ => {
                             return Err(Status::bad_request(
                                 "the first message has to be the run's request, as text",
@@ -187,7 +192,7 @@ async fn relay(socket: WebSocket, api: &Api, caller: &Caller, attached: Result<A
         let (acknowledge, acknowledged) = watch::channel(0);
         tokio::select! {
             biased;
-            () = caller.revoked() => Err(Status::new(401, "Unauthorized", "the token was revoked")),
+            () = caller.revoked() => Err(Status::revoked()),
             sent = send(&mut sink, run, output, live.as_deref(), acknowledged) => sent,
             received = receive(&mut source, live.clone(), stdin, acknowledge) => received,
         }
@@ -224,18 +229,18 @@ async fn send(
             Some(changes.borrow_and_update().clone()).filter(|run| !run.status.phase.is_final())
         };
         message = tokio::select! {
-                   biased;
-                   Some(run) = status => text(&FromRun::Status { run }),
-                   Ok(()) = acknowledged.changed() => text(&FromRun::Input { offset: *acknowledged.borrow_and_update() }),
-                   piece = output.next() => match piece? {
-                       Piece::Data(chunk) => Message::Binary(chunk.into_tagged()),
-                       Piece::End(run) => {
-        sink.send(text(&FromRun::End { run })).await.ok();
-        return Ok(());
-        }
-                   },
-                   () = sleep(PING) => Message::Ping(Default::default()),
-               };
+            biased;
+            Some(run) = status => text(&FromRun::Status { run }),
+            Ok(()) = acknowledged.changed() => text(&FromRun::Input { offset: *acknowledged.borrow_and_update() }),
+            piece = output.next() => match piece? {
+                Piece::Data(chunk) => Message::Binary(chunk.into_tagged()),
+                Piece::End(run) => {
+                    sink.send(text(&FromRun::End { run })).await.ok();
+                    return Ok(());
+                }
+            },
+            () = sleep(PING) => Message::Ping(Default::default()),
+        };
     }
     Ok(())
 }

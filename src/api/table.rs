@@ -161,6 +161,11 @@ fn cells(body: &Body, now: Timestamp) -> Vec<String> {
     }
 }
 
+pub fn of_one(object: &Arc<Object>) -> Table {
+    let metadata = json!({"resourceVersion": object.version.to_string()});
+    of(object.body.resource(), std::slice::from_ref(object), metadata)
+}
+
 pub fn of(resource: Resource, objects: &[Arc<Object>], metadata: Value) -> Table {
     let ((narrow, wide), now) = (headings(resource), Timestamp::now());
     let column = |name: &str, priority| {

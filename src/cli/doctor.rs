@@ -23,6 +23,9 @@ use crate::{
     wire::Items,
 };
 
+/// How long the daemon and the engine get to answer.
+const PATIENCE: Duration = Duration::from_secs(30);
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Verdict {
@@ -45,7 +48,8 @@ fn ok(check: &'static str, message: impl Into<String>) -> Finding {
 }
 
 fn warn(check: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
-    Finding { verdict: Verdict::Warn, fix: Some(fix.into()), ..ok(check, message) }
+    let fix = Some(fix.into().replace(". Run: berth doctor", "")).filter(|fix| !fix.is_empty());
+    Finding { verdict: Verdict::Warn, fix, ..ok(check, message) }
 }
 
 fn fail(check: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
@@ -53,7 +57,7 @@ fn fail(check: &'static str, message: impl Into<String>, fix: impl Into<String>)
 }
 
 fn refused(check: &'static str, Refusal { message, remedy, .. }: Refusal) -> Finding {
-    fail(check, message, remedy.unwrap_or_default().replace(". Run: berth doctor", ""))
+    fail(check, message, remedy.unwrap_or_default())
 }
 
 #[derive(Args)]
@@ -80,11 +84,7 @@ impl Doctor {
             }
         }];
         let Offline { catalog, facts, .. } = stored.unwrap_or_default();
-        findings.push(match tokio::net::UnixStream::connect(layout.socket()).await {
-            Ok(_) => ok("daemon", format!("listening on {}", layout.socket().display())),
-            Err(_) => warn("daemon", "not running", "Run: berth serve"),
-        });
-        findings.extend(blocked().await.unwrap_or_default());
+        findings.extend(of_daemon(&layout).await);
         findings.extend(permissions(&layout));
 
         let mut storage = None;
@@ -95,8 +95,7 @@ impl Doctor {
                     .map_or_else(|refusal| refused("engine", refusal), |info| answers(&info)),
             );
         } else {
-            let engine =
-                Direct::connect(&layout, catalog.policy().engine, &facts, Duration::from_secs(30)).await;
+            let engine = Direct::connect(&layout, catalog.policy().engine, &facts, PATIENCE).await;
             let client = engine.as_ref().ok().map(|engine| &engine.client);
             findings.extend(
                 engine.as_ref().map_or_else(
@@ -141,11 +140,25 @@ impl Doctor {
     }
 }
 
+async fn of_daemon(layout: &Layout) -> Vec<Finding> {
+    if tokio::net::UnixStream::connect(layout.socket()).await.is_err() {
+        return vec![warn("daemon", "not running", "Run: berth serve")];
+    }
+    let listening = format!("listening on {}", layout.socket().display());
+    match tokio::time::timeout(PATIENCE, blocked()).await {
+        Ok(blocked) => [ok("daemon", listening)].into_iter().chain(blocked.unwrap_or_default()).collect(),
+        Err(_) => {
+            let message = format!("{listening}, but silent for {}", Span(PATIENCE));
+            vec![fail("daemon", message, "Restart it. Runs that are going outlast that")]
+        }
+    }
+}
+
 /// What a running daemon knows to keep conversations from work: one example of each reason.
 async fn blocked() -> Result<Vec<Finding>> {
-    let (mut findings, all) =
-        (BTreeMap::new(), super::client::Client::new()?.get::<Items<Value>>("conversations").await?);
-    for conversation in all.items.iter().filter(|it| it["status"]["phase"] == "Blocked") {
+    let (mut findings, client) = (BTreeMap::new(), super::client::Client::new()?);
+    let Items::<Value> { items } = client.get("conversations?fieldSelector=status.phase%3DBlocked").await?;
+    for conversation in items {
         let ready: Condition = serde_json::from_value(conversation["status"]["conditions"][0].clone())?;
         let message = format!(
             "{} is blocked: {}",

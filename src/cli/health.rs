@@ -48,10 +48,10 @@ fn describe(health: &Health) -> String {
         )
     }));
     let first: Vec<&str> = health.queue.iter().take(10).map(|waiter| waiter.name.as_str()).collect();
-    let queue = if first.is_empty() {
+    let queue = if health.queued == 0 {
         "empty".into()
     } else {
-        format!("{} waiting: {}", health.queue.len(), first.join(", "))
+        format!("{} waiting: {}", health.queued, first.join(", "))
     };
     host.extend([
         row("Slots:", of(health.running, Some(health.max_running))),

@@ -1,6 +1,11 @@
 // Talks to the daemon, with the token of the link that opened this tab.
 
 const RETRY = 1000;
+/**
+ * How many seconds a watch lasts before it is opened anew. A browser allows six connections to a host over
+ * all its windows, so lasting watches would keep the requests of a second window waiting for ever.
+ */
+const TURN = 2;
 
 /** Moves a link's token out of the address bar, and so out of the history. Tells whether there was one. */
 export function takeToken() {
@@ -86,13 +91,14 @@ export class Mirror {
   /** Follows the list until `signal` ends that. A later call resumes. @param {AbortSignal} signal */
   async follow(signal) {
     while (!signal.aborted) {
+      const pause = sleep(RETRY);
       try {
         if (!this.#version) await this.#list(signal);
         await this.#watch(signal);
       } catch {
         // The health poll is what tells the operator that the daemon is away.
       }
-      await sleep(RETRY);
+      await pause;
     }
   }
 
@@ -108,7 +114,8 @@ export class Mirror {
   /** @param {AbortSignal} signal */
   async #watch(signal) {
     let rest = "";
-    for await (const text of stream(`${this.path}watch=true&resourceVersion=${this.#version}`, signal)) {
+    const path = `${this.path}watch=true&resourceVersion=${this.#version}&timeoutSeconds=${TURN}`;
+    for await (const text of stream(path, signal)) {
       const lines = (rest + text).split("\n");
       rest = lines.pop() ?? "";
       for (const { type, object } of lines.map((line) => JSON.parse(line))) {

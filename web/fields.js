@@ -55,7 +55,7 @@ export const GROUPS = {
       label: "Engine",
       hint: "HOME volumes do not follow a change.",
       fallback: "auto",
-      choices: ["auto", "podman", "docker"],
+      choices: ["auto", "podman", "docker", "kubernetes"],
     },
     {
       path: "adminHostHome",

@@ -5,7 +5,7 @@ import { get, Mirror, sleep } from "./api.js";
 const POLL = 3000;
 const PATIENCE = 10_000;
 /** How far back the plots go. */
-export const PLOTTED = 5 * 60_000;
+const PLOTTED = 5 * 60_000;
 /** From the most to the least in need of a look. */
 export const PHASES = ["Blocked", "Busy", "Starting", "Waiting", "Idle", "Stopping", "Stopped"];
 
@@ -55,8 +55,7 @@ export async function follow(signal) {
 }
 
 /**
- * Runs `work` whenever the tab shows. A browser allows six connections to a host over all its tabs, so a
- * hidden one must give its watches up.
+ * Runs `work` whenever the tab shows, so that a hidden one leaves the browser's connections to the others.
  * @param {(signal: AbortSignal) => void} work @param {AbortSignal} [until]
  */
 export function whileVisible(work, until) {

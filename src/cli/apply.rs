@@ -27,8 +27,7 @@ struct Specs {
 
 impl Specs {
     async fn send(&self, dry_run: bool) -> Result<(Loaded, Applied)> {
-        let loaded = validate::read(&self.files);
-        validate::refuse(&loaded.problems)?;
+        let loaded = validate::read_sound(&self.files)?;
         let items = loaded.records.iter().map(|sourced| &sourced.record).collect();
         let request = Apply { items, delete: Vec::new(), prune: self.prune, force: self.force, dry_run };
         match Client::new()?.post("apply", &request).await {
@@ -139,25 +138,16 @@ impl Delete {
                 }
                 (Resource::Leases, names) => {
                     for name in names {
-                        client
-                            .send(
-                                hyper::Method::DELETE,
-                                &format!("leases/{name}"),
-                                "application/json",
-                                Default::default(),
-                            )
-                            .await?;
+                        client.delete(&format!("leases/{name}")).await?;
                         output::line(format_args!("lease/{name} released"))?;
                     }
                     return Ok(());
                 }
-                (other, _) => {
-                    bail!("{} cannot be deleted; a run is ended with: berth kill NAME", other.plural())
-                }
+                (Resource::Runs, _) => bail!("runs cannot be deleted; a run is ended with: berth kill NAME"),
+                (other, _) => bail!("{} cannot be deleted", other.plural()),
             }
         } else {
-            let loaded = validate::read(&self.files);
-            validate::refuse(&loaded.problems)?;
+            let loaded = validate::read_sound(&self.files)?;
             loaded.records.iter().map(|sourced| sourced.record.key().to_string()).collect()
         };
         let request =

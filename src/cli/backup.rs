@@ -13,6 +13,7 @@ use berth_specs::*;
 use clap::Args;
 use hyper::Method;
 use indicatif::{ProgressBar, ProgressStyle};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::io::SyncIoBridge;
 
 use super::{
@@ -89,12 +90,13 @@ impl Backup {
         let (from, bar) =
             (SyncIoBridge::new(client.stream(&path("backup", &query), "*/*").await?), progress()?);
         let shown = bar.clone();
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let compressed = tokio::select! {
             compressed = blocking(move || compress(from, to, &shown)) => compressed,
-            Ok(()) = tokio::signal::ctrl_c() => {
-                drop(partial);
-                std::process::exit(130)
-            }
+            // Returning removes the partial file.
+            _ = interrupt.recv() => return Ok(130),
+            _ = terminate.recv() => return Ok(143),
         };
         bar.finish_and_clear();
         let (conversations, notes) = match compressed {

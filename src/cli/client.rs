@@ -1,8 +1,8 @@
 //! The CLI's side of the API, over the daemon's Unix socket.
 
-use std::{io, path::PathBuf};
+use std::{error::Error, io, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use axum::body::Body;
 use futures_util::TryStreamExt;
 use http_body_util::BodyExt;
@@ -47,9 +47,9 @@ impl Client {
     async fn connect(&self) -> Result<UnixStream> {
         UnixStream::connect(&self.socket).await.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-                anyhow::anyhow!("no daemon is listening on {}. Run: berth serve", self.socket.display())
+                anyhow!("no daemon is listening on {}. Run: berth serve", self.socket.display())
             }
-            _ => anyhow::anyhow!("cannot reach the daemon at {}: {error}", self.socket.display()),
+            _ => anyhow!("cannot reach the daemon at {}: {error}", self.socket.display()),
         })
     }
 
@@ -69,10 +69,12 @@ impl Client {
             .uri(format!("{ROOT}/{path}"))
             .header(header::HOST, "berth")
             .header(header::ACCEPT, accept);
-        let response = sender
-            .send_request(request.body(body)?)
-            .await
-            .map_err(|error| anyhow::anyhow!("the daemon did not answer: {:#}", anyhow::Error::new(error)))?;
+        let response =
+            sender.send_request(request.body(body)?).await.map_err(|error| match error.source() {
+                // The body could not be made, as when a file to send is unreadable.
+                Some(cause) if error.is_user() => anyhow!("{cause}"),
+                _ => anyhow!("the daemon did not answer: {:#}", anyhow::Error::new(error)),
+            })?;
         if response.status().is_success() {
             Ok(response)
         } else {
@@ -86,6 +88,10 @@ impl Client {
 
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         read(self.send(Method::POST, path, "application/json", to_json(body).into()).await?).await
+    }
+
+    pub async fn delete(&self, path: &str) -> Result<()> {
+        self.send(Method::DELETE, path, "application/json", Body::empty()).await.map(drop)
     }
 
     /// An answer's body, as it arrives.
@@ -108,7 +114,7 @@ impl Client {
                     .unwrap_or_else(|| Status::new(response.status().as_u16(), "Unknown", response.status()))
                     .into())
             }
-            Err(error) => Err(anyhow::anyhow!("the daemon did not answer: {error}")),
+            Err(error) => Err(anyhow!("the daemon did not answer: {error}")),
         }
     }
 }

@@ -87,9 +87,9 @@ fn add(rows: &mut Vec<Vec<String>>, depth: usize, name: &str, value: &Value, tit
     let label = format!("{}{}:", "  ".repeat(depth), printable(name));
     match value {
         Value::Array(items) if items.is_empty() => rows.push(vec![label, "(none)".into()]),
-        Value::Object(fields) if fields.contains_key("reason") && fields.contains_key("type") => {
+        Value::Object(fields) if titled && fields.contains_key("reason") && fields.contains_key("type") => {
             let [kind, status, reason, message] =
-                ["type", "status", "reason", "message"].map(|field| text(&fields[field]));
+                ["type", "status", "reason", "message"].map(|field| text(&value[field]));
             rows.push(vec![
                 format!("{}{kind}:", "  ".repeat(depth)),
                 format!("{status} ({reason}) {message}"),
@@ -116,5 +116,18 @@ fn add(rows: &mut Vec<Vec<String>>, depth: usize, name: &str, value: &Value, tit
                 .for_each(|(item, number)| add(rows, depth + 1, &number.to_string(), item, true));
         }
         other => rows.push(vec![label, text(other)]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_users_names_are_not_taken_for_a_condition() {
+        let pairs = serde_json::json!({"type": "bug", "reason": "slow"});
+        let shown =
+            describe(&serde_json::json!({"metadata": {"labels": pairs}, "spec": {"env": pairs}}), &[]);
+        assert_eq!(shown.matches("reason:").count(), 2, "{shown}");
     }
 }

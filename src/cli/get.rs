@@ -58,7 +58,7 @@ pub async fn watch<T: DeserializeOwned, R>(
 
 #[derive(Args)]
 pub struct Get {
-    /// conversations, profiles, runtimes, images, connectors, runs, leases or events; then names, if any
+    /// conversations, profiles, runtimes, images, connectors, runs, leases, threads or events; then names, if any
     #[arg(value_name = "KIND [NAME]", required = true)]
     words: Vec<String>,
     /// Only those with these labels, such as team=eng

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berth_specs::*;
-use hyper::Method;
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -51,7 +50,7 @@ impl Hold {
             _ = interrupt.recv() => Ok(()),
             _ = terminate.recv() => Ok(()),
         };
-        self.client.send(Method::DELETE, &self.path, "application/json", Default::default()).await.ok();
+        self.client.delete(&self.path).await.ok();
         outcome
     }
 }

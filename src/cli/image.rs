@@ -55,8 +55,7 @@ impl Which {
         let layout = Layout::from_env()?;
         let Offline { mut catalog, facts, .. } = Offline::read(&layout)?;
         if !self.files.is_empty() {
-            let loaded = validate::read(&self.files);
-            validate::refuse(&loaded.problems)?;
+            let loaded = validate::read_sound(&self.files)?;
             loaded.records.into_iter().for_each(|sourced| catalog.insert(Arc::new(sourced.record)));
         }
         let mut recipes = Recipe::all(&catalog);

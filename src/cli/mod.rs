@@ -1,4 +1,4 @@
-//! The command line. Each verb has a file; all but the offline ones are clients of the API.
+//! The command line. Each group of verbs has a file; all but the offline ones are clients of the API.
 
 mod apply;
 mod backup;
@@ -61,7 +61,7 @@ enum Command {
     Delete(apply::Delete),
     /// List records, runs or leases
     Get(get::Get),
-    /// Show one record, run or lease with its events
+    /// Show a record with its events, or a run or a lease
     Describe(describe::Describe),
     /// Show what Berth has done, and why
     Events(get::Events),
@@ -98,7 +98,7 @@ enum Command {
     Backup(backup::Backup),
     /// Bring back what a backup holds
     Restore(backup::Restore),
-    /// Check this host, and say how to fix what is wrong. Exits 1 if something would refuse work
+    /// Check this host, and say how to fix what is wrong. Exits 1 if a check fails
     Doctor(doctor::Doctor),
     /// Show the host's and each container's use of CPU, memory and disk
     Health(health::HealthArgs),

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use berth_image::protocol::{Channel, Chunk, MAX_CHUNK, Outbox};
 use berth_specs::*;
 use futures_util::{SinkExt, StreamExt};
@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     util::to_json,
-    wire::{FromRun, SignalRequest, Status, ToRun},
+    wire::{FromRun, MAX_MESSAGE, SignalRequest, Status, ToRun},
 };
 
 /// How long a daemon that has gone away is waited for.
@@ -172,9 +172,16 @@ impl Session {
 
     /// Opens `route`, sends `request` if there is one, and streams until the run has ended.
     pub async fn start(mut self, route: &str, request: Option<&RunRequest>) -> Result<Arc<Run>> {
+        let request = request.map(to_json);
+        let size = request.as_ref().map_or(0, String::len);
+        ensure!(
+            size <= MAX_MESSAGE,
+            "the command, its variables and its context exceed {} MiB",
+            MAX_MESSAGE >> 20
+        );
         let mut socket = self.client.socket(route).await?;
         if let Some(request) = request {
-            socket.send(Message::text(to_json(request))).await?;
+            socket.send(Message::text(request)).await?;
         }
         let ended = loop {
             match self.relay(socket).await {

@@ -63,6 +63,12 @@ pub fn read(paths: &[PathBuf]) -> Loaded {
     loaded
 }
 
+/// The same, but fails if there is any problem.
+pub fn read_sound(paths: &[PathBuf]) -> Result<Loaded> {
+    let loaded = read(paths);
+    refuse(&loaded.problems).map(|()| loaded)
+}
+
 fn report(problems: &[Problem]) -> String {
     let each: String = problems.iter().map(|problem| format!("{problem}\n\n")).collect();
     format!("{each}{} found", counted(problems.len(), "problem"))

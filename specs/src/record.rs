@@ -257,7 +257,7 @@ fn refuse_lists_for_maps(value: &Value, path: &mut Vec<String>) -> Result<(), Fa
             return Err(Fault::new(path.iter(), "expected a map of fields, found a list"));
         }
         (Value::Object(fields), _) => {
-            let maps = ["metadata", "spec", "defaults", "limits", "network", "build", "mounts"];
+            let maps = ["metadata", "spec", "cluster", "defaults", "limits", "network", "build", "mounts"];
             maps.iter().filter_map(|name| Some((name.to_string(), fields.get(*name)?))).collect()
         }
         _ => Vec::new(),

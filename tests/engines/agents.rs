@@ -6,7 +6,16 @@ use std::os::unix::fs::PermissionsExt;
 
 use crate::support::*;
 
-on_both_engines!(the_runtime_image_serves_real_tools);
+// A large build holds up an engine's other calls, so these share theirs with no other test.
+#[test]
+fn docker() {
+    the_runtime_image_serves_real_tools(&Engine::start(Kind::Docker));
+}
+
+#[test]
+fn podman() {
+    the_runtime_image_serves_real_tools(&Engine::start(Kind::Podman));
+}
 
 const SESSION: &str = "11111111-2222-4333-8444-555555555555";
 

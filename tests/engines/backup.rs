@@ -164,7 +164,7 @@ fn busy_conversations_are_waited_for_or_named_and_leftovers_held_still(engine: &
     let job = Job::start(
         &berth,
         "one",
-        "i=0; while :; do i=$((i+1)); echo $i >> ~/count; echo $i >> count; usleep 1000; done >/dev/null 2>&1 & touch finished",
+        "i=0; while :; do i=$((i+1)); echo $i >> ~/count; echo $i >> count; usleep 1000; done >/dev/null 2>&1 & until [ -s count ]; do usleep 1000; done; touch finished",
     );
     assert_contains!(berth.cli("backup impatient --wait 200ms").outcome().stderr, "one was busy");
     let mut patient = Job::spawn(&mut berth.cli("backup patient"));

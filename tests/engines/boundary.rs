@@ -146,7 +146,7 @@ fn memory_and_cpu_limits_hold_or_are_refused_by_name(engine: &Engine) {
                 "unlimited"
             );
             assert!(!berth.workspace("one").join("ran").exists());
-            assert_eq!(berth.containers("one", "running"), [""; 0]);
+            berth.wait_until_down("one");
             assert_eq!(berth.status("one")["phase"], "Blocked");
         } else {
             assert_contains!(berth.sh("one", read).ok(), in_kernel);

@@ -36,7 +36,7 @@ fn an_idle_container_stops_although_status_is_polled(engine: &Engine) {
     berth.sh("one", "echo kept > ~/note").ok();
     let container = berth.containers("one", "");
     berth.wait_for("one", "Stopped");
-    assert_eq!(berth.containers("one", "running"), [""; 0]);
+    berth.wait_until_down("one");
     assert_contains!(berth.cli("events one").ok(), "IdleStopped", "idle deadline");
     assert_eq!(berth.sh("one", "cat ~/note").ok(), "kept");
     assert!(engine.is_cluster() || berth.containers("one", "") == container, "it is woken, not recreated");
@@ -88,7 +88,6 @@ fn a_crowd_is_served_in_order_within_the_cap(engine: &Engine) {
         )
     };
     let mut events = engine.ups_and_downs(&berth.install);
-    sleep(0.5);
     for run in names.iter().map(start).collect::<Vec<_>>() {
         let status = berth.api().get(&format!("runs/{run}/wait"))["status"].take();
         assert_eq!(status["exitCode"], 0, "{status}");
@@ -160,5 +159,5 @@ fn stop_spares_work_unless_forced(engine: &Engine) {
     assert_contains!(berth.cli("stop one").fails(1), "has work", "--force");
     berth.cli("stop one --force").ok();
     job.fails(143);
-    assert_eq!(berth.containers("one", "running"), [""; 0]);
+    berth.wait_until_down("one");
 }

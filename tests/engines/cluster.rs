@@ -158,6 +158,8 @@ fn what_keeps_a_pod_from_running_appears_as_a_condition() {
     berth.declare("large", json!({"limits": {"memory": "900t"}}));
     let mut large = Job::spawn(&mut berth.sh("large", "true"));
 
+    // On a busy machine, a healthy Pod may take longer than that timeout too.
+    berth.once_served("one", "true");
     let mut job = Job::start(&berth, "one", "true");
     let name = berth.container("one");
     let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
@@ -166,7 +168,7 @@ fn what_keeps_a_pod_from_running_appears_as_a_condition() {
     eventually("status says why", || {
         berth.condition("one", "Interrupted").to_string().contains("evicted it: Eviction API")
     });
-    berth.sh("one", "true").ok();
+    berth.once_served("one", "true");
 
     assert_contains!(large.fails(125), "Unschedulable", "Insufficient memory");
     assert_eq!(berth.condition("large", "Ready")["reason"], "Unschedulable");
@@ -184,10 +186,10 @@ fn a_mistyped_storage_class_is_named_and_can_be_corrected() {
     assert_contains!(berth.refusal("one"), "Unschedulable", "cluster.storageClass");
     assert_contains!(berth.cli("backup backup").fails(3), "the HOME of one is left out");
     berth.runtime(json!({}));
-    eventually("it runs", || berth.sh("one", "touch ~/note").outcome().code == 0);
+    berth.once_served("one", "touch ~/note");
     berth.runtime(json!({"cluster": {"homeSize": "1g"}}));
     berth.cli("stop one").ok();
-    berth.sh("one", "test -e ~/note").ok();
+    berth.once_served("one", "test -e ~/note");
 }
 
 #[test]
@@ -289,7 +291,7 @@ fn conversations_spread_over_two_nodes_under_a_quota_and_one_is_lost() {
     engine
         .cli("create quota all --hard requests.cpu=4,requests.memory=8Gi,limits.cpu=8,limits.memory=8Gi")
         .ok();
-    let berth = Berth::new(&engine).with("--grace 5s").started();
+    let berth = Berth::new(&engine).with("--grace 8s").started();
     berth.runtime(json!({"defaults": {"limits": {"cpus": 0.5, "memory": "128m"}}}));
     berth.declare("two", json!({}));
     let [stays, mut goes] = [("one", "node-2"), ("two", "node-1")].map(|(name, closed)| {

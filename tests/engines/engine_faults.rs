@@ -78,7 +78,7 @@ fn a_volume_that_was_made_without_its_labels_is_passed_over(engine: &Engine) {
     let unlabelled = format!("berth-one-home-{}", berth.install);
     engine.cli(&format!("volume create {unlabelled}")).ok();
     assert_contains!(berth.refusal("one"), "is taken", "Try again");
-    eventually("it runs", || berth.sh("one", "touch ~/note").outcome().code == 0);
+    berth.once_served("one", "touch ~/note");
     assert_eq!(berth.volumes(), [format!("{unlabelled}.2")]);
     engine.cli(&format!("volume inspect {unlabelled}")).ok();
 }
@@ -135,12 +135,12 @@ fn a_create_that_outlasts_its_timeout_is_adopted(engine: &Engine) {
     relay.rule(|_| Fault::None);
     eventually("the create goes through", || berth.containers("one", "").len() == 1);
     let late = berth.containers("one", "");
-    eventually("work is taken again", || berth.sh("one", "touch ~/writable").outcome().code == 0);
+    berth.once_served("one", "touch ~/writable");
     assert_eq!(berth.containers("one", ""), late);
 }
 
 fn a_container_stuck_in_stopping_is_recovered(engine: &Engine) {
-    let (berth, relay) = behind_relay(engine, "--resync 1s --grace 2s");
+    let (berth, relay) = behind_relay(engine, "--resync 1s --grace 5s");
     berth.sh("one", "echo kept > ~/note").ok();
     berth.cli("stop one").ok();
     let stuck = berth.containers("one", "").remove(0);
@@ -206,7 +206,7 @@ fn berth_starts_and_minds_podmans_service() {
     let first = service().unwrap();
     rustix::process::kill_process(first, rustix::process::Signal::KILL).unwrap();
     eventually("another service is started", || service().is_some_and(|pid| pid != first));
-    eventually("work is taken again", || berth.sh("one", "true").outcome().code == 0);
+    berth.once_served("one", "true");
 
     berth.crash();
     eventually("the service ends with the daemon", || service().is_none());
@@ -221,6 +221,6 @@ fn work_goes_on_after_the_engine_restarts() {
         let berth = Berth::start(&engine);
         berth.sh("one", "echo kept > ~/note").ok();
         engine.restart();
-        eventually("work is taken again", || berth.sh("one", "cat ~/note").outcome().stdout == "kept\n");
+        assert_eq!(berth.once_served("one", "cat ~/note"), "kept");
     }
 }

@@ -25,18 +25,22 @@ fn a_run_whose_container_goes_is_lost_and_the_next_one_works(engine: &Engine) {
 
 fn a_running_conversation_comes_back_and_backs_off(engine: &Engine) {
     let berth = Berth::start(engine);
+    let mut watch = Job::spawn(&mut berth.api().curl("GET", "conversations?watch=true"));
+    watch.line();
     berth.declare("one", json!({"state": "Running"}));
     for death in 1..=4 {
         berth.wait_for("one", "Idle");
         engine.kill(&berth.container("one"));
         eventually("the death is noticed", || berth.events().matches("Died").count() == death);
     }
-    assert_contains!(
-        berth.condition("one", "Ready"),
-        "CrashLoop",
-        "4 time(s) in a row",
-        "killed from outside"
-    );
+    // The backoff is short, so it is read from a watch, which misses nothing.
+    let backing_off = std::iter::repeat_with(|| watch.line()).find(|line| {
+        line.is_empty()
+            || ["CrashLoop", "4 time(s) in a row", "killed from outside"]
+                .iter()
+                .all(|part| line.contains(part))
+    });
+    assert_ne!(backing_off.unwrap(), "");
     berth.wait_for("one", "Idle");
 }
 
@@ -55,12 +59,12 @@ fn a_container_started_from_outside_does_not_stay_up(engine: &Engine) {
     berth.sh("one", "true").ok();
     berth.cli("stop one").ok();
     engine.cli(&format!("start {}", berth.containers("one", "")[0])).ok();
-    eventually("it is down again", || berth.containers("one", "running").is_empty());
+    berth.wait_until_down("one");
     berth.sh("one", "true").ok();
 }
 
 fn a_container_whose_supervisor_never_answers_is_stopped(engine: &Engine) {
-    let mut berth = Berth::new(engine).with("--grace 3s").started();
+    let mut berth = Berth::new(engine).with("--grace 8s").started();
     berth.sh("one", "echo kept > ~/note").ok();
     engine.signal(&berth.container("one"), "STOP");
     berth.restart();

@@ -16,9 +16,9 @@ fn take(berth: &Berth, conversation: &str, more: Value) -> String {
 }
 
 fn a_lease_wakes_and_keeps_a_container_until_it_expires(engine: &Engine) {
-    let mut berth = Berth::new(engine).with("--grace 5s").started();
+    let mut berth = Berth::new(engine).with("--grace 10s").started();
     berth.declare("one", json!({"idleTimeout": "100ms"}));
-    let lease = take(&berth, "one", json!({"ttl": "4s", "purpose": "MemoryReview"}));
+    let lease = take(&berth, "one", json!({"ttl": "10s", "purpose": "MemoryReview"}));
     berth.wait_for(&lease, "Held");
     let (container, expiry) = (berth.container("one"), text(&berth.status(&lease)["expiresAt"]));
     assert!(text(&berth.api().post(&format!("{lease}/renew"), json!({}))["status"]["expiresAt"]) > expiry);

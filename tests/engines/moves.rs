@@ -47,13 +47,14 @@ fn a_move_waits_for_work_and_loses_nothing_when_it_is_cut_short() {
     job.finish();
     berth.shut_down();
 
-    let mut moving = Job::spawn(&mut berth.cli("storage move --workspaces disk/all"));
-    while !disk.0.join("all.partial").exists() {}
-    moving.signal("STOP");
-    disk.fill();
-    moving.signal("CONT");
-    assert_contains!(moving.fails(1), "nothing was moved", "No space left");
-    fs::remove_file(disk.0.join("filler")).unwrap();
+    // The disk has the bytes that the move checks for, and runs out of files halfway.
+    disk.hold_files(5);
+    assert_contains!(
+        berth.cli("storage move --workspaces disk/all").fails(1),
+        "nothing was moved",
+        "No space left"
+    );
+    disk.hold_files(1000);
 
     let moving = Job::spawn(&mut berth.cli("storage move --workspaces disk/all"));
     while !disk.0.join("all.partial").exists() {}

@@ -1,7 +1,7 @@
 //! The proxy, the other two network modes, and gateway sockets. Every server here is the test's own.
 
 use std::{
-    io::Write,
+    io::{BufRead, BufReader, Write},
     os::unix::{fs::PermissionsExt, net::UnixListener},
 };
 
@@ -175,7 +175,10 @@ fn a_gateway_socket_names_its_conversation_and_can_be_replaced(engine: &Engine) 
         let listener = UnixListener::bind(socket("one")).unwrap();
         fs::set_permissions(socket("one"), fs::Permissions::from_mode(0o666)).unwrap();
         thread::spawn(move || {
-            listener.incoming().try_for_each(|caller| (sleep(0.2), caller?.write_all(answer.as_bytes())).1)
+            for mut caller in listener.incoming().flatten() {
+                BufReader::new(&caller).lines().map_while(Result::ok).find(String::is_empty);
+                caller.write_all(answer.as_bytes()).ok();
+            }
         });
         assert_eq!([ask("one"), ask("two")], [answer, ""]);
         fs::remove_file(socket("one")).unwrap();

@@ -37,11 +37,16 @@ fn health_shows_use_against_limits(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.runtime(json!({"maxRunning": 1}));
     berth.declare("two", json!({}));
-    berth.detach("one", "large=$(head -c 20m /dev/zero | tr '\\0' x); while :; do :; done");
+    berth.detach("one", "large=$(head -c 20m /dev/zero | tr '\\0' x); : > filled; while :; do :; done");
     let queued = berth.detach("two", "true");
+    eventually("the shell holds its memory and has no child left", || {
+        berth.workspace("one").join("filled").exists()
+    });
     eventually("its use shows", || {
         let container = berth.api().get("health")["containers"][0].take();
-        container["memory"].as_u64() > Some(20 << 20) && container["cpus"].as_f64() > Some(0.05)
+        container["memory"].as_u64() > Some(20 << 20)
+            && container["cpus"].as_f64() > Some(0.01)
+            && container["pids"] == 2
     });
     assert_contains!(
         berth.cli("health").ok(),

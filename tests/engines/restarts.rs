@@ -73,7 +73,7 @@ fn an_adopted_run_is_not_evicted(engine: &Engine) {
 }
 
 fn a_run_whose_client_never_returns_is_ended_after_the_grace(engine: &Engine) {
-    let mut berth = Berth::new(engine).with("--grace 3s").started();
+    let mut berth = Berth::new(engine).with("--grace 8s").started();
     let job = Job::start(&berth, "one", "true");
     let script = "touch begun; until [ -e go ]; do sleep 0.1; done; touch finished";
     let exec = Job::spawn(

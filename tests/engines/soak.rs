@@ -188,11 +188,9 @@ fn soak(kind: Kind) {
     turns.iter().for_each(|turn| soak.judge(turn));
     let mut ledgers = BTreeMap::new();
     for Turn { conversation, token, outcome, .. } in turns.iter() {
-        let ledger = ledgers.entry(conversation).or_insert_with(|| {
-            let mut read = berth.sh(conversation, "touch ~/ledger; cat ~/ledger");
-            eventually("it serves again", || read.outcome().code == 0);
-            read.ok()
-        });
+        let ledger = ledgers
+            .entry(conversation)
+            .or_insert_with(|| berth.once_served(conversation, "touch ~/ledger; cat ~/ledger"));
         let written = ledger.matches(token.as_str()).count();
         assert!(
             written <= 1 && (written == 1 || outcome.stdout.is_empty()),

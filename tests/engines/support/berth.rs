@@ -299,6 +299,19 @@ impl<'a> Berth<'a> {
         self.sh(&format!("{how} -d"), script).ok()
     }
 
+    /// What a run prints, once Berth no longer refuses it.
+    #[track_caller]
+    pub fn once_served(&self, how: &str, script: &str) -> String {
+        let mut printed = None;
+        eventually("work is taken", || {
+            let outcome = self.sh(how, script).outcome();
+            assert!([0, 125].contains(&outcome.code), "{outcome:?}");
+            printed = (outcome.code == 0).then_some(outcome.stdout);
+            printed.is_some()
+        });
+        printed.unwrap().trim().to_owned()
+    }
+
     /// Why a run is refused.
     #[track_caller]
     pub fn refusal(&self, how: &str) -> String {
@@ -381,6 +394,12 @@ impl<'a> Berth<'a> {
     pub fn container(&self, conversation: &str) -> String {
         eventually("it has one running container", || self.containers(conversation, "running").len() == 1);
         self.containers(conversation, "running").remove(0)
+    }
+
+    /// An engine's listing can lag behind its answer to a stop.
+    #[track_caller]
+    pub fn wait_until_down(&self, conversation: &str) {
+        eventually("it has no running container", || self.containers(conversation, "running").is_empty());
     }
 
     /// The HOME volumes.

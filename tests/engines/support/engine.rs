@@ -161,8 +161,16 @@ impl Engine {
 
     /// The engine's own events from now on, until it restarts: each container's id, and whether it came up.
     pub fn ups_and_downs(&self, install: &str) -> impl Iterator<Item = (String, bool)> + use<> {
-        let path = if self.is_cluster() { "pods?watch=1" } else { "/events" };
-        let (mut events, install) = (Job::spawn(&mut self.api().curl("GET", path)), install.to_owned());
+        // Naming the start makes up for the time that curl takes to connect.
+        let path = match self.is_cluster() {
+            true => format!(
+                "pods?watch=1&resourceVersion={}",
+                text(&self.api().get("pods?limit=1")["metadata"]["resourceVersion"])
+            ),
+            false => format!("/events?since={}", std::time::UNIX_EPOCH.elapsed().unwrap().as_secs()),
+        };
+        let (mut events, install) =
+            (Job::spawn(self.api().curl("GET", &path).args(["--max-time", "0"])), install.to_owned());
         std::iter::from_fn(move || serde_json::from_str(&events.line()).ok()).filter_map(
             move |event: Value| {
                 let (actor, pod) = (&event["Actor"], &event["object"]["metadata"]);

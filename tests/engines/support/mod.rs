@@ -118,6 +118,13 @@ impl SmallDisk {
         Self(folder)
     }
 
+    pub fn hold_files(&self, most: u32) {
+        std::process::Command::new("mount")
+            .args(["-o", &format!("remount,nr_inodes={most}")])
+            .arg(&self.0)
+            .ok();
+    }
+
     pub fn fill(&self) {
         let mut filler = fs::File::options().create(true).append(true).open(self.0.join("filler")).unwrap();
         std::io::copy(&mut std::io::repeat(0), &mut filler).unwrap_err();

@@ -22,6 +22,10 @@ impl Status {
         Self::new(403, "Forbidden", message)
     }
 
+    pub fn no_dry_run() -> Self {
+        Self::bad_request("this call has no dry run in that form; nothing was changed")
+    }
+
     pub fn revoked() -> Self {
         Self::new(401, "Unauthorized", "the token was revoked")
     }

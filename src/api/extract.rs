@@ -46,23 +46,6 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     }
 }
 
-/// Whether `?dryRun` is given, on a route that a Kubernetes client may expect to heed it and that does not.
-pub struct DryRun(pub bool);
-
-impl<S: Send + Sync> FromRequestParts<S> for DryRun {
-    type Rejection = Status;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        Ok(Self(parts.uri.query().unwrap_or_default().split('&').any(|pair| pair.starts_with("dryRun="))))
-    }
-}
-
-impl DryRun {
-    pub fn refuse(self, why: &str) -> Result<()> {
-        if self.0 { Err(Status::bad_request(format!("{why}; nothing was changed"))) } else { Ok(()) }
-    }
-}
-
 /// A JSON body, whatever its content type says. None at all reads as `{}`.
 pub struct Payload<T>(pub T);
 

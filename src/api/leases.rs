@@ -10,12 +10,13 @@ use serde::Deserialize;
 use super::{
     Result, State,
     caller::Caller,
-    extract::{DryRun, Named, Payload, Query},
+    extract::{Named, Payload, Query},
     records::DeleteOptions,
 };
-use crate::store::{Body, Object, Resource};
-
-const NO_DRY_RUN: &str = "a lease has no dry run";
+use crate::{
+    store::{Body, Object, Resource},
+    wire::Status,
+};
 
 /// A lease to take. Berth names it.
 #[derive(Deserialize, JsonSchema)]
@@ -40,11 +41,9 @@ pub async fn take(
     api: State,
     caller: Caller,
     Query(query): Query<TakeQuery>,
-    dry_run: DryRun,
     Payload(NewLease { metadata, spec }): Payload<NewLease>,
 ) -> Result<(StatusCode, Json<Arc<Object>>)> {
     let settings = caller.workplace(&api, &spec.conversation, spec.sender.as_ref())?;
-    dry_run.refuse(NO_DRY_RUN)?;
     api.storage.admit(&caller.principal).await?;
     let name =
         api.leases.take(&settings, spec, metadata.and_then(|it| it.labels), caller.principal.clone()).await?;
@@ -73,11 +72,12 @@ pub async fn release(
     api: State,
     caller: Caller,
     Named(name): Named,
-    DryRun(in_query): DryRun,
     Payload(options): Payload<DeleteOptions>,
 ) -> Result<Json<Arc<Object>>> {
     let lease = caller.find_own(&api, Resource::Leases, &name)?;
-    DryRun(in_query || options.is_dry_run()).refuse(NO_DRY_RUN)?;
+    if options.is_dry_run() {
+        return Err(Status::no_dry_run());
+    }
     api.leases.release(&name).await?;
     Ok(Json(lease))
 }

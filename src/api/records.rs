@@ -15,7 +15,7 @@ use serde_json::{Value, json, value::RawValue};
 use super::{
     Api, Result, State,
     caller::Caller,
-    extract::{DryRun, Named, Payload, Query, not_json, read_body},
+    extract::{Named, Payload, Query, not_json, read_body},
 };
 use crate::{
     store::{Body, Edit, Object, Outcome, Resource, Write, WriteError},
@@ -251,8 +251,7 @@ pub async fn delete(
     Ok(Json(unshown(record)))
 }
 
-pub async fn apply(api: State, caller: Caller, in_query: DryRun, request: Request) -> Result<Json<Applied>> {
-    in_query.refuse("an apply takes `dryRun` in its body")?;
+pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<Applied>> {
     let body = read_body(request, MAX_APPLY).await?;
     let Apply { items, delete, prune, force, dry_run } = blocking(move || read_apply(&body)).await?;
     let (write, manager) = (Write { manager: caller.manager(), force, dry_run }, caller.manager());

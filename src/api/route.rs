@@ -38,6 +38,8 @@ pub struct Route {
     pub path: String,
     pub summary: String,
     pub operator_only: bool,
+    /// Whether it heeds `?dryRun`. Any other route refuses that.
+    pub has_dry_run: bool,
     pub query: Option<SchemaOf>,
     pub takes: Content,
     pub gives: Content,
@@ -56,6 +58,7 @@ pub fn route<T: 'static>(
         path: if path.starts_with('/') { path.into() } else { format!("{ROOT}/{path}") },
         summary: summary.into(),
         operator_only: false,
+        has_dry_run: false,
         query: None,
         takes: Content::Nothing,
         gives: json::<Value>(),

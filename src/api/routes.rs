@@ -44,7 +44,8 @@ fn of_resource(resource: Resource) -> Vec<Route> {
         route(Method::DELETE, &one, &format!("Delete one {singular}"), records::delete)
             .takes(json::<records::DeleteOptions>()),
     ];
-    routes.extend(writes.map(|route| route.query::<records::WriteQuery>().gives(One(resource)).with(kind)));
+    let writes = writes.map(|route| Route { has_dry_run: true, ..route.query::<records::WriteQuery>() });
+    routes.extend(writes.map(|route| route.gives(One(resource)).with(kind)));
     routes.into_iter().map(|route| route.operator_only(kind != Kind::Conversation)).collect()
 }
 
@@ -147,8 +148,8 @@ pub fn all() -> Vec<Route> {
 
 /// Serves requests that carry a [`Caller`], and refuses all others.
 pub fn router(api: Arc<Api>) -> Router {
-    let add = |router: Router<Arc<Api>>, Route { path, handler, operator_only, .. }: Route| {
-        let guard = move |caller, request, next| guard(caller, operator_only, request, next);
+    let add = |router: Router<Arc<Api>>, Route { path, handler, operator_only, has_dry_run, .. }: Route| {
+        let guard = move |caller, request, next| guard(caller, operator_only, has_dry_run, request, next);
         router.route(&path, handler.route_layer(middleware::from_fn(guard)))
     };
     (all().into_iter().fold(Router::new(), add))
@@ -161,10 +162,21 @@ pub fn router(api: Arc<Api>) -> Router {
         .with_state(api)
 }
 
-/// Keeps connectors off the operator's routes, and ends whatever is open when its token is revoked.
-async fn guard(caller: Caller, operator_only: bool, request: Request, next: Next) -> Result<Response> {
+/// Keeps connectors off the operator's routes, lets no dry run do real work, and ends whatever is open when
+/// its token is revoked.
+async fn guard(
+    caller: Caller,
+    operator_only: bool,
+    has_dry_run: bool,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
     if operator_only {
         caller.must_be_operator("use this route")?;
+    }
+    if !has_dry_run && request.uri().query().unwrap_or_default().split('&').any(|it| it.starts_with("dryRun"))
+    {
+        return Err(Status::no_dry_run());
     }
     let revoked = |caller: &Caller| {
         let revoked = caller.revoked();

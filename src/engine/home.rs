@@ -53,7 +53,7 @@ pub fn confirm(
         _ if recorded != wanted => "belongs to an earlier conversation with another id",
         Some(true) => return Ok(()),
         Some(false) => "has been replaced by one that Berth did not make",
-        None => "has vanished",
+        None => "has vanished, or is on another engine than the Runtime now names",
     };
     let first = if wanted.holds == Holds::Workspace { "delete the conversation and " } else { "" };
     Err(Refusal::new(Reason::HomeMissing, format!("the {} volume {} {problem}", wanted.holds, wanted.name))

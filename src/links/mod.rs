@@ -10,7 +10,11 @@ mod dialer;
 mod door;
 mod verify;
 
-use std::{collections::HashMap, fs, io, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    fs, io,
+    time::Duration,
+};
 
 use berth_controllers::ContainerName;
 use berth_image::protocol::*;
@@ -95,6 +99,18 @@ impl Links {
             }
         }
         Ok(links)
+    }
+
+    /// The supervisors on this host that are alive, whether or not they answer. Each has its folder locked.
+    pub fn alive(&self) -> io::Result<HashSet<ContainerName>> {
+        let mut alive = HashSet::new();
+        for container in self.posts.lock().keys() {
+            match fs::File::open(self.layout.link(container))?.try_lock() {
+                Err(fs::TryLockError::WouldBlock) => _ = alive.insert(container.clone()),
+                locked => locked?,
+            }
+        }
+        Ok(alive)
     }
 
     fn key(&self, container: &ContainerName) -> String {

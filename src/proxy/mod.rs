@@ -133,7 +133,9 @@ impl Client {
                 .into_response();
         };
         let answered = async {
-            let network = self.network().ok_or(Failure::Refused("the conversation's network is None"))?;
+            let network = self
+                .network()
+                .ok_or(Failure::Refused("the conversation is deleted, or its network is None"))?;
             let dialled =
                 dial(&target, &network, &self.upstream, if is_tunnel { "https" } else { "http" }).await?;
             let address = dialled.address;

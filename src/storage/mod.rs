@@ -106,7 +106,7 @@ impl Storage {
     }
 
     fn replaced_volumes(&self) -> Vec<String> {
-        self.store.fact(REPLACED).and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
+        self.store.json_fact(REPLACED).unwrap_or_default()
     }
 
     /// The volumes that a restore made and never put to use, or replaced and never removed.

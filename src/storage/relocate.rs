@@ -14,6 +14,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use berth_image::files::{self, Packer, Unpacker, open_root, split};
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     archive::BUFFER,
@@ -28,8 +29,8 @@ use crate::{
     util::{human_size, to_json},
 };
 
-/// Every supervisor that is alive dials in several times within this.
-const ROLL_CALL: Duration = Duration::from_secs(1);
+/// How long the supervisors that are alive get to dial in.
+const ROLL_CALL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Part {
@@ -230,9 +231,15 @@ impl Move {
 async fn stop_containers(layout: &Layout) -> Result<()> {
     let (tell, mut news) = tokio::sync::mpsc::unbounded_channel();
     let links = Links::open(layout, &Offline::read(layout)?.facts["secret"], tell)?;
-    tokio::time::sleep(ROLL_CALL).await;
-    let mut up = Vec::new();
-    while let Ok((container, news)) = news.try_recv() {
+    let (up, deadline) = (links.alive()?, Instant::now() + ROLL_CALL);
+    let mut silent = up.clone();
+    while let Some(awaited) = silent.iter().next() {
+        let (container, news) =
+            timeout_at(deadline, news.recv()).await.ok().flatten().with_context(|| {
+                format!(
+                    "{awaited} is up and does not answer; it may be paused. Start the daemon, and stop it"
+                )
+            })?;
         if let News::Hello(hello) = news {
             let runs: Vec<String> = hello.runs.into_keys().collect();
             ensure!(
@@ -240,7 +247,7 @@ async fn stop_containers(layout: &Layout) -> Result<()> {
                 "work is still going ({}). Start the daemon, and let it finish or kill it",
                 runs.join(", ")
             );
-            up.push(container);
+            silent.remove(&container);
         }
     }
     for container in up {

@@ -137,17 +137,13 @@ impl Store {
         self.catalog.lock().clone()
     }
 
-    pub fn fact(&self, name: &str) -> Option<String> {
-        self.facts.lock().get(name).cloned()
-    }
-
     /// A fact that was stored as JSON.
     pub fn json_fact<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
         serde_json::from_str(self.facts.lock().get(name)?).ok()
     }
 
     pub async fn set_fact(&self, name: &'static str, value: String) -> Result<(), Refusal> {
-        if self.fact(name).as_ref() != Some(&value) {
+        if self.facts.lock().get(name) != Some(&value) {
             let row = [name.to_owned(), value.clone()];
             let saved = self
                 .database

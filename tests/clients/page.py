@@ -143,6 +143,15 @@ def a_lost_watch_resumes_or_lists_again(page):
     expect(page.get_by_text("does not answer")).to_have_count(0)
 
 
+def three_windows_share_the_browsers_connections(page):
+    windows = [page, page.context.new_page(), page.context.new_page()]
+    for window in windows:
+        visit(window, "Conversations")
+    apply(conversation("two"))
+    for window in windows:
+        expect(link(window, "two")).to_be_visible()
+
+
 def markup_shows_as_text(page):
     def shows_text(place, times=1):
         expect(place.get_by_text(MARKUP)).to_have_count(times)
@@ -272,8 +281,8 @@ def ten_thousand_conversations_are_searched(page):
 with sync_playwright() as playwright:
     expect.set_options(timeout=PATIENCE)
     chromium = shutil.which("chromium") or sys.exit("chromium is not on PATH")
-    tab = playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_page()
-    tab.set_default_timeout(PATIENCE)
+    tab = playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_context().new_page()
+    tab.context.set_default_timeout(PATIENCE)
     faults = []
     tab.on("pageerror", lambda error: faults.append(error))
     tab.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))

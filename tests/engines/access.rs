@@ -69,6 +69,9 @@ const CONNECTORS: &str = "
     GET events/{name} ok ok 404
 ";
 
+/// Writes to these are dry runs, so that every caller finds the same records.
+const KINDS: [&str; 5] = ["connectors", "conversations", "images", "profiles", "runtimes"];
+
 /// The status code of one call, with a body and a query that the route accepts.
 fn call(api: &Api, method: &str, route: &str, owner: &Api) -> String {
     let lease = json!({"spec": {"conversation": "chat", "holder": "test", "ttl": "1m"}});
@@ -100,8 +103,8 @@ fn call(api: &Api, method: &str, route: &str, owner: &Api) -> String {
         "files" | "artifact" => "path=file",
         "forward" => "port=1",
         "thread" => "thread=1",
-        _ if route.ends_with("ssh") || method == "GET" => "",
-        _ => "dryRun=All",
+        _ if method != "GET" && KINDS.contains(&route.trim_end_matches("/{name}")) => "dryRun=All",
+        _ => "",
     };
     let mut curl = api.curl(method, &format!("{}?{query}", route.replace("{name}", &name)));
     curl.args(["--output", "/dev/null", "--write-out", "%{http_code}"]);

@@ -82,6 +82,13 @@ fn a_dry_run_checks_and_changes_nothing() {
         api.refusal("PATCH", "conversations/one?dryRun=All", json!({"spec": {"profile": "nope"}})),
         "422 Invalid"
     );
+    let lease = json!({"spec": {"conversation": "one", "holder": "test", "ttl": "1h"}});
+    for (route, body) in
+        [("leases", lease), ("conversations/one/wake", json!({})), ("conversations/one/purge", json!({}))]
+    {
+        assert_eq!(api.refusal("POST", &format!("{route}?dryRun=All"), body), "400 BadRequest");
+    }
+    assert_eq!(berth.all_containers(), [Value::Null; 0]);
     let list = api.get("conversations");
     assert_eq!(
         (names(&list), &list["items"][0]["spec"]),
@@ -103,7 +110,11 @@ fn lists_are_selected_and_paged() {
     let second = page(&text(&first["metadata"]["continue"]));
     assert_eq!([names(&first), names(&second)], [["a", "b"], ["d", "e"]]);
     assert_eq!(second["metadata"], json!({"resourceVersion": first["metadata"]["resourceVersion"]}));
-    assert_eq!(berth.api().send("GET", "conversations?labelSelector=a%20like%20(b)", None).0, 400);
+    for unfit in ["labelSelector=a%20like%20(b)", "fieldSelector=spec.conversation%3Da"] {
+        assert_eq!(berth.api().send("GET", &format!("conversations?{unfit}"), None).0, 400);
+    }
+    berth.cli("wake c").ok();
+    assert_eq!(names(&berth.api().get("conversations?fieldSelector=status.phase%3DIdle")), ["c"]);
 }
 
 #[test]

@@ -188,6 +188,17 @@ fn busy_conversations_are_waited_for_or_named_and_leftovers_held_still(engine: &
 }
 
 #[test]
+fn a_backup_that_is_terminated_leaves_no_file() {
+    let berth = Berth::start(Engine::shared(Kind::Docker));
+    let (_job, folder) = (Job::start(&berth, "one", "true"), berth.shared("backups"));
+    let mut backup = Job::spawn(&mut berth.cli("backup shared/backups/backup"));
+    eventually("it has begun", || fs::read_dir(&folder).unwrap().count() == 1);
+    backup.signal("TERM");
+    assert_ne!(backup.outcome().code, 0);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+}
+
+#[test]
 fn a_full_disk_during_a_backup_keeps_the_last_one() {
     let berth = Berth::start(Engine::shared(Kind::Docker));
     let disk = SmallDisk::at(berth.path("disk"), "1m");

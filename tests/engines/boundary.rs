@@ -154,6 +154,7 @@ fn memory_and_cpu_limits_hold_or_are_refused_by_name(engine: &Engine) {
     }
     if !engine.is_rootless() {
         assert_contains!(berth.cli("run one -- tail /dev/zero").fails(137), "OutOfMemory");
+        assert!(!berth.sh("one", "kill -9 $$").fails(137).contains("OutOfMemory"));
     }
     berth.declare("one", json!({}));
     berth.sh("one", "true").ok();

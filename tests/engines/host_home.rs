@@ -9,6 +9,7 @@ on_both_engines!(
     a_member_reads_the_host_home_and_writes_nothing_that_an_admin_reads,
     berths_state_is_hidden_from_members_and_admins,
     a_member_reaches_no_socket_in_the_host_home,
+    a_member_writes_to_no_fifo_in_the_host_home,
     withdrawn_access_ends_with_the_next_turn_and_shows_until_then,
     an_admins_turn_waits_for_standard_containers_to_drain,
 );
@@ -134,6 +135,15 @@ fn a_member_reaches_no_socket_in_the_host_home(engine: &Engine) {
         .sh(MEMBER, "nc -w 1 ${BERTH_GATEWAY_ADDRESS%:*} ${BERTH_GATEWAY_ADDRESS#*:} >/dev/null 2>&1 &")
         .ok();
     eventually("the gateway is reached through its port", || gateway.accept().is_ok());
+}
+
+fn a_member_writes_to_no_fifo_in_the_host_home(engine: &Engine) {
+    let (berth, home) = start(engine);
+    berth.command("mkfifo").args(["-m", "666", "pipe"]).ok();
+    let open = format!("exec 3<>{home}pipe");
+    berth.sh(ADMIN, &open).ok();
+    assert_contains!(berth.sh(MEMBER, &open).fails(1), "Permission denied");
+    berth.sh(MEMBER, "cd; mkdir a b; mkfifo a/own; ln a/own b; exec 3<>b/own").ok();
 }
 
 #[test]

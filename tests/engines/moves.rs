@@ -45,7 +45,14 @@ fn a_move_waits_for_work_and_loses_nothing_when_it_is_cut_short() {
     assert_contains!(berth.cli("storage move --workspaces disk/all").fails(1), "work is still going");
     berth.serve();
     job.finish();
+    let container = berth.container("one");
     berth.shut_down();
+    berth.engine.signal(&container, "STOP");
+    assert_contains!(berth.cli("storage move --workspaces disk/all").fails(1), "does not answer");
+    berth.engine.signal(&container, "CONT");
+    fs::write(disk.0.join("all.partial"), "not Berth's").unwrap();
+    assert_contains!(berth.cli("storage move --workspaces disk/all").fails(1), "all.partial");
+    fs::remove_file(disk.0.join("all.partial")).unwrap();
 
     // The disk has the bytes that the move checks for, and runs out of files halfway.
     disk.hold_files(5);
@@ -93,6 +100,9 @@ fn changed_paths_never_make_a_second_install_unnoticed() {
     fs::rename(berth.path("Berth"), berth.path("unplugged")).unwrap();
     sleep(1.0);
     assert_contains!(berth.refusal("one"), "workspace root", "is gone");
+    assert_contains!(berth.cli("backup backup").fails(3), "the workspace of one is left out");
+    berth.cli("delete conversation one").ok();
+    assert_contains!(berth.cli("storage purge one --yes").fails(1), "is gone");
     fs::rename(berth.path("unplugged"), berth.path("Berth")).unwrap();
     berth.shut_down();
     assert!(["elsewhere", "other.db", "other"].iter().all(|path| !berth.path(path).exists()));

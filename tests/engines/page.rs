@@ -24,6 +24,7 @@ scenarios!(
     other_origins_and_hosts_are_refused,
     changes_show_live,
     a_lost_watch_resumes_or_lists_again,
+    three_windows_share_the_browsers_connections,
     markup_shows_as_text,
     the_keyboard_is_enough,
     settings_are_checked_previewed_and_saved,

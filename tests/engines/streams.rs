@@ -97,6 +97,24 @@ fn a_detached_run_is_reattached_by_offset_in_both_directions(engine: &Engine) {
 }
 
 #[test]
+fn a_key_that_is_used_again_never_shows_a_forgotten_runs_output() {
+    let mut berth = Berth::start(Engine::shared(Kind::Docker));
+    let exec = |berth: &Berth, word: &str| {
+        berth.api().post("conversations/one/exec", json!({"command": ["echo", word], "idempotencyKey": "1"}))
+    };
+    let log = berth.state.join("logs").join(text(&exec(&berth, "earlier")["run"]));
+    berth.shut_down();
+    let database = rusqlite::Connection::open(berth.state.join("berth.db")).unwrap();
+    database.execute("DELETE FROM objects WHERE resource = 'runs'", []).unwrap();
+    drop(database);
+    berth.command("cp").arg("-a").arg(&log).arg("kept").ok();
+    berth.serve();
+    eventually("the first sweep is over", || !log.exists());
+    fs::rename(berth.path("kept"), log).unwrap();
+    assert_eq!(exec(&berth, "new")["stdout"], "new\n");
+}
+
+#[test]
 fn a_log_is_bounded_and_an_expired_offset_is_an_error() {
     let berth = Berth::start(Engine::shared(Kind::Docker));
     let run = berth.detach("one", "head -c 100000000 /dev/zero; echo end");
@@ -203,6 +221,14 @@ fn artifacts_are_listed_fetched_and_confined(engine: &Engine) {
     for path in ["file", "folder/hostname", "../../../berth.db", "/etc/hostname", "pipe"] {
         assert_eq!(fetch(&berth, path).0, 404, "{path}");
     }
+
+    let many = json!({"command": ["sh", "-c", "cd $BERTH_ARTIFACTS; seq 10001 | xargs touch"]});
+    let many = text(&berth.api().post("conversations/one/exec", many)["run"]);
+    assert_eq!(
+        berth.api().send("GET", &format!("runs/{many}/artifacts"), None).0,
+        409,
+        "no list is cut short"
+    );
 
     berth.sh("one", "mkdir -p $BERTH_ARTIFACTS/../one-old/sealed; cd $BERTH_ARTIFACTS/../one-old; touch sealed/file; chmod 500 sealed; touch -d 2020-01-01 .").ok();
     berth.cli("stop one").ok();

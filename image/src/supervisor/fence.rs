@@ -116,9 +116,7 @@ mod tests {
             trees.sort();
             assert_eq!(trees, ["file", "home/agent", "tmp"].map(at));
 
-            if let Err(error) = allow_only(&trees) {
-                return eprintln!("no Landlock here: {error}");
-            }
+            allow_only(&trees).expect("this test needs a kernel with Landlock");
             let opens = |path| fs::File::options().read(true).write(true).open(at(path)).is_ok();
             assert_eq!(["home/host/pipe", "link/pipe", "home/agent/pipe"].map(opens), [false, false, true]);
             fs::write(at("tmp/new"), "")

@@ -55,6 +55,8 @@ pub fn main(folder: &Path) -> io::Result<()> {
         io::Error::other(format!("no ticket ({error}): only Berth can start this container"))
     })?;
     let ticket: Ticket = serde_json::from_slice(&ticket)?;
+    // The lock shows that it is alive to whoever cannot ask an engine, also while it is paused.
+    let _alive = fs::File::open(folder).and_then(|folder| folder.lock_shared().map(|()| folder));
     if ticket.on_host {
         // It outlives the daemon, and its run may use sudo, which the shield would rule out.
         rustix::process::setsid()?;

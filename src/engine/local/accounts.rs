@@ -61,13 +61,13 @@ async fn read_file(client: &Client, id: &str, file: &str) -> Result<String, Fail
         client.call("read the image's users", download.try_collect::<Vec<_>>()).await,
     )?;
     let archive = archive.unwrap_or_default().concat();
-    let mut text = String::new();
+    let mut text = Vec::new();
     if let Some(Ok(mut entry)) =
         tar::Archive::new(&archive[..]).entries().ok().and_then(|mut entries| entries.next())
     {
-        entry.read_to_string(&mut text).ok();
+        entry.read_to_end(&mut text).ok();
     }
-    Ok(text)
+    Ok(String::from_utf8_lossy(&text).into_owned())
 }
 
 impl Local {

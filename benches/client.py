@@ -31,8 +31,9 @@ class Client:
         """Sends a request and waits for a successful answer, whose body is read on demand."""
         content = "" if body is None else json.dumps(body)
         kind = "merge-patch+json" if method == "PATCH" else "json"
+        root = "" if path.startswith("/") else self.root
         self.file.write(
-            f"{method} {self.root}{path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/{kind}\r\n"
+            f"{method} {root}{path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/{kind}\r\n"
             f"Content-Length: {len(content)}\r\n\r\n{content}".encode()
         )
         self.file.flush()

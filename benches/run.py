@@ -14,6 +14,7 @@ from pathlib import Path
 
 import chart
 import cluster
+import commands
 import data
 import records
 import report
@@ -27,11 +28,11 @@ Row = Callable[[Bench], Iterator[Figure]]
 HOST_ROWS: list[Row] = [
     *(turns.warm, turns.api, turns.wake, turns.evict, turns.concurrent),
     *(records.compose, records.validate, records.crowd, records.memory, records.specs, records.watch),
-    *(data.output, data.cp, data.proxy, data.backup),
+    *(data.output, data.cp, data.proxy, data.backup, commands.commands),
 ]
 ENGINES: dict[str, list[Row]] = {
     "docker": HOST_ROWS,
-    "podman": [row for row in HOST_ROWS if row not in (records.compose, records.validate)],
+    "podman": [row for row in HOST_ROWS if row not in (records.compose, records.validate, commands.commands)],
     "kubernetes": [cluster.warm, cluster.wake, cluster.pods],
 }
 ROWS = {row.__name__: row.__doc__ for rows in ENGINES.values() for row in rows}

@@ -6,7 +6,7 @@ use berth_controllers::{ContainerName, Controller, Held, Hold, Request, Standing
 use berth_specs::*;
 use parking_lot::Mutex;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
     time::sleep,
 };
 
@@ -32,6 +32,7 @@ enum Order {
 pub struct Leases {
     store: Arc<Store>,
     controller: Controller,
+    room: Arc<Semaphore>,
     keepers: Mutex<HashMap<Name, mpsc::UnboundedSender<Order>>>,
 }
 
@@ -57,8 +58,15 @@ fn request(LeaseRecord { metadata, spec, status }: &LeaseRecord) -> Request {
 impl Leases {
     /// Takes the stored leases back. Nobody could renew while the daemon was away, so each gets `grace`.
     pub fn restore(store: Arc<Store>, controller: Controller, grace: Duration) -> Arc<Self> {
-        let leases = Arc::new(Self { store, controller, keepers: Mutex::default() });
-        for object in leases.store.view.all(Resource::Leases) {
+        let leases = Arc::new(Self {
+            store,
+            controller,
+            room: Arc::new(Semaphore::new(MAX_LEASES)),
+            keepers: Mutex::default(),
+        });
+        let mut in_order = leases.store.view.all(Resource::Leases);
+        in_order.sort_by_key(|object| object.body.metadata().creation_timestamp);
+        for object in in_order {
             let Body::Lease(stored) = &object.body else { continue };
             let mut lease = LeaseRecord::clone(stored);
             let held = match lease.status.phase {
@@ -73,7 +81,7 @@ impl Leases {
                     continue;
                 }
             };
-            leases.keep(lease, held);
+            leases.keep(lease, held, leases.room.clone().try_acquire_owned().ok());
         }
         leases
     }
@@ -85,10 +93,10 @@ impl Leases {
         labels: Option<Labels>,
         owner: Principal,
     ) -> Result<Name, Refusal> {
-        if self.keepers.lock().len() >= MAX_LEASES {
-            return Err(Refusal::new(Reason::NoCapacity, format!("there are already {MAX_LEASES} leases"))
-                .remedy("Release some"));
-        }
+        let place = self.room.clone().try_acquire_owned().map_err(|_| {
+            Refusal::new(Reason::NoCapacity, format!("there are already {MAX_LEASES} leases"))
+                .remedy("Release some")
+        })?;
         let (name, platform) = (unique_name(&settings.name), settings.identity.platform.clone());
         let lease = LeaseRecord {
             metadata: Metadata {
@@ -114,15 +122,17 @@ impl Leases {
                 .store
                 .put_durably(Body::Lease(Arc::new(lease.clone())))
                 .await
-                .map(|()| leases.keep(lease, held))
+                .map(|()| leases.keep(lease, held, Some(place)))
         });
         stored.await.map_err(storage_failed)?.map(|()| name)
     }
 
-    fn keep(self: &Arc<Self>, lease: LeaseRecord, held: Held) {
+    fn keep(self: &Arc<Self>, lease: LeaseRecord, held: Held, place: Option<OwnedSemaphorePermit>) {
         let (orders, ordered) = mpsc::unbounded_channel();
         self.keepers.lock().insert(lease.metadata.name.clone(), orders);
-        tokio::spawn(Keeper { leases: self.clone(), lease, awaiting: Vec::new() }.run(held, ordered));
+        tokio::spawn(
+            Keeper { leases: self.clone(), lease, awaiting: Vec::new(), _place: place }.run(held, ordered),
+        );
     }
 
     /// Makes the lease last for its `ttl` from now.
@@ -157,6 +167,7 @@ struct Keeper {
     leases: Arc<Leases>,
     lease: LeaseRecord,
     awaiting: Vec<Reply>,
+    _place: Option<OwnedSemaphorePermit>,
 }
 
 impl Keeper {

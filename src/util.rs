@@ -62,6 +62,24 @@ pub fn raw_json(value: &impl serde::Serialize) -> Box<serde_json::value::RawValu
     serde_json::value::to_raw_value(value).expect("Berth's own types serialize")
 }
 
+/// How many bytes its JSON takes, found out without holding them.
+pub fn json_size(value: &impl serde::Serialize) -> usize {
+    struct Count(usize);
+    impl Write for Count {
+        fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+            self.0 += data.len();
+            Ok(data.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    let mut count = Count(0);
+    serde_json::to_writer(&mut count, value).expect("Berth's own types serialize");
+    count.0
+}
+
 /// A size for people, such as `1.5 GiB`.
 pub fn human_size(bytes: u64) -> String {
     indicatif::HumanBytes(bytes).to_string()

@@ -15,6 +15,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
+use tokio_util::io::InspectReader;
 
 use super::{caller::Caller, linger::Lingering};
 
@@ -22,6 +23,9 @@ use super::{caller::Caller, linger::Lingering};
 const MAX_CONNECTIONS: usize = 4096;
 /// How long a TLS client gets for its handshake, and for each request's headers.
 const PATIENCE: Duration = Duration::from_secs(30);
+
+/// The most that a request's headers may take over TCP, where they are read before any token is seen.
+const MAX_HEADERS: usize = 32 << 10;
 
 /// Says whose a bearer token is.
 pub type Identify = Arc<dyn Fn(&str) -> Option<Caller> + Send + Sync>;
@@ -48,11 +52,14 @@ pub async fn serve_tcp(listener: TcpListener, tls: Option<TlsAcceptor>, router: 
                 request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
             identify(token.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))
         };
+        // The socket keeps the place, since it outlives this task if it becomes a WebSocket.
+        let socket = InspectReader::new(socket, move |_: &[u8]| _ = &place);
+        let mut server = http1::Builder::new();
+        server.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEADERS);
         tokio::spawn(async move {
-            let _place = place;
-            let Some(tls) = tls else { return serve(socket, router, Some(PATIENCE), bearer).await };
+            let Some(tls) = tls else { return serve(socket, router, server, bearer).await };
             if let Ok(Ok(socket)) = timeout(PATIENCE, tls.accept(socket)).await {
-                serve(socket, router, Some(PATIENCE), bearer).await;
+                serve(socket, router, server, bearer).await;
             }
         });
     }
@@ -67,7 +74,7 @@ pub async fn pause_after(error: &std::io::Error) {
 pub async fn serve(
     socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     router: Router,
-    patience: Option<Duration>,
+    server: http1::Builder,
     identify: impl Fn(&Request<Incoming>) -> Option<Caller>,
 ) {
     let router = TowerToHyperService::new(router);
@@ -75,7 +82,5 @@ pub async fn serve(
         identify(&request).map(|caller| request.extensions_mut().insert(caller));
         router.call(request.map(Lingering::new))
     });
-    let mut server = http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(patience);
     server.serve_connection(TokioIo::new(socket), service).with_upgrades().await.ok();
 }

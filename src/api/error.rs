@@ -2,7 +2,7 @@
 
 use axum::{
     Json,
-    http::StatusCode,
+    http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
 use berth_specs::*;
@@ -20,6 +20,10 @@ impl Status {
 
     pub fn forbidden(message: impl ToString) -> Self {
         Self::new(403, "Forbidden", message)
+    }
+
+    pub fn too_large(what: &str, limit: usize) -> Self {
+        Self::new(413, "RequestEntityTooLarge", format!("{what} is larger than {} MiB", limit >> 20))
     }
 
     pub fn no_dry_run() -> Self {
@@ -81,7 +85,9 @@ impl Status {
 
 impl IntoResponse for Status {
     fn into_response(self) -> Response {
-        (StatusCode::from_u16(self.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), Json(self))
+        // A caller without a token does not get to keep one of the connections.
+        let closing = (self.code == 401).then_some([(header::CONNECTION, "close")]);
+        (StatusCode::from_u16(self.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), closing, Json(self))
             .into_response()
     }
 }

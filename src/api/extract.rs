@@ -3,20 +3,25 @@
 use std::time::Duration;
 
 use axum::{
-    body::Bytes,
+    body::{Bytes, HttpBody},
     extract::{FromRequest, FromRequestParts, Path, Request},
     http::request::Parts,
 };
 use berth_specs::{Name, read_value};
+use futures_util::future::OptionFuture;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::sync::Semaphore;
 
-use super::Result;
+use super::{Result, caller::Caller};
 use crate::wire::Status;
 
-/// The largest body, but for an apply and a file.
+/// The largest record, and the largest body but for an apply and a file.
 pub const MAX_BODY: usize = 1 << 20;
+/// Of connectors' bodies that are larger than this, only so many are read at once.
+const SMALL_BODY: u64 = 16 << 10;
+const MAX_LARGE_BODIES: usize = 128;
 /// How long a body may take to arrive.
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -68,13 +73,16 @@ pub fn not_json(error: serde_json::Error) -> Status {
 }
 
 pub async fn read_body(request: Request, limit: usize) -> Result<Bytes> {
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(request.into_body(), limit).collect()).await {
+    static LARGE_BODIES: Semaphore = Semaphore::const_new(MAX_LARGE_BODIES);
+    let takes_turns = request.body().size_hint().upper().is_none_or(|size| size > SMALL_BODY)
+        && !request.extensions().get().is_some_and(Caller::is_operator);
+    let read = async {
+        let _turn = OptionFuture::from(takes_turns.then(|| LARGE_BODIES.acquire())).await;
+        Limited::new(request.into_body(), limit).collect().await
+    };
+    match tokio::time::timeout(BODY_TIMEOUT, read).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Status::new(
-            413,
-            "RequestEntityTooLarge",
-            format!("the body is larger than {} MiB", limit >> 20),
-        )),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Status::too_large("the body", limit)),
         Ok(Err(error)) => Err(Status::bad_request(error)),
         Err(_) => Err(Status::new(408, "Timeout", "the body did not arrive in time")),
     }

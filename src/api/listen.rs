@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::PermissionsExt, sync::Arc};
 use anyhow::{Context, Result};
 use axum::Router;
 use berth_specs::Principal;
-use hyper::{Request, body::Incoming};
+use hyper::{Request, body::Incoming, server::conn::http1};
 use tokio::net::UnixListener;
 
 use super::{
@@ -54,7 +54,7 @@ async fn serve_local(listener: UnixListener, router: Router) {
                 rustix::net::sockopt::set_socket_send_buffer_size(&socket, 1 << 20).ok();
                 let operator =
                     |_: &Request<Incoming>| Some(Caller { principal: Principal::Operator, token: None });
-                tokio::spawn(serve(socket, router.clone(), None, operator));
+                tokio::spawn(serve(socket, router.clone(), http1::Builder::new(), operator));
             }
             Ok(_) => {}
             Err(error) => pause_after(&error).await,

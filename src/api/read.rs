@@ -1,6 +1,6 @@
 //! Get, list and watch, for every resource.
 
-use std::{collections::VecDeque, convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
     Extension, Json,
@@ -13,7 +13,7 @@ use futures_util::{StreamExt, stream};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{
     Api, Result, State,
@@ -22,15 +22,16 @@ use super::{
     table,
 };
 use crate::{
-    store::{self, Body, Change, Object, Resource, TooOld},
+    store::{self, Body, Change, Object, Resource},
     util::{blocking, to_json},
     wire::Status,
 };
 
 /// How many watches one caller may have open.
 const MAX_WATCHES: usize = 1000;
-/// How many events go into one write.
+/// How many changes a watcher looks at, and how many bytes it writes, before it lets others have their turn.
 const BATCH: usize = 256;
+const BATCH_BYTES: usize = 32 << 10;
 
 /// What a field selector may name.
 fn selectable(resource: Resource) -> &'static [&'static str] {
@@ -204,7 +205,8 @@ fn watch(
     let changed = api.store.view.subscribe(resource);
     let (backlog, version) = match query.resource_version.as_str() {
         given if matches!(given, "" | "0") || query.send_initial_events.0 => {
-            api.store.view.list(resource, None, usize::MAX, |_| true)
+            let catalog = api.store.catalog();
+            api.store.view.list(resource, None, usize::MAX, |object| filter.keeps(&catalog, object))
         }
         given => (
             Vec::new(),
@@ -218,7 +220,8 @@ fn watch(
         filter,
         as_table,
         changed,
-        backlog: backlog.into(),
+        backlog: backlog.into_iter(),
+        is_behind: false,
         bookmark,
         version: Some(version),
         _permit: permit,
@@ -239,7 +242,8 @@ struct Watcher {
     as_table: bool,
     changed: watch::Receiver<()>,
     /// What there was at the start, and is still to be sent.
-    backlog: VecDeque<Arc<Object>>,
+    backlog: std::vec::IntoIter<Arc<Object>>,
+    is_behind: bool,
     bookmark: bool,
     /// `None` once the watch has ended.
     version: Option<u64>,
@@ -253,38 +257,50 @@ fn line(kind: &str, object: &impl Serialize) -> String {
 impl Watcher {
     /// The next lines.
     async fn next(&mut self) -> Option<String> {
+        // Those that are behind catch up one at a time, so that a turn never waits for all of them.
+        static CATCHING_UP: Mutex<()> = Mutex::const_new(());
         loop {
-            let version = self.version?;
-            let changes = if !self.backlog.is_empty() {
-                let added = self.backlog.drain(..self.backlog.len().min(BATCH));
-                added.map(|object| Change { version, before: None, after: Some(object) }).collect()
-            } else if std::mem::take(&mut self.bookmark) {
+            if std::mem::take(&mut self.is_behind) {
+                let _alone = CATCHING_UP.lock().await;
+                tokio::task::yield_now().await;
+            }
+            let (version, catalog, mut lines) = (self.version?, self.api.store.catalog(), String::new());
+            while lines.len() < BATCH_BYTES
+                && let Some(object) = self.backlog.next()
+            {
+                lines.extend(self.describe(&catalog, &Change { version, before: None, after: Some(object) }));
+            }
+            if !lines.is_empty() {
+                self.is_behind = self.backlog.len() > 0;
+                return Some(lines);
+            }
+            self.backlog = Default::default();
+            if std::mem::take(&mut self.bookmark) {
                 let metadata = json!({"resourceVersion": version.to_string(), "annotations": {"k8s.io/initial-events-end": "true"}});
                 return Some(line(
                     "BOOKMARK",
                     &json!({"apiVersion": API_VERSION, "kind": self.resource.kind(), "metadata": metadata}),
                 ));
-            } else {
-                match self.api.store.view.changes(self.resource, version, BATCH) {
-                    Ok(changes) => changes,
-                    Err(TooOld) => {
-                        self.version = None;
-                        return Some(line(
-                            "ERROR",
-                            &Status::new(410, "Expired", format!("version {version} is too old; list again")),
-                        ));
-                    }
+            }
+            let Ok(changes) = self.api.store.view.changes(self.resource, version, BATCH) else {
+                self.version = None;
+                let expired =
+                    Status::new(410, "Expired", format!("version {version} is too old; list again"));
+                return Some(line("ERROR", &expired));
+            };
+            for change in &changes {
+                self.version = Some(change.version);
+                lines.extend(self.describe(&catalog, change));
+                if lines.len() >= BATCH_BYTES {
+                    break;
                 }
-            };
-            let Some(last) = changes.last() else {
-                self.changed.changed().await.ok()?;
-                continue;
-            };
-            self.version = Some(last.version);
-            let catalog = self.api.store.catalog();
-            let lines: String = changes.iter().filter_map(|change| self.describe(&catalog, change)).collect();
+            }
+            self.is_behind = changes.len() == BATCH || lines.len() >= BATCH_BYTES;
             if !lines.is_empty() {
                 return Some(lines);
+            } else if changes.is_empty() {
+                drop(catalog);
+                self.changed.changed().await.ok()?;
             }
         }
     }

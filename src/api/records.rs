@@ -15,11 +15,11 @@ use serde_json::{Value, json, value::RawValue};
 use super::{
     Api, Result, State,
     caller::Caller,
-    extract::{Named, Payload, Query, not_json, read_body},
+    extract::{MAX_BODY, Named, Payload, Query, not_json, read_body},
 };
 use crate::{
     store::{Body, Edit, Object, Outcome, Resource, Write, WriteError},
-    util::{blocking, digest, name_from},
+    util::{blocking, digest, json_size, name_from},
     wire::{Applied, Apply, Status},
 };
 
@@ -89,6 +89,10 @@ async fn put(
     let outcome = api.store.write(write, move |catalog| {
         let mut record = decide(&caller, catalog)?;
         caller.vet(catalog, &mut record)?;
+        // Patches could otherwise grow it without end.
+        if json_size(&record) > MAX_BODY {
+            return Err(Status::too_large("the record", MAX_BODY));
+        }
         if !caller.is_operator()
             && catalog.get(&record.key()).is_none()
             && catalog.count(Kind::Conversation) >= MAX_CONVERSATIONS
@@ -297,6 +301,9 @@ fn read_apply(body: &[u8]) -> Result<Apply<Record>> {
     let Apply::<&RawValue> { items, delete, prune, force, dry_run } =
         serde_json::from_slice(body).map_err(not_json)?;
     let read = |(index, item): (usize, &RawValue)| {
+        if item.get().len() > MAX_BODY {
+            return Err(Status::too_large(&format!("record {}", index + 1), MAX_BODY));
+        }
         let record = Record::from_value(serde_json::from_str(item.get()).map_err(not_json)?, None);
         record.map(Record::into_declared).map_err(|fault| Status::invalid(&format!("items/{index}"), fault))
     };

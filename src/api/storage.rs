@@ -15,6 +15,7 @@ use super::{
     runs::bytes_response,
 };
 use crate::{
+    storage::archive::MAX_MANIFEST,
     store::storage_failed,
     util::{blocking, body_from},
     wire::{Clear, Items, Pull, Pulled, Removal, Restored, Status, Used},
@@ -105,8 +106,13 @@ pub async fn survey(
     Query(query): Query<RestoreQuery>,
     request: Request,
 ) -> Result<Json<Restored>> {
-    let mut manifest = serde_json::from_slice(&read_body(request, 256 << 20).await?).map_err(not_json)?;
-    Ok(Json(api.storage.survey(&mut manifest, query.conversation.as_ref()).await.map_err(refused)?.1))
+    let body = read_body(request, MAX_MANIFEST).await?;
+    blocking(move || {
+        let mut manifest = serde_json::from_slice(&body).map_err(not_json)?;
+        drop(body);
+        Ok(Json(api.storage.survey(&mut manifest, query.conversation.as_ref()).map_err(refused)?.1))
+    })
+    .await
 }
 
 pub async fn restore(api: State, Query(query): Query<RestoreQuery>, body: Body) -> Result<Json<Restored>> {

@@ -3,8 +3,8 @@
 use anyhow::{Result, anyhow, bail};
 use berth_specs::*;
 use clap::Args;
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Value, json, value::RawValue};
+use serde::{Deserialize, Serialize, Serializer, de::DeserializeOwned, ser::Error};
+use serde_json::{Value, value::RawValue};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 
 use super::{
@@ -87,7 +87,7 @@ impl Get {
                 && !self.how.watch
                 && matches!(self.how.output, Some(Format::Json | Format::Yaml))
             {
-                return self.how.print_object(resource, &object);
+                return self.how.print_whole(&object);
             }
         }
         let names: Vec<&str> = names.iter().map(|name| &**name).collect();
@@ -117,16 +117,40 @@ async fn warn_of_unapplied_specs(client: &Client) -> Result<()> {
     Ok(())
 }
 
+#[derive(Deserialize)]
+struct Named {
+    metadata: Metadata,
+}
+
+impl Named {
+    fn line(&self, resource: Resource) -> String {
+        format!("{}/{}\n", resource.singular(), self.metadata.name)
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct List {
+    api_version: &'static str,
+    kind: &'static str,
+    items: Vec<Unread>,
+}
+
+/// An object that is read only while it is printed, so that a long list is never held as one tree.
+#[derive(Deserialize)]
+struct Unread(Box<RawValue>);
+
+impl Serialize for Unread {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        serde_json::from_str::<Value>(self.0.get()).map_err(S::Error::custom)?.serialize(to)
+    }
+}
+
 impl How {
-    fn print_object(&self, resource: Resource, object: &Value) -> Result<()> {
+    fn print_whole(&self, value: &impl Serialize) -> Result<()> {
         match self.output {
-            Some(Format::Yaml) => output::print(serde_yaml::to_string(object)?),
-            Some(Format::Name) => output::line(format_args!(
-                "{}/{}",
-                resource.singular(),
-                object["metadata"]["name"].as_str().unwrap_or_default()
-            )),
-            _ => output::json(object),
+            Some(Format::Yaml) => output::print(serde_yaml::to_string(value)?),
+            _ => output::json(value),
         }
     }
 
@@ -172,20 +196,24 @@ impl How {
                 let version = table.metadata["resourceVersion"].as_str().map(str::to_owned);
                 if self.watch { watch(client, &path(true, version), AS_TABLE, print).await } else { Ok(()) }
             }
+            (Some(Format::Name), true) => {
+                let print = |_: &str, object: Named| output::print(object.line(resource)).map(|()| None);
+                watch(client, &path(true, None), "application/json", print).await
+            }
+            (Some(Format::Name), false) => {
+                let Items::<Named> { items } = client.get(&path(false, None)).await?;
+                output::print(items.iter().map(|object| object.line(resource)).collect::<String>())
+            }
             (Some(format), true) => {
-                watch(client, &path(true, None), "application/json", |_, object| {
+                watch(client, &path(true, None), "application/json", |_, object: Value| {
                     output::print(if format == Format::Yaml { "---\n" } else { "" })?;
-                    self.print_object(resource, &object).map(|()| None)
+                    self.print_whole(&object).map(|()| None)
                 })
                 .await
             }
-            (Some(format), false) => {
-                let Items::<Value> { items } = client.get(&path(false, None)).await?;
-                match format {
-                    Format::Name => items.iter().try_for_each(|object| self.print_object(resource, object)),
-                    _ => self
-                        .print_object(resource, &json!({"apiVersion": "v1", "kind": "List", "items": items})),
-                }
+            (Some(_), false) => {
+                let Items { items } = client.get(&path(false, None)).await?;
+                self.print_whole(&List { api_version: "v1", kind: "List", items })
             }
         }
     }

@@ -28,7 +28,9 @@ pub const NOTES: &str = "notes.json";
 pub const CHECKSUM: &str = "sha256";
 /// How the one note ends that is not about something that is left out.
 pub const WAS_BUSY: &str = "was busy, so its files may be from different moments";
-const MAX_MANIFEST: u64 = 256 << 20;
+/// The most that a manifest may take, and hold.
+pub const MAX_MANIFEST: usize = 256 << 20;
+pub const MAX_RECORDS: usize = 200_000;
 pub const BUFFER: usize = 256 << 10;
 
 #[derive(Serialize, Deserialize)]
@@ -37,7 +39,7 @@ pub struct Manifest {
     pub created: Timestamp,
     /// The conversations whose storage follows, deleted ones too.
     pub conversations: BTreeMap<Name, Identity>,
-    #[serde(deserialize_with = "at_most::<1_000_000, _, _>")]
+    #[serde(deserialize_with = "at_most::<MAX_RECORDS, _, _>")]
     pub records: Vec<Box<RawValue>>,
     pub threads: Vec<Thread>,
     pub audit: Vec<Audited>,
@@ -55,7 +57,7 @@ impl Manifest {
             format: u32,
         }
         let is_manifest = |entry: &Entry<_>| {
-            entry.path().is_ok_and(|path| path == Path::new(MANIFEST)) && entry.size() <= MAX_MANIFEST
+            entry.path().is_ok_and(|path| path == Path::new(MANIFEST)) && entry.size() <= MAX_MANIFEST as u64
         };
         let mut json = Vec::new();
         entry

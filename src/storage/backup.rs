@@ -17,8 +17,17 @@ use crate::{
     engine::{User, Volumes},
     hashed::{Hashed, checksum},
     store::{Body, Resource, Volume},
-    util::{raw_json, to_json},
+    util::{json_size, raw_json},
 };
+
+/// Adds a file to an archive, without ever holding its text.
+fn add_json(archive: &mut impl Write, name: &str, value: &impl serde::Serialize) -> io::Result<()> {
+    let (size, mut archive) = (json_size(value), BufWriter::new(archive));
+    archive.write_all(file_header(name, size)?.as_bytes())?;
+    serde_json::to_writer(&mut archive, value)?;
+    archive.write_all(&[0; 512][..size.next_multiple_of(512) - size])?;
+    archive.flush()
+}
 
 impl Storage {
     /// What a backup of everything, or of `only` one conversation, starts with.
@@ -41,17 +50,24 @@ impl Storage {
         let (records, threads) = (records.map(raw_json).collect(), threads.collect());
         let mut audit = self.store.audited(0, u32::MAX).await?;
         audit.retain(|entry| only.is_none_or(|only| *only == entry.conversation));
-        Ok(Manifest { format: FORMAT, created: Timestamp::now(), conversations, records, threads, audit })
+        let manifest =
+            Manifest { format: FORMAT, created: Timestamp::now(), conversations, records, threads, audit };
+        if manifest.records.len() > MAX_RECORDS || json_size(&manifest) > MAX_MANIFEST {
+            let message = format!(
+                "one backup holds at most {MAX_RECORDS} records, and {} MiB of records and audit log",
+                MAX_MANIFEST >> 20
+            );
+            return Err(Refusal::new(Reason::Unsupported, message)
+                .remedy("Back up conversations one by one, with --conversation"));
+        }
+        Ok(manifest)
     }
 
     /// Each conversation gets `wait` to finish its work. One that does not is copied as it is, and named.
     pub fn back_up(&self, manifest: &Manifest, wait: Duration, to: impl Write) -> anyhow::Result<()> {
         let hashed = Hashed::new(BufWriter::with_capacity(BUFFER, to));
         let (hash, mut packer, mut notes) = (hashed.1.clone(), Packer::new(hashed), Vec::new());
-        let add = |archive: &mut tar::Builder<_>, name, json: String| {
-            archive.append(&file_header(name, json.len())?, json.as_bytes())
-        };
-        add(&mut packer.archive, MANIFEST, to_json(manifest))?;
+        add_json(packer.archive.get_mut(), MANIFEST, manifest)?;
         for (name, identity) in &manifest.conversations {
             let (own, shared) = (self.layout.own_workspace(name, identity), self.shared_workspace(name));
             if self.store.volumes_of(name).is_empty() && !own.exists() && shared.is_none() {
@@ -93,7 +109,7 @@ impl Storage {
                 notes.extend(packer.add_even_if_locked(&open_root(parent)?, folder, &part.path(name))?);
             }
         }
-        add(&mut packer.archive, NOTES, to_json(&notes))?;
+        add_json(packer.archive.get_mut(), NOTES, &notes)?;
         let out = packer.archive.get_mut();
         out.write_all(file_header(CHECKSUM, checksum(&hash).len())?.as_bytes())?;
         out.write_all(format!("{:\0<512}", checksum(&hash)).as_bytes())?;

@@ -29,7 +29,7 @@ pub use self::{
     object::{Body, Object, Resource, Status},
     offline::Offline,
     records::{Edit, Manager, Outcome, Write, WriteError},
-    view::{Change, TooOld, View},
+    view::{Change, View},
     volumes::{Holds, Volume},
 };
 use crate::{layout::Layout, metrics::Metrics, util};

@@ -14,6 +14,11 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::{Body, Object, Resource};
+use crate::util::json_size;
+
+/// How many changes a journal keeps, and how many bytes of replaced records at most.
+const KEPT: usize = 1024;
+const MAX_WEIGHT: usize = 64 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Change {
@@ -22,9 +27,22 @@ pub struct Change {
     pub after: Option<Arc<Object>>,
 }
 
+impl Change {
+    /// The size of the record that only the journal still holds.
+    fn weight(&self) -> usize {
+        let [before, after] = [&self.before, &self.after].map(|side| match &side.as_ref()?.body {
+            Body::Record(record, _) => Some(record),
+            _ => None,
+        });
+        before.filter(|before| after.is_none_or(|after| !Arc::ptr_eq(before, after))).map_or(0, json_size)
+    }
+}
+
 struct Shelf {
     objects: BTreeMap<Name, Arc<Object>>,
-    journal: VecDeque<Change>,
+    /// Each change with its weight, and the sum of those.
+    journal: VecDeque<(Change, usize)>,
+    weight: usize,
     /// Every change after this version is in the journal.
     complete_after: u64,
     changed: watch::Sender<()>,
@@ -49,6 +67,7 @@ impl View {
         let shelf = || Shelf {
             objects: BTreeMap::new(),
             journal: VecDeque::new(),
+            weight: 0,
             complete_after: version,
             changed: watch::Sender::new(()),
         };
@@ -99,9 +118,9 @@ impl View {
             return Err(TooOld);
         }
         Ok(journal
-            .range(journal.partition_point(|change| change.version <= version)..)
+            .range(journal.partition_point(|(change, _)| change.version <= version)..)
             .take(limit)
-            .cloned()
+            .map(|(change, _)| change.clone())
             .collect())
     }
 
@@ -134,11 +153,16 @@ impl Shelves {
             Some(object) => shelf.objects.insert(name, object.clone()),
             None => shelf.objects.remove(&name),
         };
-        shelf.journal.push_back(Change { version: self.version, before, after });
+        let change = Change { version: self.version, before, after };
+        let weight = change.weight();
+        shelf.weight += weight;
+        shelf.journal.push_back((change, weight));
         // One apply may change every conversation at once, and watchers should live through that.
-        let keep = 1024 + if matches!(resource, Resource::Records(_)) { shelf.objects.len() } else { 0 };
-        while shelf.journal.len() > keep {
-            shelf.complete_after = shelf.journal.pop_front().map_or(self.version, |change| change.version);
+        let keep = KEPT + if matches!(resource, Resource::Records(_)) { shelf.objects.len() } else { 0 };
+        while (shelf.journal.len() > keep || shelf.weight > MAX_WEIGHT)
+            && let Some((oldest, weight)) = shelf.journal.pop_front()
+        {
+            (shelf.complete_after, shelf.weight) = (oldest.version, shelf.weight - weight);
         }
         shelf.changed.send_replace(());
     }

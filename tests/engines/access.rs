@@ -299,6 +299,23 @@ fn revocation_ends_open_streams_and_tokens_are_stored_hashed() {
 }
 
 #[test]
+fn a_caller_without_a_token_holds_little_and_not_for_long() {
+    let berth = start(Engine::shared(Kind::Docker));
+    let answer = |padding: usize| {
+        let header = format!("Padding: {}", "x".repeat(padding));
+        berth
+            .api_with("wrong")
+            .curl("GET", "conversations")
+            .args(["--include", "--header", &header])
+            .outcome()
+            .stdout
+    };
+    assert_contains!(answer(30_000), "401", "connection: close");
+    // It may be cut off before it has read the 431.
+    assert!(!answer(100_000).contains("401"));
+}
+
+#[test]
 fn the_operators_own_certificate_is_served() {
     let mut berth = Berth::new(Engine::shared(Kind::Docker))
         .with("--listen 127.0.0.1:0 --tls-cert own.crt --tls-key own.key");

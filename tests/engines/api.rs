@@ -144,15 +144,37 @@ fn a_watcher_that_never_reads_holds_up_nobody() {
     let berth = start();
     let mut stalled = watch(&berth, "");
     stalled.line();
+    // The changes come to several times what the socket's buffers hold.
+    let padding = json!({"metadata": {"annotations": {"padding": "x".repeat(2000)}}});
     for round in 0..4 {
         berth.apply(
             &(0..1500)
-                .map(|index| conversation(&format!("c{index}"), json!({"round": round})))
+                .map(|index| {
+                    merged(conversation(&format!("c{index}"), json!({"round": round})), padding.clone())
+                })
                 .collect::<Vec<_>>(),
         );
     }
     berth.sh("one", "true").ok();
     assert_contains!(stalled.outcome().stdout.lines().last().unwrap(), "Expired");
+}
+
+#[test]
+fn a_record_and_the_versions_that_watches_keep_of_it_are_bounded() {
+    let berth = start();
+    let patch = |key: &str, size: usize| {
+        let body = json!({"metadata": {"annotations": {key: "x".repeat(size)}}});
+        berth.api().send("PATCH", "conversations/one", Some(body))
+    };
+    let first = text(&patch("a", 900_000).1["metadata"]["resourceVersion"]);
+    assert_eq!(patch("b", 900_000).0, 413);
+    let large = merged(conversation("two", json!({})), json!({"spec": {"env": {"A": "x".repeat(1 << 20)}}}));
+    assert_eq!(berth.api().refusal("POST", "apply", json!({"items": [large]})), "413 RequestEntityTooLarge");
+
+    assert_eq!(patch("b", 0).0, 200);
+    assert_eq!(next(&mut watch(&berth, &format!("resourceVersion={first}"))).0, "MODIFIED one");
+    (1..80).for_each(|size| drop(patch("b", size)));
+    assert_contains!(watch(&berth, &format!("resourceVersion={first}")).line(), "Expired");
 }
 
 #[test]

@@ -47,7 +47,7 @@ impl Storage {
         let mut entries = archive.entries()?.peekable();
         let mut manifest = Manifest::read(entries.next())?;
         let check = |manifest: &mut Manifest| {
-            let (records, restored) = daemon.block_on(self.survey(manifest, only))?;
+            let (records, restored) = self.survey(manifest, only)?;
             ensure!(
                 overwrite || restored.overwrites.is_empty(),
                 "it would overwrite {}",

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use berth_specs::*;
+use tokio::runtime::Handle;
 
 use super::has_content;
 use crate::{
@@ -12,11 +13,8 @@ use crate::{
 
 impl Storage {
     /// Narrows a manifest to `only` one conversation, and says what restoring it would write and overwrite.
-    pub async fn survey(
-        &self,
-        manifest: &mut Manifest,
-        only: Option<&Name>,
-    ) -> Result<(Vec<Record>, Restored)> {
+    /// It blocks.
+    pub fn survey(&self, manifest: &mut Manifest, only: Option<&Name>) -> Result<(Vec<Record>, Restored)> {
         let read = |raw: &serde_json::value::RawValue| {
             Ok(Record::from_value(serde_json::from_str(raw.get())?, None)?.into_declared())
         };
@@ -77,7 +75,7 @@ impl Storage {
             restored.overwrites.extend(has_content(&own).then(|| format!("the workspace of {name}")));
         }
         restored.overwrites.dedup();
-        self.write_records(records.clone(), true).await?;
+        Handle::current().block_on(self.write_records(records.clone(), true))?;
         Ok((records, restored))
     }
 

@@ -105,6 +105,8 @@ impl Doctor {
             );
             if client.map_or(!geteuid().is_root() && !engine::is_in_a_pod(), |client| client.info.rootless) {
                 findings.extend(of_account(Path::new("/"), geteuid().as_raw(), wants_cgroups(&catalog)));
+            } else if layout.home.join(".config/systemd/user/berth.service").exists() {
+                findings.push(lingering(Path::new("/"), &account_name(Path::new("/"), geteuid().as_raw())));
             }
             if let Some(client) = client {
                 findings.extend(of_images(client, &catalog, &layout).await);
@@ -255,13 +257,33 @@ fn wants_cgroups(catalog: &Catalog) -> bool {
     all.any(|settings| settings.limits.memory.is_some() || settings.limits.cpus.is_some())
 }
 
+fn column(line: &str, index: usize) -> String {
+    line.split(':').nth(index).unwrap_or_default().to_owned()
+}
+
+fn account_name(root: &Path, uid: u32) -> String {
+    let passwd = fs::read_to_string(root.join("etc/passwd")).unwrap_or_default();
+    let name = passwd.lines().find(|line| column(line, 2) == uid.to_string()).map(|line| column(line, 0));
+    name.or_else(|| std::env::var("USER").ok()).unwrap_or_else(|| uid.to_string())
+}
+
+fn lingering(root: &Path, name: &str) -> Finding {
+    match (root.join("run/systemd/system").exists(), root.join("var/lib/systemd/linger").join(name).exists())
+    {
+        (false, _) => ok("lingering", "not needed without systemd"),
+        (true, true) => ok("lingering", "on"),
+        (true, false) => warn(
+            "lingering",
+            "the daemon, and rootless containers with their runs, end when this account logs out",
+            format!("Run: sudo loginctl enable-linger {name}"),
+        ),
+    }
+}
+
 /// What rootless Podman needs of an account, on the system whose files lie under `root`.
 fn of_account(root: &Path, uid: u32, wants_cgroups: bool) -> Vec<Finding> {
     let read = |path: &str| fs::read_to_string(root.join(path)).unwrap_or_default();
-    let column = |line: &str, index| line.split(':').nth(index).unwrap_or_default().to_owned();
-    let passwd = read("etc/passwd");
-    let name = passwd.lines().find(|line| column(line, 2) == uid.to_string()).map(|line| column(line, 0));
-    let name = name.or_else(|| std::env::var("USER").ok()).unwrap_or_else(|| uid.to_string());
+    let name = account_name(root, uid);
     let has_range =
         |file| read(file).lines().any(|line| [name.clone(), uid.to_string()].contains(&column(line, 0)));
     let is_off = |switch| read(switch).trim() == "0";
@@ -295,18 +317,7 @@ fn of_account(root: &Path, uid: u32, wants_cgroups: bool) -> Vec<Finding> {
                 ),
             ),
         },
-        match (
-            root.join("run/systemd/system").exists(),
-            root.join("var/lib/systemd/linger").join(&name).exists(),
-        ) {
-            (false, _) => ok("lingering", "not needed without systemd"),
-            (true, true) => ok("lingering", "on"),
-            (true, false) => warn(
-                "lingering",
-                "containers and their runs end when this account logs out",
-                format!("Run: sudo loginctl enable-linger {name}"),
-            ),
-        },
+        lingering(root, &name),
         if !root.join("sys/fs/cgroup/cgroup.controllers").exists() {
             severity(
                 "cgroups",

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// All that a host run gets of the daemon's environment.
-const HOST_VARIABLES: [&str; 6] = ["PATH", "USER", "LOGNAME", "SHELL", "LANG", "TZ"];
+const HOST_VARIABLES: [&str; 7] = ["PATH", "USER", "LOGNAME", "SHELL", "LANG", "TZ", "XDG_RUNTIME_DIR"];
 /// Like the run's own facts, these are Berth's to set.
 const PLACES: [&str; 3] = ["BERTH_WORKSPACE", "BERTH_GATEWAY_ADDRESS", "BERTH_GATEWAY_SOCKET"];
 const HOST_TIMEOUT: Duration = Duration::from_secs(30);

@@ -49,7 +49,7 @@ fn a_backup_restores_identically_on_the_other_engine(engine: &Engine) {
     let other = fresh(engine.other(), &berth);
     other.cli("restore -").stdin(fs::File::open(other.path("backup")).unwrap()).ok();
     assert_eq!(other.sh("one", DESCRIBE).ok(), files);
-    other.sh("one", "touch new ~/new ~/empty/new").ok();
+    assert_eq!(other.sh("one", "touch new ~/new ~/empty/new && stat -c '%a %U' ~").ok(), "700 agent");
     assert_eq!(other.cli("get conversations -o name").ok(), "conversation/one\nconversation/unused");
     assert_eq!(other.cli("sudo log").ok(), berth.cli("sudo log").ok());
     assert_eq!(other.cli("sudo status one --thread t").ok().contains("sudo is on"), !engine.is_cluster());

@@ -23,6 +23,12 @@ fn podman_as_root_runs_hardened_containers_with_limits() {
     let engine = Engine::start(Kind::PodmanAsRoot);
     a_container_is_hardened(&engine);
     memory_and_cpu_limits_hold_or_are_refused_by_name(&engine);
+    let berth = Berth::start(&engine);
+    for command in
+        ["run one -- true", "backup backup", "restore backup --yes", "run one -- touch /home/agent/new"]
+    {
+        berth.cli(command).ok();
+    }
 }
 
 fn a_container_is_hardened(engine: &Engine) {
@@ -36,6 +42,7 @@ fn a_container_is_hardened(engine: &Engine) {
         "NoNewPrivs:\t1",
         "Seccomp:\t2"
     );
+    sh("[ $(ulimit -n) = 65536 ] || [ $(ulimit -n) = $(ulimit -Hn) -a $(ulimit -n) -lt 65536 ]");
     assert!(engine.is_cluster() || sh("ls /sys/class/net") == "lo");
     assert_contains!(sh("grep localhost /etc/hosts"), "127.0.0.1");
     assert_eq!(
@@ -154,6 +161,7 @@ fn memory_and_cpu_limits_hold_or_are_refused_by_name(engine: &Engine) {
     }
     if !engine.is_rootless() {
         assert_contains!(berth.cli("run one -- tail /dev/zero").fails(137), "OutOfMemory");
+        assert_contains!(berth.sh("one", "tail /dev/zero; exit $?").fails(137), "OutOfMemory");
         assert!(!berth.sh("one", "kill -9 $$").fails(137).contains("OutOfMemory"));
     }
     berth.declare("one", json!({}));

@@ -8,6 +8,7 @@ on_both_engines!(
     the_next_image_is_built_ahead_and_a_failed_build_changes_nothing,
     an_image_is_stale_when_its_base_changes,
     a_volume_that_would_swallow_kept_files_is_refused,
+    a_health_check_is_switched_off_and_none_is_added,
 );
 
 /// Each test has a reference of its own, since all share the engine.
@@ -134,6 +135,25 @@ fn an_image_is_stale_when_its_base_changes(engine: &Engine) {
     assert_contains!(berth.refusal("one"), "ImageStale", "berth-test/foreign");
     berth.cli("image build").ok();
     assert_eq!(berth.sh("one", "cat /version").ok(), "2");
+}
+
+fn a_health_check_is_switched_off_and_none_is_added(engine: &Engine) {
+    let berth = Berth::start(engine);
+    let check = || {
+        berth.cli("wake one").ok();
+        let inspected: Value =
+            serde_json::from_str(&engine.cli(&format!("inspect {}", berth.container("one"))).ok()).unwrap();
+        inspected[0]["Config"]["Healthcheck"]["Test"].clone()
+    };
+    assert_eq!(check(), if engine.is_podman { Value::Null } else { json!(["NONE"]) });
+    write(&berth.path("context"), &format!("{BUSYBOX}\nHEALTHCHECK CMD true"), "1");
+    let format = if engine.is_podman { " --format docker" } else { "" };
+    engine
+        .cli(&format!("build{format} --tag berth-test/checked --file"))
+        .args(["context/Containerfile", "context"].map(|it| berth.path(it)))
+        .ok();
+    berth.declare("one", json!({"image": "berth-test/checked"}));
+    assert_eq!(check(), json!(["NONE"]));
 }
 
 fn a_volume_that_would_swallow_kept_files_is_refused(engine: &Engine) {

@@ -21,6 +21,9 @@ fn doctor_finds_faults_and_gives_their_fixes(engine: &Engine) {
         if engine.is_rootless() { "subuids" } else { "runs as root" }
     );
 
+    berth.command("install").args(["-D", "/dev/null", ".config/systemd/user/berth.service"]).ok();
+    assert_contains!(berth.cli("doctor").ok(), "lingering");
+
     berth.runtime(json!({"minFreeDisk": "4000t", "defaults": {"image": null}}));
     berth.shut_down();
     Command::new("chmod").arg("755").arg(&berth.state).ok();

@@ -56,10 +56,11 @@ pub fn limit_processes(most: u64) {
     setrlimit(Resource::Nproc, Rlimit { current: Some(most), maximum: Some(most) }).ok();
 }
 
-/// Raises the limit on open files, which containerd 2 leaves at 1,024, as far as the engine allows.
+/// Sets the limit on open files, as far as the engine allows. Engines leave it at anything from 1,024 to a
+/// billion, at which a program that closes every descriptor takes minutes.
 pub fn allow_files(wanted: u64) {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let current = current.map(|current| current.max(wanted.min(maximum.unwrap_or(wanted))));
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = Some(wanted.min(maximum.unwrap_or(wanted)));
     setrlimit(Resource::Nofile, Rlimit { current, maximum }).ok();
 }
 
@@ -98,15 +99,18 @@ mod tests {
         (limits.memory, limits.milli_cpus, limits.pids)
     }
 
+    /// As recorded under systemd 257, alike on Docker 26 and on rootless Podman 5.4 with crun.
     #[test]
     fn cgroup_v2_with_a_namespace_of_its_own() {
         let files = [
             ("proc/self/cgroup", "0::/\n"),
             ("sys/fs/cgroup/memory.max", "67108864\n"),
-            ("sys/fs/cgroup/cpu.max", "150000 100000\n"),
-            ("sys/fs/cgroup/pids.max", "1024\n"),
+            ("sys/fs/cgroup/cpu.max", "50000 100000\n"),
+            ("sys/fs/cgroup/pids.max", "64\n"),
+            ("sys/fs/cgroup/memory.events", "low 0\nhigh 0\nmax 184\noom 6\noom_kill 2\noom_group_kill 0\n"),
         ];
-        assert_eq!(read(&files), (Some(64 << 20), Some(1500), Some(1024)));
+        assert_eq!(read(&files), (Some(64 << 20), Some(500), Some(64)));
+        assert_eq!(kills_in(&kill_counter(lay_out(&files).path()).unwrap()), Some(2));
     }
 
     #[test]

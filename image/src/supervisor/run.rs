@@ -153,16 +153,15 @@ impl Life {
             self.end_the_rest(deadline).await;
         }
         let signal = status.terminating_signal();
+        let code = status.exit_status().or(signal.map(|signal| 128 + signal)).unwrap_or(255);
+        // A shell exits with the same status when its command is killed.
         if cause == Cause::Itself
-            && signal == Some(Signal::KILL.as_raw())
+            && code == 128 + Signal::KILL.as_raw()
             && kernel::out_of_memory_kills() > self.earlier_kills
         {
             cause = Cause::OutOfMemory;
         }
-        Some(Exit {
-            code: status.exit_status().or(signal.map(|signal| 128 + signal)).unwrap_or(255) as u8,
-            cause,
-        })
+        Some(Exit { code: code as u8, cause })
     }
 
     fn follow(&self, order: Order) {

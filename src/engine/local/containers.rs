@@ -5,11 +5,16 @@ use std::{collections::HashMap, fs, sync::Arc, time::Duration};
 use berth_controllers::*;
 use berth_image::protocol::{LOCALTIME, Ticket};
 use berth_specs::*;
-use bollard::query_parameters::StopContainerOptions;
+use bollard::{models::ContainerCreateBody, query_parameters::StopContainerOptions};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Client, Failure, Local, client::filter, client::remove_by_force, label, request::CreateRequest};
+use super::{
+    Client, Failure, Local,
+    client::{LIBPOD, filter, remove_by_force},
+    label,
+    request::CreateRequest,
+};
 use crate::{
     engine::container,
     layout::{readable_folder, replace_file},
@@ -80,6 +85,13 @@ impl InspectedState {
 async fn inspect(client: &Client, id: &str) -> Result<Option<InspectedState>, Failure> {
     let inspected = client.get::<Inspected>("inspect a container", &format!("/containers/{id}/json")).await;
     Ok(Failure::allow_missing(inspected)?.map(|inspected| inspected.state))
+}
+
+/// Only Podman's own API tells of that.
+async fn has_health_check(client: &Client, image: &ImageId) -> Result<bool, Failure> {
+    let image: serde_json::Value =
+        client.get("inspect an image", &format!("{LIBPOD}/images/{}/json", image.0)).await?;
+    Ok(!image["Healthcheck"].is_null())
 }
 
 /// Whether the engine came to count the container as stopped in time. Podman's own `wait` polls slowly.
@@ -185,8 +197,12 @@ impl Local {
         }
 
         let name = Some(blueprint.name.to_string());
-        let body =
+        let mut body: ContainerCreateBody =
             serde_json::from_value(body.clone()).map_err(|error| Refusal::new(Reason::StartFailed, error))?;
+        // For a health check that is switched off, Podman leaves a systemd timer behind at each start.
+        if client.is_podman() && !has_health_check(client, &blueprint.fingerprint.image).await? {
+            body.healthcheck = None;
+        }
         let id = match client.create("create the container", name, body, client.api.timeout()).await {
             Ok(id) => id,
             // An earlier create may have outlasted its timeout. Podman reports the name conflict as a 500.
@@ -279,7 +295,10 @@ impl Local {
     pub(super) async fn cause_of_death(&self, client: &Client, container: &ContainerName) -> String {
         let Some(id) = self.id(container) else { return "it was removed".into() };
         match inspect(client, &id).await {
-            Ok(Some(InspectedState { oom_killed: true, .. })) => "out of memory (limits.memory)".into(),
+            // Engines keep that mark after any run was killed for memory, also one that the container survived.
+            Ok(Some(InspectedState { oom_killed: true, .. })) => {
+                "out of memory (limits.memory), or killed from outside since a run was".into()
+            }
             Ok(Some(InspectedState { exit_code: 137, .. })) => "it was killed from outside".into(),
             Ok(Some(InspectedState { exit_code, .. })) => {
                 format!("its supervisor exited with status {exit_code}")

@@ -105,6 +105,8 @@ impl Volumes for Local {
         let client = self.client().await?;
         self.create_volume(&client, &volume.name, conversation, true).await?;
         self.through_hatch(&client, &volume.name, async |id| {
+            // Podman 5 takes a volume's owner and mode from the first upload only. Docker takes the last.
+            hand_over(&client, id).await?;
             let patient = client.api.clone().with_timeout(Duration::from_secs(u32::MAX.into()));
             let path = if client.is_podman() { HOME } else { "/" };
             let options = UploadToContainerOptions { path: path.into(), ..Default::default() };

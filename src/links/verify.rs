@@ -3,11 +3,18 @@
 use berth_image::protocol::Hello;
 use berth_specs::{Reason, Refusal};
 
-pub fn container(Hello { wanted, limits, wrong_mounts, .. }: &Hello, is_pod: bool) -> Result<(), Refusal> {
+pub fn container(hello: &Hello, is_pod: bool) -> Result<(), Refusal> {
+    let Hello { wanted, limits, wrong_mounts, has_foreign_home, .. } = hello;
     if let Some(target) = wrong_mounts.first() {
         let message = format!("what is mounted at {} is not the folder that was checked", target.display());
         return Err(Refusal::new(Reason::UnsafeMount, message)
             .remedy("See that nothing replaces the folder, and try again"));
+    }
+    // A failed start makes the container anew, and that hands its HOME over again.
+    if *has_foreign_home {
+        return Err(
+            Refusal::new(Reason::StartFailed, "its HOME does not belong to its user").remedy("Try again")
+        );
     }
     let holds = |wanted: Option<u64>, found: Option<u64>| {
         wanted.is_none_or(|most| found.is_some_and(|found| found <= most))

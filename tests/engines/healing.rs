@@ -54,6 +54,16 @@ fn a_paused_container_is_unpaused() {
     assert_contains!(berth.events(), "Unpaused");
 }
 
+#[test]
+fn a_home_that_was_not_handed_over_is_mended() {
+    let berth = Berth::start(Engine::shared(Kind::Docker));
+    berth.sh("one", "echo kept > ~/note").ok();
+    berth.cli("stop one").ok();
+    let home = text(&berth.engine.api().get(&format!("/volumes/{}", berth.volumes()[0]))["Mountpoint"]);
+    std::os::unix::fs::chown(home, Some(0), Some(0)).unwrap();
+    assert_eq!(berth.sh("one", "touch ~/new && cat ~/note").ok(), "kept");
+}
+
 fn a_container_started_from_outside_does_not_stay_up(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.sh("one", "true").ok();

@@ -68,7 +68,7 @@ impl Soak<'_> {
         while !self.is_over.load(Relaxed) {
             let (conversation, token) = (format!("c{}", pick(&mut rng)), format!("{:016x}", rng.u64(..)));
             let script = format!(
-                "echo {token} >> ~/ledger; echo {token}; usleep {}; echo {token}",
+                "echo {token} >> ~/ledger || exit; echo {token}; usleep {}; echo {token}",
                 rng.u32(..800_000)
             );
             let (mut command, began) = (self.berth.read().sh(&conversation, &script), Instant::now());

@@ -33,6 +33,8 @@ pub struct Ticket {
     pub limits: KernelLimits,
     /// The folders that the daemon checked, and where each should have been mounted.
     pub mounts: Vec<Inode>,
+    /// A HOME that the engine was asked to give to the container's user.
+    pub home: Option<PathBuf>,
     /// The host's time zone, such as `Europe/Zurich`.
     pub zone: Option<String>,
     /// Whether [`PROXY_PORT`] is to lead to the daemon's proxy.
@@ -111,6 +113,8 @@ pub struct Hello {
     pub limits: KernelLimits,
     /// Mount targets that do not hold the folder that the ticket names.
     pub wrong_mounts: Vec<PathBuf>,
+    /// Whether the ticket's `home` belongs to someone else.
+    pub has_foreign_home: bool,
     /// The note of every run that has not been released, by name.
     pub runs: BTreeMap<String, String>,
     pub census: Census,

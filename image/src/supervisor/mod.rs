@@ -111,12 +111,15 @@ impl Supervisor {
             !fs::metadata(&mount.target)
                 .is_ok_and(|found| (found.dev(), found.ino()) == (mount.device, mount.inode))
         };
+        let is_own =
+            |home| fs::metadata(home).is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw());
         let limits = kernel::limits(Path::new("/"));
         let hello = Hello {
             wanted: ticket.limits,
             version: protocol::VERSION,
             limits: KernelLimits { pids: limits.pids.into_iter().chain(ticket.pod_pids).min(), ..limits },
             wrong_mounts: ticket.mounts.into_iter().filter(is_wrong).map(|mount| mount.target).collect(),
+            has_foreign_home: !ticket.home.is_none_or(is_own),
             ..Hello::default()
         };
         // Some programs need the zone's name; an image without zone files needs the file.

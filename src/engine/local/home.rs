@@ -47,8 +47,9 @@ impl Local {
         container: &str,
     ) -> Result<(), Refusal> {
         if self.has_home(blueprint).await? {
-            // Podman gives a volume the owner of the container's own folder at its first start.
-            return if client.is_podman() { hand_over(client, container).await } else { Ok(()) };
+            // Podman gives a volume the owner of the container's own folder at its first start, and an earlier
+            // hand-over may have come to nothing although the engine confirmed it.
+            return hand_over(client, container).await;
         }
         let home = self.home(&blueprint.settings, blueprint.role);
         home::check_name(self, &self.store, &home).await?;

@@ -150,6 +150,7 @@ impl Local {
                 ..usual.limits
             },
             mounts: folders.shared().map(|mount| mount.expected().clone()).collect(),
+            home: Some(HOME.into()),
             gateway: folders.gateway.as_ref().filter(|_| no_unix_sockets).map(|_| GATEWAY_SOCKET.into()),
             no_unix_sockets,
             ..usual

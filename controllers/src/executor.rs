@@ -41,11 +41,16 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             }
             Action::Design(name, image) => {
                 let conversation = self.activate(&name);
+                let aged = conversation.blueprints_in_use(&image);
                 conversation.blueprints.ask(now);
                 let Some(settings) = conversation.settings.clone() else { return };
                 let roles = roles(&settings);
                 self.calls.spawn(async move {
-                    Outcome::Designed(name, engine.design(settings, image, roles).await)
+                    let designed = match aged.filter(|all| all.iter().all(|it| engine.still_holds(it))) {
+                        Some(all) => Ok(all),
+                        None => engine.design(settings, image, roles).await,
+                    };
+                    Outcome::Designed(name, designed)
                 });
             }
             Action::Admit(id, blueprint) => {
@@ -91,11 +96,15 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             }
             Action::Start(blueprint, reason) => self.start(blueprint, &reason, now),
             Action::Stop(name, container, reason) => {
+                let ended = match self.world.supervisors.get(&container).map_or(0, |it| it.processes) {
+                    0 => String::new(),
+                    count => format!("; this ends {count} process(es) that runs left behind"),
+                };
                 self.record(
                     Severity::Normal,
                     &name,
                     reason.word(),
-                    format!("stopping {container}: {reason}"),
+                    format!("stopping {container}: {reason}{ended}"),
                 );
                 if matches!(reason, StopReason::EvictedFor(_) | StopReason::OverCap) {
                     self.store.measure(Measure::Evicted);

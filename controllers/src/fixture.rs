@@ -79,6 +79,7 @@ impl World {
                 settings: settings.clone(),
                 workspace: "/w".into(),
                 access: Arc::default(),
+                footing: None,
             })
         };
         let blueprints = roles(&settings).iter().map(blueprint).collect();

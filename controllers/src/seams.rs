@@ -82,6 +82,9 @@ pub struct Blueprint {
     /// The working directory, which has the same path inside as on the host.
     pub workspace: PathBuf,
     pub access: Arc<Access>,
+    /// The host paths that it was designed from, each with the device and inode that it led to. `None` if
+    /// more than those has to be looked at to tell that it still holds.
+    pub footing: Option<Vec<(PathBuf, (u64, u64))>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,6 +130,11 @@ pub trait Engine: Send + Sync + 'static {
         image: ImageId,
         roles: &'static [Role],
     ) -> impl Future<Output = Result<Vec<Blueprint>, Refusal>> + Send;
+
+    /// Whether the blueprint's footing is known, at a glance, to be as it was. It never waits.
+    fn still_holds(&self, _: &Blueprint) -> bool {
+        false
+    }
 
     /// Creates the container unless it exists, and starts it. Succeeds only once its supervisor has
     /// dialled in, and its mounts and limits are confirmed.

@@ -106,6 +106,16 @@ impl Conversation {
         self.blueprints.latest()?.result.as_deref().ok()
     }
 
+    /// The blueprints, if only their age speaks against them, they are for `image`, and their containers are up.
+    pub(crate) fn blueprints_in_use(&self, image: &ImageId) -> Option<Vec<Blueprint>> {
+        let is_up = |name: &ContainerName| {
+            self.containers.iter().any(|it| it.name == *name && it.state == ContainerState::Up)
+        };
+        let all = self.blueprints.valid()?.result.as_ref().ok()?.iter();
+        all.map(|it| (it.fingerprint.image == *image && is_up(&it.name)).then(|| Blueprint::clone(it)))
+            .collect()
+    }
+
     /// Whether `container` is known to match no blueprint.
     pub fn is_outdated(&self, container: &Container) -> bool {
         self.latest_blueprints()

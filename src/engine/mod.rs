@@ -150,6 +150,10 @@ impl Engine for Engines {
         chosen!(self.design(settings, image, roles))
     }
 
+    fn still_holds(&self, blueprint: &Blueprint) -> bool {
+        self.local.still_holds(blueprint)
+    }
+
     async fn start(&self, blueprint: &Blueprint) -> Result<(), Refusal> {
         chosen!(self.start(blueprint))
     }

@@ -8,6 +8,7 @@ on_both_engines!(
     odd_names_work_and_read_only_holds,
     a_mistyped_source_is_named_and_not_created,
     a_folder_swapped_for_a_link_is_refused,
+    a_folder_that_is_replaced_under_a_running_container_applies_to_the_next_turn,
     a_folder_swapped_while_the_container_starts_is_refused,
     berths_own_files_are_refused_even_when_shared,
     a_workspace_may_lie_in_a_shared_folder,
@@ -56,6 +57,23 @@ fn a_folder_swapped_for_a_link_is_refused(engine: &Engine) {
     berth.sh("one", "true").ok();
     berth.cli("stop one").ok();
     berth.sh("two", "rmdir /mnt/tree/docs && ln -s /etc /mnt/tree/docs").ok();
+    assert_contains!(berth.refusal("one"), "UnsafeMount", "outside sharedFolders");
+}
+
+fn a_folder_that_is_replaced_under_a_running_container_applies_to_the_next_turn(engine: &Engine) {
+    let berth = Berth::new(engine).with("--resync 1h").started();
+    let docs = berth.shared("docs");
+    berth.declare("one", json!({"mounts": [mount(&docs, "/mnt/docs", false)]}));
+    berth.sh("one", "touch /mnt/docs/old").ok();
+    sleep(1.0);
+    assert_eq!(berth.sh("one", "ls /mnt/docs").ok(), "old");
+    fs::rename(&docs, berth.shared("").join("earlier")).unwrap();
+    fs::write(berth.shared("docs").join("new"), "").unwrap();
+    sleep(1.0);
+    assert_eq!(berth.sh("one", "ls /mnt/docs").ok(), "new");
+    fs::remove_dir_all(&docs).unwrap();
+    symlink("/etc", &docs).unwrap();
+    sleep(1.0);
     assert_contains!(berth.refusal("one"), "UnsafeMount", "outside sharedFolders");
 }
 

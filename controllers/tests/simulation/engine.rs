@@ -94,6 +94,7 @@ impl Engine for Machine {
                 settings: settings.clone(),
                 workspace: "/workspace".into(),
                 access: Arc::default(),
+                footing: None,
             }
         };
         self.call("design", |_| match is_enforceable(&settings) {

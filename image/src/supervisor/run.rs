@@ -76,10 +76,13 @@ impl Run {
         let exited = async move {
             let exit = exited.await.ok();
             context.map(fs::remove_file);
-            artifacts.map(fs::remove_dir);
             exit
         };
-        tokio::spawn(pump_output([ends.stdout, ends.stderr], outbox, output_streams, exited));
+        tokio::spawn(async move {
+            pump_output([ends.stdout, ends.stderr], outbox, output_streams, exited).await;
+            // Only an empty folder goes, and only now, so that no turn waits for that.
+            artifacts.map(fs::remove_dir);
+        });
         tokio::spawn(pump_input(ends.stdin, terminal, input_streams));
         Self { note: launch.note, tree, pid, orders, outputs, inputs }
     }

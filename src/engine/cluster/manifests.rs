@@ -232,7 +232,7 @@ impl Cluster {
         );
         let access = container::access(&settings, image, role, User::FIRST, mounts.into()).into();
         let name = ContainerName::new(&settings.name, &fingerprint, &self.store.install);
-        Ok(Blueprint { name, role, fingerprint, settings, workspace, access })
+        Ok(Blueprint { name, role, fingerprint, settings, workspace, access, footing: None })
     }
 
     /// `beside` are the conversation's other Pods.

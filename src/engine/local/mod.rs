@@ -17,7 +17,7 @@ mod resolve;
 mod tags;
 mod volumes;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 use berth_controllers::*;
 use berth_image::install::Installed;
@@ -98,12 +98,12 @@ impl Local {
     }
 
     /// Where the engine keeps images and volumes, once it has answered.
-    pub fn storage(&self) -> Option<std::path::PathBuf> {
+    pub fn storage(&self) -> Option<PathBuf> {
         self.client.lock().as_ref().map(|client| client.host.storage.clone())
     }
 
     /// A conversation's workspace, as a container would get it. A run may have swapped a shared one for a link.
-    pub fn checked_workspace(&self, name: &Name, identity: &Identity) -> Result<std::path::PathBuf, Refusal> {
+    pub fn checked_workspace(&self, name: &Name, identity: &Identity) -> Result<PathBuf, Refusal> {
         let (catalog, client) = (self.store.catalog(), self.client.lock().clone());
         let (socket, storage) =
             client.map(|it| (it.info.socket.clone(), it.host.storage.clone())).unwrap_or_default();
@@ -187,6 +187,11 @@ impl Engine for Local {
         }
         self.check_homes(&blueprints).await?;
         Ok(blueprints)
+    }
+
+    fn still_holds(&self, blueprint: &Blueprint) -> bool {
+        let is_same = |(path, found): &(PathBuf, _)| mounts::glance_at(path).as_ref() == Some(found);
+        blueprint.footing.as_ref().is_some_and(|footing| footing.iter().all(is_same))
     }
 
     async fn start(&self, blueprint: &Blueprint) -> Result<(), Refusal> {

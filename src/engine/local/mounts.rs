@@ -8,6 +8,7 @@ use std::{
 
 use berth_image::protocol::Inode;
 use berth_specs::*;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, makedev, openat2, statx};
 
 use super::choose::usual_sockets;
 use crate::{
@@ -78,6 +79,14 @@ impl Checked {
     }
 }
 
+/// The device and inode that `path` leads to, if the kernel knows that without asking a disk or a server.
+pub fn glance_at(path: &Path) -> Option<(u64, u64)> {
+    let pinned =
+        openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::CACHED).ok()?;
+    let found = statx(pinned, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
+    Some((makedev(found.stx_dev_major, found.stx_dev_minor), found.stx_ino))
+}
+
 /// `path` with links resolved as far as it exists.
 fn resolved(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| match path.parent().zip(path.file_name()) {
@@ -108,6 +117,8 @@ pub struct Folders {
     pub artifacts: PathBuf,
     pub gateway: Option<PathBuf>,
     pub mounts: Vec<Checked>,
+    /// See [`berth_controllers::Blueprint::footing`].
+    pub footing: Option<Vec<(PathBuf, (u64, u64))>>,
 }
 
 impl Folders {
@@ -121,6 +132,8 @@ impl Policy<'_> {
     /// Checks a conversation's folders, and makes those that are Berth's to make.
     pub fn check(&self, settings: &Settings, role: Role) -> Result<Folders, Refusal> {
         let own = self.layout.own_workspace(&settings.name, &settings.identity);
+        // Taken first, so that what changes during the check shows at the next glance.
+        let footing = self.footing(settings, &own).filter(|_| role == Role::Standard);
         let source = self.workspace(settings.workspace.as_ref(), &own)?;
         let failed = |path: &Path, why: io::Error| {
             unsafe_mount(path.display(), why, "Correct the spec, or the folder")
@@ -166,7 +179,17 @@ impl Policy<'_> {
 
         let mut targets = std::collections::HashSet::from([workspace.target().to_owned()]);
         mounts.retain(|mount| targets.insert(mount.target().to_owned()));
-        Ok(Folders { workspace, artifacts, gateway, mounts })
+        Ok(Folders { workspace, artifacts, gateway, mounts, footing })
+    }
+
+    /// The paths that the settings name, as they spell them, and where each leads.
+    fn footing(&self, settings: &Settings, own: &Path) -> Option<Vec<(PathBuf, (u64, u64))>> {
+        let expand = |path: &HostPath| path.expand(&self.layout.home);
+        let workspace = settings.workspace.as_ref().map_or_else(|| own.to_owned(), expand);
+        let gateway = settings.gateway_sockets.as_ref().map(|all| expand(all).join(&*settings.name));
+        let paths =
+            settings.mounts.iter().map(|mount| expand(&mount.source)).chain([workspace]).chain(gateway);
+        paths.map(|path| fs::metadata(&path).ok().map(|found| (path, (found.dev(), found.ino())))).collect()
     }
 
     /// The shared folder that a spec names, or else the conversation's `own`, which is made if need be.

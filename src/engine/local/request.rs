@@ -158,7 +158,15 @@ impl Local {
         let access = Arc::new(self.access(client, &settings, image, role, &folders));
         let workspace = folders.workspace.target().to_owned();
         Ok(CreateRequest {
-            blueprint: Blueprint { name, role, fingerprint, settings, workspace, access },
+            blueprint: Blueprint {
+                name,
+                role,
+                fingerprint,
+                settings,
+                workspace,
+                access,
+                footing: folders.footing,
+            },
             body,
             ticket,
             mount_points,

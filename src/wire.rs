@@ -70,6 +70,9 @@ pub struct Apply<R> {
     /// Changes nothing, and answers with the diff.
     #[serde(default)]
     pub dry_run: bool,
+    /// In a dry run, takes the items for the watched folder's if it manages any of them.
+    #[serde(default)]
+    pub as_folder: bool,
 }
 
 /// What an apply did, or would do.

@@ -306,6 +306,7 @@ const SPECS: &[Specs] = &[
             "env: {A: 1, B: true, C: 1.10, D: '', E: }",
             "env: ''",
             "mounts: []",
+            "network: {mode: Bridge, allow: null}",
             "network: {mode: none, allow: ['*.a.test'], allowPrivate: ['10.0.0.1:80', '[::1]:80']}",
         ],
         invalid: &[
@@ -337,6 +338,7 @@ const SPECS: &[Specs] = &[
             "mounts: [{source: /a, target: /proc/1}]",
             "mounts: [{source: /a, target: /home}]",
             "network: {mode: host}",
+            "network: {mode: Bridge, allow: []}",
             "network: {allow: ['https://a.test']}",
             "network: {allowPrivate: [10.0.0.1]}",
         ],

@@ -104,7 +104,14 @@ impl<'a> Checker<'a> {
         let pids = layer.limits.and_then(|limits| limits.pids?.0).filter(|_| self.policy.is_on_cluster());
         let unenforced = pids.and_then(|pids| self.policy.cluster.lacks(pids));
         let unenforced = unenforced.map(|why| Fault::at(&format!("{parent}.limits.pids"), why));
-        layer.mounts.iter().enumerate().filter_map(unshared).chain(unenforced).collect()
+        let unheeded = layer.network.filter(|it| it.mode == Some(NetworkMode::Bridge) && it.allow.is_some());
+        let unheeded = unheeded.map(|_| {
+            Fault::at(
+                &format!("{parent}.network.allow"),
+                "only the proxy heeds `allow`, and `Bridge` reaches every host; remove one of them",
+            )
+        });
+        layer.mounts.iter().enumerate().filter_map(unshared).chain(unenforced).chain(unheeded).collect()
     }
 
     fn shared(&self, path: &HostPath, field: &str) -> Option<Fault> {

@@ -14,8 +14,8 @@ macro_rules! spec {
         $(required { $($(#[$required_meta:meta])* $required:ident: $required_type:ty,)* })?
         optional { $($(#[$optional_meta:meta])* $optional:ident: $optional_type:ty,)* }
     ) => {
-        $(#[$meta])*
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+        $(#[$meta])*
         #[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a map of fields")]
         pub struct $type {
             $($($(#[$required_meta])* pub $required: $required_type,)*)?
@@ -230,6 +230,11 @@ impl Mount {
 
 spec! {
     /// What a container may reach.
+    #[schemars(extend("not" = {
+        "type": "object",
+        "required": ["mode", "allow"],
+        "properties": {"mode": {"type": "string", "pattern": "^[Bb][Rr][Ii][Dd][Gg][Ee]$"}, "allow": {"type": "array"}},
+    }))]
     NetworkSpec
     optional {
         /// `Proxy` reaches public hosts through the daemon, `None` reaches nothing, and `Bridge` joins an

@@ -18,7 +18,7 @@ use super::{
     extract::{MAX_BODY, Named, Payload, Query, not_json, read_body},
 };
 use crate::{
-    store::{Body, Edit, Object, Outcome, Resource, Write, WriteError},
+    store::{Body, Edit, Manager, Object, Outcome, Resource, Write, WriteError},
     util::{blocking, digest, json_size, name_from},
     wire::{Applied, Apply, Status},
 };
@@ -257,8 +257,13 @@ pub async fn delete(
 
 pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<Applied>> {
     let body = read_body(request, MAX_APPLY).await?;
-    let Apply { items, delete, prune, force, dry_run } = blocking(move || read_apply(&body)).await?;
-    let (write, manager) = (Write { manager: caller.manager(), force, dry_run }, caller.manager());
+    let Apply { items, delete, prune, force, dry_run, as_folder } =
+        blocking(move || read_apply(&body)).await?;
+    let catalog = api.store.catalog();
+    let is_folders = |item: &Record| catalog.get(&item.key()).is_some_and(|old| Manager::Folder.manages(old));
+    let manager =
+        if dry_run && as_folder && items.iter().any(is_folders) { Manager::Folder } else { caller.manager() };
+    let write = Write { manager: manager.clone(), force, dry_run };
     if items.is_empty() {
         api.storage.make_room_for(&caller.principal);
     }
@@ -298,7 +303,7 @@ pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<
 
 /// One record at a time, so that a large apply is never held as one tree.
 fn read_apply(body: &[u8]) -> Result<Apply<Record>> {
-    let Apply::<&RawValue> { items, delete, prune, force, dry_run } =
+    let Apply::<&RawValue> { items, delete, prune, force, dry_run, as_folder } =
         serde_json::from_slice(body).map_err(not_json)?;
     let read = |(index, item): (usize, &RawValue)| {
         if item.get().len() > MAX_BODY {
@@ -313,6 +318,7 @@ fn read_apply(body: &[u8]) -> Result<Apply<Record>> {
         prune,
         force,
         dry_run,
+        as_folder,
     })
 }
 

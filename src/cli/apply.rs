@@ -17,7 +17,7 @@ struct Specs {
     /// A file, a folder, or - for standard input. May be repeated
     #[arg(short, long = "filename", value_name = "PATH", required = true, num_args = 1..)]
     files: Vec<PathBuf>,
-    /// Also delete the records that were applied from the command line before and are not in these files
+    /// Also delete the records that have the same manager as these and are not in these files
     #[arg(long)]
     prune: bool,
     /// Take records over from the watched folder
@@ -26,10 +26,11 @@ struct Specs {
 }
 
 impl Specs {
-    async fn send(&self, dry_run: bool) -> Result<(Loaded, Applied)> {
+    async fn send(&self, dry_run: bool, as_folder: bool) -> Result<(Loaded, Applied)> {
         let loaded = validate::read_sound(&self.files)?;
         let items = loaded.records.iter().map(|sourced| &sourced.record).collect();
-        let request = Apply { items, delete: Vec::new(), prune: self.prune, force: self.force, dry_run };
+        let request =
+            Apply { items, delete: Vec::new(), prune: self.prune, force: self.force, dry_run, as_folder };
         match Client::new()?.post("apply", &request).await {
             Ok(applied) => Ok((loaded, applied)),
             Err(error) => {
@@ -61,7 +62,7 @@ pub struct ApplyArgs {
 
 impl ApplyArgs {
     pub async fn run(self) -> Result<()> {
-        let (loaded, Applied { changed, .. }) = self.specs.send(self.dry_run).await?;
+        let (loaded, Applied { changed, .. }) = self.specs.send(self.dry_run, false).await?;
         let verbs: HashMap<&str, &str> =
             changed.iter().map(|(object, verb)| (object.as_str(), verb.as_str())).collect();
         let given = loaded.records.iter().map(|sourced| sourced.record.key().to_string());
@@ -102,7 +103,9 @@ impl DiffArgs {
                     .for_each(|problem| eprintln!("berth: left out of the base: {}", problem.headline()));
                 Diff::between(&old.records.into_iter().map(|sourced| sourced.record).collect(), &after)
             }
-            None => self.specs.send(true).await?.1.diff.ok_or_else(|| anyhow!("the daemon sent no diff"))?,
+            None => {
+                self.specs.send(true, true).await?.1.diff.ok_or_else(|| anyhow!("the daemon sent no diff"))?
+            }
         };
         self.form.print(&diff, || diff.to_string())?;
         Ok(u8::from(!diff.changes.is_empty()))
@@ -150,8 +153,14 @@ impl Delete {
             let loaded = validate::read_sound(&self.files)?;
             loaded.records.iter().map(|sourced| sourced.record.key().to_string()).collect()
         };
-        let request =
-            Apply::<()> { items: Vec::new(), delete, prune: false, force: self.force, dry_run: false };
+        let request = Apply::<()> {
+            items: Vec::new(),
+            delete,
+            prune: false,
+            force: self.force,
+            dry_run: false,
+            as_folder: false,
+        };
         let Applied { changed, .. } = client.post("apply", &request).await?;
         output::print(changed.iter().map(|(object, verb)| format!("{object} {verb}\n")).collect::<String>())
     }

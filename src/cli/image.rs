@@ -49,9 +49,17 @@ pub struct Which {
     files: Vec<PathBuf>,
 }
 
+/// The images that are meant, and where they are.
+struct Meant {
+    engine: Direct,
+    policy: Policy,
+    built: Vec<Result<Inputs, (Box<Recipe>, Refusal)>>,
+    /// Those that are in use on this host and have no Image record.
+    pulled: Vec<ImageRef>,
+}
+
 impl Which {
-    /// The engine, the Runtime, and the inputs of each image that is meant.
-    async fn resolve(&self) -> Result<(Direct, Policy, Vec<Result<Inputs, (Box<Recipe>, Refusal)>>)> {
+    async fn resolve(&self) -> Result<Meant> {
         let layout = Layout::from_env()?;
         let Offline { mut catalog, facts, .. } = Offline::read(&layout)?;
         if !self.files.is_empty() {
@@ -60,6 +68,12 @@ impl Which {
         }
         let mut recipes = Recipe::all(&catalog);
         let used = catalog.image_references();
+        let (policy, mut pulled) = (catalog.policy(), Vec::from_iter(used.iter().cloned()));
+        pulled.retain(|it| {
+            self.name.is_none()
+                && !policy.is_on_cluster()
+                && recipes.iter().all(|recipe| recipe.reference != *it)
+        });
         match &self.name {
             Some(name) => {
                 let is_named = |it: &&Recipe| {
@@ -85,11 +99,8 @@ impl Which {
         let inputs = recipes.into_iter().map(|recipe| {
             hasher.inputs(&recipe, &catalog, &layout.home).map_err(|refusal| (Box::new(recipe), refusal))
         });
-        Ok((
-            Direct::connect(&layout, catalog.policy().engine, &facts, Duration::from_secs(60)).await?,
-            catalog.policy(),
-            inputs.collect(),
-        ))
+        let engine = Direct::connect(&layout, policy.engine, &facts, Duration::from_secs(60)).await?;
+        Ok(Meant { engine, policy, built: inputs.collect(), pulled })
     }
 }
 
@@ -97,7 +108,10 @@ impl Image {
     pub async fn run(self) -> Result<u8> {
         match self {
             Self::Build { which, no_cache } => {
-                let (engine, policy, all) = which.resolve().await?;
+                let Meant { engine, policy, built: all, .. } = which.resolve().await?;
+                if all.is_empty() {
+                    eprintln!("Nothing to build: no image in use has an Image record.");
+                }
                 let mut done = Vec::new();
                 for inputs in all {
                     let inputs = inputs.map_err(|(_, refusal)| refusal)?;
@@ -122,15 +136,24 @@ impl Image {
                 Ok(0)
             }
             Self::Status { which, form } => {
-                let (engine, _, all) = which.resolve().await?;
+                let Meant { engine, built: all, pulled, .. } = which.resolve().await?;
                 let mut states = Vec::new();
                 for inputs in all {
-                    states.push(match inputs {
+                    let (recipe, state) = match inputs {
                         Ok(inputs) => (inputs.recipe.clone(), engine::built(&engine.client, &inputs).await),
                         Err((recipe, refusal)) => (*recipe, Err(refusal)),
-                    });
+                    };
+                    states.push((recipe.name, recipe.reference, state));
                 }
-                let row = |(recipe, state): &(Recipe, Result<berth_controllers::ImageId, Refusal>)| {
+                for reference in pulled {
+                    let state = engine::present(&engine.client, &reference).await;
+                    states.push((String::new(), reference, state));
+                }
+                let row = |(name, reference, state): &(
+                    String,
+                    ImageRef,
+                    Result<berth_controllers::ImageId, Refusal>,
+                )| {
                     let (state, detail) = match state {
                         Ok(id) => ("Ready".into(), id.0.clone()),
                         Err(Refusal { reason, message, remedy }) => (
@@ -138,14 +161,14 @@ impl Image {
                             format!("{}. {}", printable(message), remedy.as_deref().unwrap_or_default()),
                         ),
                     };
-                    [recipe.name.clone(), recipe.reference.to_string(), state, detail]
+                    [name.clone(), reference.to_string(), state, detail]
                 };
                 let item = |[name, reference, state, detail]: [String; 4]| json!({"name": name, "reference": reference, "state": state, "detail": detail});
                 let heading = ["NAME", "REFERENCE", "STATE", "DETAIL"].map(String::from);
                 let table =
                     || output::columns([heading].into_iter().chain(states.iter().map(row)).map(Vec::from));
                 form.print(&json!({"items": states.iter().map(row).map(item).collect::<Vec<_>>()}), table)?;
-                Ok(u8::from(states.iter().any(|(_, state)| state.is_err())))
+                Ok(u8::from(states.iter().any(|(.., state)| state.is_err())))
             }
         }
     }

@@ -77,6 +77,13 @@ fn a_missing_image_refuses_new_work_and_removes_nothing(engine: &Engine) {
     berth.declare("one", json!({"image": "berth-test/late"}));
     assert_contains!(berth.refusal("one"), "ImageMissing", "berth-test/late", "pull");
     assert_contains!(berth.cli("describe conversation one").ok(), "Blocked", "ImageMissing", "pull");
+    if !engine.is_cluster() {
+        let status = berth.cli("image status").outcome();
+        assert!(
+            status.code == 1 && status.stdout.contains("berth-test/late:latest is missing"),
+            "{status:?}"
+        );
+    }
     assert_eq!(job.finish(), "finished");
     sleep(0.5);
     assert_eq!(berth.containers("one", "running"), [container]);

@@ -93,6 +93,8 @@ fn leftovers_are_counted_and_hold_no_lease(engine: &Engine) {
     assert_eq!(berth.sh("one", "sleep 900 & echo done").ok(), "done");
     eventually("the leftover is counted", || berth.status("one")["containers"][0]["leftoverProcesses"] == 1);
     assert_eq!(berth.status("one")["phase"], "Idle");
+    berth.cli("stop one").ok();
+    assert_contains!(berth.events(), "this ends 1 process(es)");
 }
 
 fn exec_answers_with_status_and_output(engine: &Engine) {

@@ -154,6 +154,15 @@ fn the_folder_and_the_cli_do_not_overwrite_each_other() {
     write(&berth, "mine.yaml", &spec("a", "2m"));
     assert_contains!(berth.cli("apply -f mine.yaml").fails(1), "managed by `folder`", "--force");
     assert_contains!(berth.cli("delete conversation a").fails(1), "managed by `folder`");
+    assert_eq!(berth.cli("diff -f specs").outcome().code, 0);
+    write(&berth, "specs/gone.yaml", &spec("gone", "1m"));
+    becomes(&berth, "a=1m gone=1m");
+    assert_contains!(
+        berth.cli("diff -f mine.yaml --prune").outcome().stdout,
+        "1m -> 2m",
+        "conversation/gone"
+    );
+    fs::remove_file(berth.path("specs/gone.yaml")).unwrap();
     berth.cli("apply -f mine.yaml --force").ok();
     write(&berth, "specs/b.yaml", &spec("b", "1m"));
     becomes(&berth, "a=2m b=1m");

@@ -204,10 +204,15 @@ fn of_engine(client: &Client) -> Vec<Finding> {
             ),
         },
         match driver.as_str() {
+            "vfs" if !client.is_podman() => warn(
+                "storage driver",
+                "vfs copies the whole image for each container",
+                "Run berth backup, give Docker the storage driver overlay2, then run berth restore and berth image build",
+            ),
             "vfs" => warn(
                 "storage driver",
                 "vfs copies the whole image for each container",
-                "Set driver = \"overlay\" in storage.conf. That starts from empty storage, so run berth backup first",
+                "Run berth backup, then podman system reset, which deletes ALL of this account's images, containers and volumes. Set driver = \"overlay\" in storage.conf, then run berth restore and berth image build",
             ),
             _ => ok("storage driver", driver),
         },

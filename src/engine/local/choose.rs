@@ -22,10 +22,11 @@ const DOCKER_SOCKET: &str = "/var/run/docker.sock";
 const SERVICE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Runs the service, and ends it when its own input closes, which is when Berth exits in any way.
-/// Containers do not depend on it: each has its own monitor.
+/// Rootless Podman serves from a child, so the whole group is ended. Each container has its own monitor, in
+/// another group.
 const SERVICE: &str = r#"exec 3<&0
 podman system service --time 0 "unix://$1" </dev/null & service=$!
-{ read -r _ <&3; kill "$service"; } 2>/dev/null & minder=$!
+{ read -r _ <&3; kill 0; } 2>/dev/null & minder=$!
 wait "$service"; kill "$minder" 2>/dev/null"#;
 
 pub struct Chooser {

@@ -39,7 +39,7 @@ fn each_part_moves_and_everything_is_found(engine: &Engine) {
 #[test]
 fn a_move_waits_for_work_and_loses_nothing_when_it_is_cut_short() {
     let mut berth = with_files(Engine::shared(Kind::Docker));
-    let (disk, sum) = (SmallDisk::at(berth.path("disk"), "200m"), berth.sh("one", "sha256sum large").ok());
+    let (disk, sum) = (SmallDisk::at(berth.path("disk"), "400m"), berth.sh("one", "sha256sum large").ok());
     let job = Job::start(&berth, "one", "true");
     berth.shut_down();
     assert_contains!(berth.cli("storage move --workspaces disk/all").fails(1), "work is still going");

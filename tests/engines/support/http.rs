@@ -1,7 +1,9 @@
 //! HTTP through curl, as a user would try it.
 
 use std::{
-    io::Write,
+    io::{Read, Write},
+    os::unix::net::UnixStream,
+    path::PathBuf,
     process::{Command, Stdio},
 };
 
@@ -10,6 +12,7 @@ use super::*;
 #[derive(Clone)]
 pub struct Api {
     arguments: Vec<String>,
+    socket: Option<PathBuf>,
     origin: String,
     root: &'static str,
 }
@@ -18,6 +21,7 @@ impl Api {
     pub fn unix(socket: &Path, root: &'static str) -> Self {
         Self {
             arguments: vec!["--unix-socket".into(), socket.display().to_string()],
+            socket: Some(socket.into()),
             origin: "http://localhost".into(),
             root,
         }
@@ -26,7 +30,12 @@ impl Api {
     pub fn tls(url: &str, authority: &Path, token: &str) -> Self {
         let arguments =
             ["--cacert", authority.to_str().unwrap(), "--header", &format!("Authorization: Bearer {token}")];
-        Self { arguments: arguments.map(String::from).into(), origin: url.into(), root: "/apis/berth/v1/" }
+        Self {
+            arguments: arguments.map(String::from).into(),
+            socket: None,
+            origin: url.into(),
+            root: "/apis/berth/v1/",
+        }
     }
 
     pub fn under(self, root: &'static str) -> Self {
@@ -34,8 +43,11 @@ impl Api {
     }
 
     /// A path that does not start with a slash lies under the API's root.
+    fn target(&self, path: &str) -> String {
+        format!("{}{path}", if path.starts_with('/') { "" } else { self.root })
+    }
+
     pub fn curl(&self, method: &str, path: &str) -> Command {
-        let root = if path.starts_with('/') { "" } else { self.root };
         let mut curl = Command::new("curl");
         curl.args([
             "--silent",
@@ -48,7 +60,7 @@ impl Api {
             "--request",
             method,
         ]);
-        curl.args(&self.arguments).arg(format!("{}{root}{path}", self.origin));
+        curl.args(&self.arguments).arg(format!("{}{}", self.origin, self.target(path)));
         curl
     }
 
@@ -79,9 +91,17 @@ impl Api {
         answer
     }
 
+    /// Tests poll with this, so on a Unix socket it does without a process for each call.
     #[track_caller]
     pub fn get(&self, path: &str) -> Value {
-        self.ok("GET", path, None)
+        let Some(socket) = &self.socket else { return self.ok("GET", path, None) };
+        let (mut socket, mut answer) = (UnixStream::connect(socket).unwrap(), String::new());
+        let request = format!("GET {} HTTP/1.0\r\nHost: localhost\r\n\r\n", self.target(path));
+        socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+        socket.write_all(request.as_bytes()).unwrap();
+        socket.read_to_string(&mut answer).unwrap();
+        assert_eq!(answer.split(' ').nth(1), Some("200"), "GET {path} answered {answer}");
+        serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap_or_default()
     }
 
     #[track_caller]

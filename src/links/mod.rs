@@ -147,8 +147,8 @@ impl Links {
         }
     }
 
-    /// Closes the folders of containers that are not `listed`. A create that has timed out may still
-    /// succeed, and then needs its folder, so only those that nobody has touched for a while go.
+    /// Ends the idle containers that are not `listed`, which are another engine's, and closes their folders. A
+    /// create that has timed out may still succeed, and then needs its folder, so only old ones go.
     pub fn close_unlisted(&self, listed: impl Fn(&ContainerName) -> bool) {
         for entry in fs::read_dir(self.layout.links()).into_iter().flatten().flatten() {
             let container = ContainerName(entry.file_name().to_string_lossy().into());
@@ -158,8 +158,11 @@ impl Links {
                     .and_then(|it| it.modified())
                     .is_ok_and(|it| it.elapsed().is_ok_and(|age| age > ORPHANED))
             };
-            if !listed(&container) && self.link(&container).is_none() && is_old() {
-                self.close(&container).ok();
+            match self.link(&container) {
+                _ if listed(&container) => {}
+                Some(link) if !container.is_on_host() => link.send(Control::Retire),
+                None if is_old() => _ = self.close(&container),
+                _ => {}
             }
         }
     }

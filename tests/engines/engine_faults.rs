@@ -17,6 +17,7 @@ on_both_engines!(
     a_container_stuck_in_stopping_is_recovered,
     a_warm_turn_makes_no_call_to_the_container,
     the_engine_that_holds_the_volumes_is_not_left_unasked,
+    containers_left_on_the_old_engine_end_with_their_work,
 );
 
 fn behind_relay<'a>(engine: &'a Engine, arguments: &str) -> (Berth<'a>, Relay) {
@@ -172,6 +173,21 @@ fn the_engine_that_holds_the_volumes_is_not_left_unasked(engine: &Engine) {
     berth.restart();
     assert_contains!(berth.refusal("one"), "EngineUnavailable", "holds the HOME volumes");
     assert_eq!(relay.count("POST"), 0);
+}
+
+fn containers_left_on_the_old_engine_end_with_their_work(engine: &Engine) {
+    let mut berth = Berth::new(engine).with("--resync 1s");
+    berth.env.push(("DOCKER_HOST", format!("unix://{}", berth.path("relay.sock").display()).into()));
+    let mut berth = berth.started();
+    berth.declare("two", json!({}));
+    berth.cli("wake two").ok();
+    let job = Job::start(&berth, "one", "echo finished");
+    berth.runtime(json!({"engine": if engine.is_podman { "docker" } else { "podman" }}));
+    Relay::to(engine.other(), &mut berth).open();
+    berth.restart();
+    eventually("the idle one ends", || berth.containers("two", "running").is_empty());
+    assert_eq!(job.finish(), "finished");
+    eventually("the other ends", || berth.containers("one", "running").is_empty());
 }
 
 #[test]

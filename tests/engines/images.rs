@@ -1,5 +1,7 @@
 //! Image records: a stale image never serves a turn.
 
+use std::os::unix::fs::symlink;
+
 use crate::support::*;
 
 on_both_engines!(
@@ -9,6 +11,7 @@ on_both_engines!(
     an_image_is_stale_when_its_base_changes,
     a_volume_that_would_swallow_kept_files_is_refused,
     a_health_check_is_switched_off_and_none_is_added,
+    an_image_keeps_its_users_when_their_file_is_a_link,
 );
 
 /// Each test has a reference of its own, since all share the engine.
@@ -168,4 +171,18 @@ fn a_volume_that_would_swallow_kept_files_is_refused(engine: &Engine) {
     assert_contains!(berth.refusal("one"), "UnsafeMount", "VOLUME /home/agent/.cache");
     build_with("/home/agent /data");
     berth.sh("one", "touch ~/kept").ok();
+}
+
+fn an_image_keeps_its_users_when_their_file_is_a_link(engine: &Engine) {
+    let berth = Berth::start(engine);
+    let context = berth.path("context");
+    write(&context, &format!("{BUSYBOX}\nCOPY root/ /"), "1");
+    ["root/etc", "root/store"].iter().for_each(|folder| fs::create_dir_all(context.join(folder)).unwrap());
+    fs::write(context.join("root/store/users"), "postgres:x:70:70::/:/bin/sh\n").unwrap();
+    symlink("../store/passwd", context.join("root/etc/passwd")).unwrap();
+    symlink("/store/users", context.join("root/store/passwd")).unwrap();
+    berth.apply(&[image("berth-test/linked", &context, json!({}))]);
+    berth.cli("image build").ok();
+    berth.declare("one", json!({"image": "berth-test/linked"}));
+    assert_eq!(berth.sh("one", "test -L /etc/passwd && id -un && id -u postgres").ok(), "agent\n70");
 }

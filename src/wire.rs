@@ -13,6 +13,10 @@ pub const ROOT: &str = "/apis/berth/v1";
 /// The largest WebSocket message, in bytes.
 pub const MAX_MESSAGE: usize = 4 << 20;
 
+/// The reasons of the events that say why an answer was broken off.
+pub const BACKUP_FAILED: &str = "BackupFailed";
+pub const DOWNLOAD_FAILED: &str = "DownloadFailed";
+
 /// An error, as Kubernetes spells one.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema, thiserror::Error)]
 #[serde(rename_all = "camelCase")]

@@ -5,18 +5,21 @@
 
 use std::{
     ffi::OsString,
-    fs::{self, File},
+    fs::{self, File, Permissions},
     io::{self, BufReader, BufWriter, Write},
     net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream},
     os::{
-        fd::{AsFd, AsRawFd},
+        fd::AsFd,
         unix::{fs::PermissionsExt, process::CommandExt},
     },
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    task::spawn_blocking,
+};
 
 use crate::{
     files::{Packer, Unpacker, open_root},
@@ -48,7 +51,12 @@ pub fn main(arguments: &[String]) -> io::Result<()> {
             must_be_free(&landing(&expand(path), name.first().filter(|_| verb == "unpack").unwrap_or(&"")))?;
             main(&arguments[1..])
         }
-        ["write", path] => write(&expand(path), input),
+        ["write", path] => {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+            let written = runtime.block_on(write(&expand(path), input));
+            runtime.shutdown_background();
+            written
+        }
         ["pack", path] => pack(&expand(path), output),
         ["unpack", path, name] => unpack(&expand(path), name, input),
         ["connect", port] => connect(port.parse().map_err(io::Error::other)?, input, output),
@@ -105,25 +113,24 @@ fn split(path: &Path) -> io::Result<(PathBuf, OsString)> {
     crate::files::split(&std::path::absolute(path)?).map(|(parent, name)| (parent.into(), name.into()))
 }
 
-/// The file has no name until all of it has arrived, so an upload that is cut short leaves nothing.
-fn write(path: &Path, input: File) -> io::Result<()> {
-    let (parent, _) = split(path)?;
+/// The file takes its name once all of it has arrived. An upload that is cut short gets TERM, and leaves nothing.
+async fn write(path: &Path, input: File) -> io::Result<()> {
+    let ((parent, _), mut terminate) = (split(path)?, signal(SignalKind::terminate())?);
     fs::create_dir_all(&parent)?;
-    let mut file =
-        File::from(rustix::fs::open(&parent, OFlags::TMPFILE | OFlags::WRONLY, Mode::from_raw_mode(0o644))?);
-    copy(input, &mut file)?;
-    if let Ok(old) = fs::metadata(path) {
-        file.set_permissions(fs::Permissions::from_mode(old.permissions().mode() & 0o777))?;
+    let partial = tempfile::Builder::new()
+        .prefix(".berth-")
+        .permissions(Permissions::from_mode(0o644))
+        .tempfile_in(&parent)?;
+    let mut file = partial.as_file().try_clone()?;
+    tokio::select! {
+        biased;
+        _ = terminate.recv() => return Err(io::Error::other("the upload was cut short")),
+        copied = spawn_blocking(move || copy(input, &mut file)) => copied??,
     }
-    let whole = parent.join(format!(".berth-{}", fastrand::u64(..)));
-    rustix::fs::linkat(
-        CWD,
-        format!("/proc/self/fd/{}", file.as_raw_fd()),
-        CWD,
-        &whole,
-        AtFlags::SYMLINK_FOLLOW,
-    )?;
-    fs::rename(&whole, path).inspect_err(|_| drop(fs::remove_file(&whole)))
+    if let Ok(old) = fs::metadata(path) {
+        partial.as_file().set_permissions(Permissions::from_mode(old.permissions().mode() & 0o777))?;
+    }
+    Ok(partial.persist(path).map(drop)?)
 }
 
 /// Writes `path` as an archive with one entry at its top. A link is copied as a link.

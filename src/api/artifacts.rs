@@ -89,7 +89,7 @@ pub async fn fetch(
     let run = own(&api, &caller, &name).await?;
     if api.storage.engine.is_cluster() {
         let arguments = ["artifact", ARTIFACTS, &name, &path];
-        return streamed(output_of(&api, &caller, &run.spec.conversation, &arguments, None).await?).await;
+        return streamed(&api, &caller, &run.spec.conversation, &arguments, None).await;
     }
     let file = files::file_in(&folder(&api, &run), (*name).as_ref(), path.as_ref()).map_err(|error| {
         Status::new(404, "NotFound", format!("run/{name} has no artifact {path}: {error}"))

@@ -2,7 +2,7 @@
 
 use axum::{Json, body::Body, response::Response};
 use berth_specs::*;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     runs::{Mode, Route, ToolOutput},
-    wire::Status,
+    wire::{DOWNLOAD_FAILED, Status},
 };
 
 #[derive(Deserialize, JsonSchema)]
@@ -41,7 +41,7 @@ pub async fn download(
     Query(query): Query<FileQuery>,
 ) -> Result<Response> {
     let arguments = [if query.archive.0 { "pack" } else { "read" }, &query.path];
-    streamed(output_of(&api, &caller, &name, &arguments, query.sender).await?).await
+    streamed(&api, &caller, &name, &arguments, query.sender).await
 }
 
 /// Runs a tool that takes no input.
@@ -56,11 +56,23 @@ pub async fn output_of(
     Ok(api.runs.tool(start(api, caller, conversation, request, Mode::Service, Route::General).await?)?.output)
 }
 
-pub async fn streamed(mut output: ToolOutput) -> Result<Response> {
-    // The first bytes decide the status. A later failure breaks the body off, which no client takes for its end.
+/// Answers with a tool's output. Its first bytes decide the status. A later failure breaks the body off, which
+/// no client takes for its end, and leaves an event that says why.
+pub async fn streamed(
+    api: &Api,
+    caller: &Caller,
+    conversation: &Name,
+    arguments: &[&str],
+    sender: Option<Sender>,
+) -> Result<Response> {
+    let mut output = output_of(api, caller, conversation, arguments, sender).await?;
     let Some(first) = output.next().await? else { return Ok(bytes_response(Body::empty())) };
+    let (store, key) = (api.store.clone(), Key::new(Kind::Conversation, conversation));
     let rest = stream::try_unfold(output, |mut output| async {
         Ok::<_, Status>(output.next().await?.map(|bytes| (bytes, output)))
+    })
+    .inspect_err(move |status| {
+        store.record(Event::new(Severity::Warning, &key, DOWNLOAD_FAILED, &status.message))
     });
     Ok(bytes_response(Body::from_stream(stream::once(async { Ok(first) }).chain(rest))))
 }

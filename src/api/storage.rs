@@ -18,7 +18,7 @@ use crate::{
     storage::archive::MAX_MANIFEST,
     store::storage_failed,
     util::{blocking, body_from},
-    wire::{Clear, Items, Pull, Pulled, Removal, Restored, Status, Used},
+    wire::{BACKUP_FAILED, Clear, Items, Pull, Pulled, Removal, Restored, Status, Used},
 };
 
 /// How long the reader of a backup may pause. A conversation is held still meanwhile.
@@ -79,7 +79,7 @@ pub async fn backup(api: State, Query(query): Query<BackupQuery>) -> Result<Resp
             storage.store.record(Event::new(
                 Severity::Warning,
                 &Key::runtime(),
-                "BackupFailed",
+                BACKUP_FAILED,
                 format!("{error:#}"),
             ));
             io::Error::other(error)

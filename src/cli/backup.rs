@@ -23,7 +23,7 @@ use super::{
 use crate::{
     storage::archive::{self, BUFFER, Manifest, Part},
     util::{blocking, body_from, human_size},
-    wire::{Items, Restored},
+    wire::{BACKUP_FAILED, Restored},
 };
 
 /// Shows only on a terminal.
@@ -105,10 +105,8 @@ impl Backup {
                 return Err(anyhow!("cannot write {}: {error}", self.file.display()));
             }
             Err(error) => {
-                return Err(why_it_failed(&client)
-                    .await
-                    .unwrap_or(error.into())
-                    .context("the backup failed"));
+                let cause = client.explain(error, &Key::runtime(), BACKUP_FAILED).await;
+                return Err(cause.context("the backup failed"));
             }
         };
         if let Some(partial) = partial {
@@ -124,14 +122,6 @@ impl Backup {
         );
         Ok(if notes.iter().all(|note| note.ends_with(archive::WAS_BUSY)) { 0 } else { INCOMPLETE })
     }
-}
-
-/// A stream that breaks off cannot say why, so the daemon leaves an event.
-async fn why_it_failed(client: &Client) -> Option<anyhow::Error> {
-    let Items::<Event> { items } = client.get("events?fieldSelector=object%3Druntime/default").await.ok()?;
-    let is_ours =
-        |event: &Event| event.reason == "BackupFailed" && Timestamp::now().since(event.time).as_secs() < 10;
-    items.into_iter().rfind(is_ours).map(|event| anyhow!(event.message))
 }
 
 /// Returns how many conversations the archive holds, and its notes.

@@ -4,6 +4,7 @@ use std::{error::Error, io, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use axum::body::Body;
+use berth_specs::{Event, Key, Timestamp};
 use futures_util::TryStreamExt;
 use http_body_util::BodyExt;
 use hyper::{Method, Request, Response, body::Incoming, header};
@@ -19,8 +20,11 @@ use tokio_util::io::StreamReader;
 use crate::{
     layout::Layout,
     util::to_json,
-    wire::{ROOT, Status},
+    wire::{Items, ROOT, Status},
 };
+
+/// How reading an answer fails when the daemon has broken it off.
+const BROKEN_OFF: io::ErrorKind = io::ErrorKind::ConnectionAborted;
 
 pub type Socket = WebSocketStream<UnixStream>;
 
@@ -97,9 +101,22 @@ impl Client {
     /// An answer's body, as it arrives.
     pub async fn stream(&self, path: &str, accept: &str) -> Result<impl AsyncBufRead + Send + Unpin + use<>> {
         let response = self.send(Method::GET, path, accept, Body::empty()).await?;
-        Ok(StreamReader::new(
-            response.into_data_stream().map_err(|_| io::Error::other("the daemon broke off its answer")),
-        ))
+        let broken_off = |_| io::Error::new(BROKEN_OFF, "the daemon broke off its answer");
+        Ok(StreamReader::new(response.into_data_stream().map_err(broken_off)))
+    }
+
+    /// A [`stream`](Self::stream) that breaks off cannot say why, so the daemon leaves an event of `reason`.
+    pub async fn explain(&self, error: io::Error, object: &Key, reason: &str) -> anyhow::Error {
+        let query = [("fieldSelector", Some(format!("object={object}")))];
+        let is_ours =
+            |event: &Event| event.reason == reason && Timestamp::now().since(event.time).as_secs() < 10;
+        if error.kind() == BROKEN_OFF
+            && let Ok(Items { items }) = self.get(&path("events", &query)).await
+            && let Some(event) = items.into_iter().rfind(is_ours)
+        {
+            return anyhow!(event.message);
+        }
+        error.into()
     }
 
     pub async fn socket(&self, path: &str) -> Result<Socket> {

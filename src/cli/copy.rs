@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use berth_image::tools;
-use berth_specs::{Name, printable};
+use berth_specs::{Key, Kind, Name, printable};
 use clap::Args;
 use hyper::Method;
 use tokio_util::io::SyncIoBridge;
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     util::{blocking, body_from},
-    wire::Status,
+    wire::{DOWNLOAD_FAILED, Status},
 };
 
 #[derive(Args)]
@@ -89,7 +89,8 @@ impl Cp {
     }
 
     async fn download(&self, conversation: &Name, inside: &str) -> Result<()> {
-        let archive = Client::new()?.stream(&self.route(conversation, inside, false), "*/*").await?;
+        let client = Client::new()?;
+        let archive = client.stream(&self.route(conversation, inside, false), "*/*").await?;
         let (mut archive, name) = (SyncIoBridge::new(archive), name_of(inside));
         let destination = PathBuf::from(&self.destination);
         tools::must_be_free(&tools::landing(&destination, &name))
@@ -99,7 +100,8 @@ impl Cp {
             // The answer's own end says whether the archive was whole.
             io::copy(&mut archive, &mut io::sink()).map(drop)
         });
-        Ok(unpacked.await?)
+        let Err(error) = unpacked.await else { return Ok(()) };
+        Err(client.explain(error, &Key::new(Kind::Conversation, conversation), DOWNLOAD_FAILED).await)
     }
 
     async fn upload(&self, conversation: &Name, inside: &str, overwrite: bool) -> Result<()> {

@@ -10,6 +10,7 @@ use crate::support::*;
 
 on_every_engine!(
     trees_are_copied_both_ways,
+    a_download_that_fails_half_way_names_the_cause,
     connectors_upload_and_download_single_files,
     a_forwarded_port_holds_a_lease_and_needs_no_network;
     host_only:
@@ -50,6 +51,14 @@ fn trees_are_copied_both_ways(engine: &Engine) {
     berth.cli("cp tree one: --yes").ok();
     assert_eq!(berth.sh("one", "cat tree/tool").ok(), "newer");
     assert_contains!(berth.cli("cp tree one:/bin").fails(1), "Permission denied");
+}
+
+fn a_download_that_fails_half_way_names_the_cause(engine: &Engine) {
+    let berth = Berth::start(engine);
+    berth
+        .sh("one", "mkdir tree; head -c 3m /dev/zero >tree/large; touch tree/locked; chmod 0 tree/locked")
+        .ok();
+    assert_contains!(berth.cli("cp one:tree .").fails(1), "tree/locked: Permission denied");
 }
 
 fn a_copy_never_follows_a_planted_link(engine: &Engine) {

@@ -73,6 +73,7 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     let chooser = Chooser::new(layout.podman_socket(), options.engine_timeout);
     let engine = Arc::new(Engines {
         store: store.clone(),
+        links: links.clone(),
         local: Local::new(&layout, store.clone(), links.clone(), supervisor.clone(), chooser),
         #[cfg(feature = "kubernetes")]
         cluster: crate::engine::Cluster::new(

@@ -27,7 +27,10 @@ pub use self::{
     user::User,
     volumes::Volumes,
 };
-use crate::store::{Store, Volume};
+use crate::{
+    links::Links,
+    store::{Store, Volume},
+};
 
 /// The labels that Berth's containers and volumes carry. Only they prove ownership.
 mod label {
@@ -64,6 +67,7 @@ impl From<&EngineInfo> for Known {
 /// Whichever engine the Runtime names.
 pub struct Engines {
     pub store: Arc<Store>,
+    pub links: Arc<Links>,
     pub local: Local,
     #[cfg(feature = "kubernetes")]
     pub cluster: Cluster,
@@ -131,10 +135,26 @@ impl Engines {
     }
 }
 
+/// A container on an engine that the Runtime no longer names. Its supervisor can still stop it, so the loop
+/// looks after it like any other, though only its name is known.
+fn left_behind(name: ContainerName) -> Option<Listed> {
+    let fingerprint = Fingerprint { hash: String::new(), image: ImageId(String::new()), fields: [].into() };
+    Some(Listed {
+        conversation: name.conversation()?,
+        name,
+        role: Role::Standard,
+        fingerprint,
+        state: EngineState::Running,
+    })
+}
+
 impl Engine for Engines {
     async fn list(&self) -> Result<Vec<Listed>, Refusal> {
         self.listed_cluster.send_if_modified(|was| std::mem::replace(was, self.is_cluster()) != *was);
-        chosen!(self.list())
+        let mut listed = chosen!(self.list())?;
+        let unlisted = self.links.alive(|name| listed.iter().all(|it| it.name != *name));
+        listed.extend(unlisted.unwrap_or_default().into_iter().filter_map(left_behind));
+        Ok(listed)
     }
 
     async fn resolve(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {

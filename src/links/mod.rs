@@ -13,6 +13,7 @@ mod verify;
 use std::{
     collections::{HashMap, HashSet},
     fs, io,
+    path::Path,
     time::Duration,
 };
 
@@ -101,13 +102,14 @@ impl Links {
         Ok(links)
     }
 
-    /// The supervisors on this host that are alive, whether or not they answer. Each has its folder locked.
-    pub fn alive(&self) -> io::Result<HashSet<ContainerName>> {
+    /// Those of the `wanted` supervisors that are alive. One on this host has its folder locked, so it counts
+    /// whether or not it answers.
+    pub fn alive(&self, wanted: impl Fn(&ContainerName) -> bool) -> io::Result<HashSet<ContainerName>> {
         let mut alive = HashSet::new();
-        for container in self.posts.lock().keys() {
-            match fs::File::open(self.layout.link(container))?.try_lock() {
-                Err(fs::TryLockError::WouldBlock) => _ = alive.insert(container.clone()),
-                locked => locked?,
+        for (container, post) in self.posts.lock().iter().filter(|(container, _)| wanted(container)) {
+            let is_connected = matches!(*post.presence.borrow(), Presence::Connected(_));
+            if is_connected || is_locked(&self.layout.link(container))? {
+                alive.insert(container.clone());
             }
         }
         Ok(alive)
@@ -147,8 +149,8 @@ impl Links {
         }
     }
 
-    /// Ends the idle containers that are not `listed`, which are another engine's, and closes their folders. A
-    /// create that has timed out may still succeed, and then needs its folder, so only old ones go.
+    /// Closes the folders of containers that are not `listed`. A create that has timed out may still
+    /// succeed, and then needs its folder, so only those that nobody has touched for a while go.
     pub fn close_unlisted(&self, listed: impl Fn(&ContainerName) -> bool) {
         for entry in fs::read_dir(self.layout.links()).into_iter().flatten().flatten() {
             let container = ContainerName(entry.file_name().to_string_lossy().into());
@@ -158,11 +160,8 @@ impl Links {
                     .and_then(|it| it.modified())
                     .is_ok_and(|it| it.elapsed().is_ok_and(|age| age > ORPHANED))
             };
-            match self.link(&container) {
-                _ if listed(&container) => {}
-                Some(link) if !container.is_on_host() => link.send(Control::Retire),
-                None if is_old() => _ = self.close(&container),
-                _ => {}
+            if !listed(&container) && self.link(&container).is_none() && is_old() {
+                self.close(&container).ok();
             }
         }
     }
@@ -221,6 +220,14 @@ impl Links {
             self.news.send((container.clone(), News::Gone)).ok();
         }
         unless_missing(fs::remove_dir_all(self.layout.link(container)))
+    }
+}
+
+fn is_locked(folder: &Path) -> io::Result<bool> {
+    match fs::File::open(folder).map(|folder| folder.try_lock()) {
+        Err(error) => unless_missing(Err(error)).map(|()| false),
+        Ok(Err(fs::TryLockError::WouldBlock)) => Ok(true),
+        Ok(locked) => Ok(locked.map(|()| false)?),
     }
 }
 

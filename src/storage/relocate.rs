@@ -231,7 +231,7 @@ impl Move {
 async fn stop_containers(layout: &Layout) -> Result<()> {
     let (tell, mut news) = tokio::sync::mpsc::unbounded_channel();
     let links = Links::open(layout, &Offline::read(layout)?.facts["secret"], tell)?;
-    let (up, deadline) = (links.alive()?, Instant::now() + ROLL_CALL);
+    let (up, deadline) = (links.alive(|_| true)?, Instant::now() + ROLL_CALL);
     let mut silent = up.clone();
     while let Some(awaited) = silent.iter().next() {
         let (container, news) =

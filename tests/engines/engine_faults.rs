@@ -17,7 +17,7 @@ on_both_engines!(
     a_container_stuck_in_stopping_is_recovered,
     a_warm_turn_makes_no_call_to_the_container,
     the_engine_that_holds_the_volumes_is_not_left_unasked,
-    containers_left_on_the_old_engine_end_with_their_work,
+    containers_left_on_the_old_engine_are_still_looked_after,
 );
 
 fn behind_relay<'a>(engine: &'a Engine, arguments: &str) -> (Berth<'a>, Relay) {
@@ -175,8 +175,8 @@ fn the_engine_that_holds_the_volumes_is_not_left_unasked(engine: &Engine) {
     assert_eq!(relay.count("POST"), 0);
 }
 
-fn containers_left_on_the_old_engine_end_with_their_work(engine: &Engine) {
-    let mut berth = Berth::new(engine).with("--resync 1s");
+fn containers_left_on_the_old_engine_are_still_looked_after(engine: &Engine) {
+    let mut berth = Berth::new(engine);
     berth.env.push(("DOCKER_HOST", format!("unix://{}", berth.path("relay.sock").display()).into()));
     let mut berth = berth.started();
     berth.declare("two", json!({}));
@@ -185,9 +185,13 @@ fn containers_left_on_the_old_engine_end_with_their_work(engine: &Engine) {
     berth.runtime(json!({"engine": if engine.is_podman { "docker" } else { "podman" }}));
     Relay::to(engine.other(), &mut berth).open();
     berth.restart();
-    eventually("the idle one ends", || berth.containers("two", "running").is_empty());
+    eventually("both count", || berth.api().get("health")["running"] == 2);
+    berth.cli("stop two").ok();
+    eventually("it has stopped", || berth.containers("two", "running").is_empty());
+    berth.declare("one", json!({"idleTimeout": "100ms"}));
+    assert_contains!(berth.cli("stop one").fails(1), "has work");
     assert_eq!(job.finish(), "finished");
-    eventually("the other ends", || berth.containers("one", "running").is_empty());
+    eventually("it has stopped when idle", || berth.containers("one", "running").is_empty());
 }
 
 #[test]

@@ -99,8 +99,6 @@ pub enum Control {
     },
     /// Ends every process, and then the container.
     Shutdown,
-    /// The same, unless the container has a run.
-    Retire,
 }
 
 /// How long processes get between a polite signal and KILL.

@@ -156,7 +156,6 @@ impl Supervisor {
                 () = sleep_until(self.census_due.unwrap_or(dial_at)), if self.census_due.is_some() => self.count(),
                 request = async { incoming.as_mut()?.next().await.ok()? }, if incoming.is_some() => match request {
                     Some(Request::Control(Control::Shutdown)) => break,
-                    Some(Request::Control(Control::Retire)) if self.runs.is_empty() => break,
                     Some(Request::Control(control)) => self.obey(control),
                     Some(Request::Open(purpose, stream)) => self.attach(purpose, stream),
                     None => {
@@ -222,7 +221,7 @@ impl Supervisor {
                 self.count_soon(CENSUS_DELAY);
             }
             Control::Freeze { frozen } => self.freeze(frozen),
-            Control::Hello(_) | Control::Census(_) | Control::Shutdown | Control::Retire => {}
+            Control::Hello(_) | Control::Census(_) | Control::Shutdown => {}
         }
     }
 

@@ -11,7 +11,7 @@ use berth_controllers::ImageId;
 use berth_specs::*;
 use bollard::{
     models::{ContainerCreateBody, HostConfig},
-    query_parameters::DownloadFromContainerOptions,
+    query_parameters::{ContainerArchiveInfoOptions, DownloadFromContainerOptions},
 };
 use futures_util::TryStreamExt;
 use serde_json::Value;
@@ -25,9 +25,6 @@ use crate::{
 
 /// The files of an image that say who its users are.
 const FILES: [&str; 2] = ["passwd", "group"];
-
-/// How many links in a row are followed to one of them.
-const MAX_LINKS: usize = 8;
 
 /// Lists an image's `VOLUME`s. It is written last.
 const VOLUMES: &str = "volumes";
@@ -56,21 +53,29 @@ pub async fn warm_up(
     files
 }
 
-/// Empty if the image lacks it. Docker hands over a link as a link, and images made with Nix have those.
+/// Empty if the image lacks it.
 async fn read_file(client: &Client, id: &str, file: &str) -> Result<String, Failure> {
-    let (mut path, mut text) = (Path::new("/etc").join(file), Vec::new());
-    for _ in 0..MAX_LINKS {
-        let options = DownloadFromContainerOptions { path: path.display().to_string() };
-        let download = client.api.download_from_container(id, Some(options)).try_collect::<Vec<_>>();
-        let archive = Failure::allow_missing(client.call("read the image's users", download).await)?;
-        let archive = archive.unwrap_or_default().concat();
-        let mut archive = tar::Archive::new(&archive[..]);
-        let Some(Ok(mut entry)) = archive.entries().ok().and_then(|mut entries| entries.next()) else {
-            break;
-        };
+    let download = async {
+        let mut path = format!("/etc/{file}");
+        // Docker would hand over a link as a link, and images made with Nix have those.
+        if !client.is_podman() {
+            let options = ContainerArchiveInfoOptions { path: path.clone() };
+            let target = client.api.get_container_archive_info(id, Some(options)).await?.link_target;
+            path = if target.is_empty() { path } else { target };
+        }
+        client
+            .api
+            .download_from_container(id, Some(DownloadFromContainerOptions { path }))
+            .try_collect::<Vec<_>>()
+            .await
+    };
+    let archive = Failure::allow_missing(client.call("read the image's users", download).await)?;
+    let archive = archive.unwrap_or_default().concat();
+    let mut text = Vec::new();
+    if let Some(Ok(mut entry)) =
+        tar::Archive::new(&archive[..]).entries().ok().and_then(|mut entries| entries.next())
+    {
         entry.read_to_end(&mut text).ok();
-        let Ok(Some(target)) = entry.link_name() else { break };
-        path = path.with_file_name("").join(target);
     }
     Ok(String::from_utf8_lossy(&text).into_owned())
 }

@@ -55,7 +55,7 @@ pub fn main(arguments: &[String]) -> io::Result<()> {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
             let written = runtime.block_on(write(&expand(path), input));
             runtime.shutdown_background();
-            written
+            written.map_err(|error| io::Error::new(error.kind(), format!("{path}: {error}")))
         }
         ["pack", path] => pack(&expand(path), output),
         ["unpack", path, name] => unpack(&expand(path), name, input),
@@ -121,14 +121,14 @@ async fn write(path: &Path, input: File) -> io::Result<()> {
         .prefix(".berth-")
         .permissions(Permissions::from_mode(0o644))
         .tempfile_in(&parent)?;
+    if let Ok(old) = fs::metadata(path) {
+        partial.as_file().set_permissions(Permissions::from_mode(old.permissions().mode() & 0o777))?;
+    }
     let mut file = partial.as_file().try_clone()?;
     tokio::select! {
         biased;
         _ = terminate.recv() => return Err(io::Error::other("the upload was cut short")),
         copied = spawn_blocking(move || copy(input, &mut file)) => copied??,
-    }
-    if let Ok(old) = fs::metadata(path) {
-        partial.as_file().set_permissions(Permissions::from_mode(old.permissions().mode() & 0o777))?;
     }
     Ok(partial.persist(path).map(drop)?)
 }

@@ -57,7 +57,7 @@ pub async fn output_of(
 }
 
 /// Answers with a tool's output. Its first bytes decide the status. A later failure breaks the body off, which
-/// no client takes for its end, and leaves an event that says why.
+/// no client takes for its end, and leaves an event with the last argument, which is a path, and the cause.
 pub async fn streamed(
     api: &Api,
     caller: &Caller,
@@ -68,11 +68,17 @@ pub async fn streamed(
     let mut output = output_of(api, caller, conversation, arguments, sender).await?;
     let Some(first) = output.next().await? else { return Ok(bytes_response(Body::empty())) };
     let (store, key) = (api.store.clone(), Key::new(Kind::Conversation, conversation));
+    let path = arguments.last().copied().unwrap_or_default().to_owned();
     let rest = stream::try_unfold(output, |mut output| async {
         Ok::<_, Status>(output.next().await?.map(|bytes| (bytes, output)))
     })
     .inspect_err(move |status| {
-        store.record(Event::new(Severity::Warning, &key, DOWNLOAD_FAILED, &status.message))
+        store.record(Event::new(
+            Severity::Warning,
+            &key,
+            DOWNLOAD_FAILED,
+            format!("{path}: {}", status.message),
+        ))
     });
     Ok(bytes_response(Body::from_stream(stream::once(async { Ok(first) }).chain(rest))))
 }

@@ -105,7 +105,7 @@ impl Backup {
                 return Err(anyhow!("cannot write {}: {error}", self.file.display()));
             }
             Err(error) => {
-                let cause = client.explain(error, &Key::runtime(), BACKUP_FAILED).await;
+                let cause = client.explain(error, &Key::runtime(), BACKUP_FAILED, "").await;
                 return Err(cause.context("the backup failed"));
             }
         };

@@ -105,16 +105,18 @@ impl Client {
         Ok(StreamReader::new(response.into_data_stream().map_err(broken_off)))
     }
 
-    /// A [`stream`](Self::stream) that breaks off cannot say why, so the daemon leaves an event of `reason`.
-    pub async fn explain(&self, error: io::Error, object: &Key, reason: &str) -> anyhow::Error {
+    /// A [`stream`](Self::stream) that breaks off cannot say why, so the daemon leaves an event of `reason`, whose
+    /// message is `prefix` and the cause.
+    pub async fn explain(&self, error: io::Error, object: &Key, reason: &str, prefix: &str) -> anyhow::Error {
         let query = [("fieldSelector", Some(format!("object={object}")))];
-        let is_ours =
-            |event: &Event| event.reason == reason && Timestamp::now().since(event.time).as_secs() < 10;
+        let is_recent =
+            |event: &&Event| event.reason == reason && Timestamp::now().since(event.time).as_secs() < 10;
         if error.kind() == BROKEN_OFF
             && let Ok(Items { items }) = self.get(&path("events", &query)).await
-            && let Some(event) = items.into_iter().rfind(is_ours)
+            && let Some(cause) =
+                items.iter().rev().filter(is_recent).find_map(|it| it.message.strip_prefix(prefix))
         {
-            return anyhow!(event.message);
+            return anyhow!("{cause}");
         }
         error.into()
     }

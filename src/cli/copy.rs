@@ -101,7 +101,8 @@ impl Cp {
             io::copy(&mut archive, &mut io::sink()).map(drop)
         });
         let Err(error) = unpacked.await else { return Ok(()) };
-        Err(client.explain(error, &Key::new(Kind::Conversation, conversation), DOWNLOAD_FAILED).await)
+        let key = Key::new(Kind::Conversation, conversation);
+        Err(client.explain(error, &key, DOWNLOAD_FAILED, &format!("{inside}: ")).await)
     }
 
     async fn upload(&self, conversation: &Name, inside: &str, overwrite: bool) -> Result<()> {

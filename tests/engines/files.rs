@@ -54,11 +54,12 @@ fn trees_are_copied_both_ways(engine: &Engine) {
 }
 
 fn a_download_that_fails_half_way_names_the_cause(engine: &Engine) {
-    let berth = Berth::start(engine);
-    berth
-        .sh("one", "mkdir tree; head -c 3m /dev/zero >tree/large; touch tree/locked; chmod 0 tree/locked")
-        .ok();
-    assert_contains!(berth.cli("cp one:tree .").fails(1), "tree/locked: Permission denied");
+    let (berth, trees) = (Berth::start(engine), ["a", "b", "c"]);
+    berth.sh("one", "for it in a b c; do mkdir $it; head -c 1m /dev/zero >$it/large; touch $it/locked; chmod 0 $it/locked; done").ok();
+    let copies = trees.map(|tree| Job::spawn(&mut berth.cli(&format!("cp one:{tree} ."))));
+    for (tree, mut copy) in trees.into_iter().zip(copies) {
+        assert_contains!(copy.fails(1), format!("{tree}/locked: Permission denied"));
+    }
 }
 
 fn a_copy_never_follows_a_planted_link(engine: &Engine) {

@@ -107,9 +107,10 @@ fn berths_state_is_hidden_from_members_and_admins(engine: &Engine) {
             .fails(1);
     }
 
-    // A folder that is replaced sheds its mask, so the next turn gets another container.
+    // A folder that is replaced sheds its mask, so the next turn gets another container. On ext4 the new
+    // one often has the old one's inode number.
     fs::remove_dir_all(berth.path("specs")).unwrap();
-    berth.command("sh").args(["-c", "mkdir other specs; echo '# New.' > specs/new.yaml"]).ok();
+    berth.command("sh").args(["-c", "mkdir specs; echo '# New.' > specs/new.yaml"]).ok();
     sleep(1.0);
     assert_eq!(berth.sh(MEMBER, &format!("ls {home}specs")).ok(), "");
 }

@@ -4,6 +4,7 @@ use std::{
     fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    time::{Duration, UNIX_EPOCH},
 };
 
 use berth_image::protocol::Inode;
@@ -24,8 +25,9 @@ pub struct Checked {
     read_only: bool,
     /// Where it appears, and what the supervisor must find there.
     expected: Inode,
-    /// The inode that it hides, if it is a mask.
-    hides: Option<u64>,
+    /// The inode that it hides, if it is a mask, and when that was made. A mount keeps its source's inode number
+    /// taken, but a hidden folder's is free for the one that replaces it.
+    hides: Option<(u64, Option<Duration>)>,
 }
 
 impl Checked {
@@ -59,8 +61,8 @@ impl Checked {
     }
 
     /// Changes when the folder is replaced, which a running container would not see, and a mask not survive.
-    pub fn identity(&self) -> u64 {
-        self.hides.unwrap_or(self.expected.inode)
+    pub fn identity(&self) -> (u64, Option<Duration>) {
+        self.hides.unwrap_or((self.expected.inode, None))
     }
 
     /// This mount and, if it is read-only, each one below it: engines make only the top one read-only.
@@ -252,8 +254,10 @@ impl Policy<'_> {
         hidden.sort();
         hidden.dedup_by(|inner, outer| inner.starts_with(outer));
         let mask = |folder: PathBuf| {
+            let found = fs::metadata(&folder)?;
+            let made = found.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
             Ok(Checked {
-                hides: Some(fs::metadata(&folder)?.ino()),
+                hides: Some((found.ino(), made)),
                 ..Checked::new(self.layout.empty(), folder, true)?
             })
         };

@@ -12,6 +12,7 @@ on_every_engine!(
 
 fn doctor_finds_faults_and_gives_their_fixes(engine: &Engine) {
     let mut berth = Berth::start(engine);
+    assert_eq!(Command::new("stat").arg("--format=%a").arg(&berth.state).ok(), "700");
     let healthy = berth.cli("doctor").ok();
     assert_contains!(
         healthy,

@@ -26,7 +26,7 @@ const MAX_QUEUE: usize = 4096;
 const PUBLISH_DELAY: Duration = Duration::from_millis(25);
 /// Engine events that come this close together share one listing.
 const LISTING_DELAY: Duration = Duration::from_millis(250);
-/// How long status shows that a container has died.
+/// How long status shows that a container has died, or has failed to start for a cause that may pass.
 const REMEMBERED: Duration = Duration::from_secs(600);
 /// How often an engine that is down is tried.
 const ENGINE_RETRY: Duration = Duration::from_secs(2);
@@ -153,10 +153,10 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             }
             self.waiting = waiting;
         }
-        if self.world.engine.refusal().is_some() {
-            self.list_within(ENGINE_RETRY);
-        } else if self.world.is_unsure() {
+        if self.world.engine.refusal().is_none() && self.world.is_unsure() {
             self.list_within(LISTING_DELAY);
+        } else if self.world.awaits_the_engine() {
+            self.list_within(ENGINE_RETRY);
         }
         wake_at
     }
@@ -263,7 +263,7 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
         let (now, world) = (self.now(), &mut self.world);
         let leased: HashSet<&Name> = world.leases.values().map(|lease| &lease.request.conversation).collect();
         world.conversations.retain(|name, it| {
-            it.trouble.take_if(|trouble| !trouble.refuses && now.since(trouble.at) > REMEMBERED);
+            it.trouble.take_if(|trouble| !trouble.needs_mending() && now.since(trouble.at) > REMEMBERED);
             let busy =
                 it.operating || it.newer_than_listing || it.blueprints.is_asking() || leased.contains(name);
             let blocked =

@@ -138,8 +138,10 @@ impl View<'_> {
     fn blocker<'a>(&'a self, image: Option<&'a Result<ImageId, Refusal>>) -> Option<&'a Refusal> {
         let is_up =
             self.conversation.containers.iter().any(|container| container.state == ContainerState::Up);
-        let trouble =
-            self.conversation.trouble.as_ref().filter(|it| it.refuses || (it.count >= CRASH_LOOP && !is_up));
+        let trouble = self
+            .world
+            .current_trouble(self.conversation)
+            .filter(|it| it.refuses || (it.count >= CRASH_LOOP && !is_up));
         (self.report.engine.as_ref().and_then(|engine| engine.as_ref().err()))
             .or(image.and_then(|image| image.as_ref().err()))
             .or(self.conversation.blueprints.refusal())

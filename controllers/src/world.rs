@@ -58,6 +58,19 @@ pub struct Trouble {
     pub refuses: bool,
 }
 
+impl Trouble {
+    /// Whether the cause stays until someone mends it. Others may have passed, which only a new start would show.
+    pub(crate) fn needs_mending(&self) -> bool {
+        let reason = self.refusal.reason;
+        self.refuses
+            && matches!(reason, Reason::LimitUnenforceable | Reason::Unsupported | Reason::HomeMissing)
+    }
+
+    pub(crate) fn blames_the_engine(&self) -> bool {
+        self.refusal.reason == Reason::EngineUnavailable
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Container {
     pub name: ContainerName,
@@ -151,6 +164,23 @@ impl World {
     /// Whether the last listing succeeded, so that no container is unknown.
     pub fn is_listed(&self) -> bool {
         self.engine.latest().is_some_and(|seen| seen.result.is_ok())
+    }
+
+    /// The conversation's trouble, unless it was the engine's and is over: the backoff has passed, and the
+    /// engine has answered since. The planner still counts it, so that further failures back off further.
+    pub(crate) fn current_trouble<'a>(&self, conversation: &'a Conversation) -> Option<&'a Trouble> {
+        let trouble = conversation.trouble.as_ref()?;
+        let has_answered = |seen: &Seen<()>| seen.result.is_ok() && seen.answered >= trouble.retry_at;
+        if trouble.blames_the_engine() && self.engine.latest().is_some_and(has_answered) {
+            return None;
+        }
+        Some(trouble)
+    }
+
+    /// Whether the last listing failed, or a conversation's trouble would end with one that succeeds.
+    pub(crate) fn awaits_the_engine(&self) -> bool {
+        let mut troubles = self.conversations.values().filter_map(|it| self.current_trouble(it));
+        self.engine.refusal().is_some() || troubles.any(Trouble::blames_the_engine)
     }
 
     pub fn containers(&self) -> impl Iterator<Item = (&Name, &Conversation, &Container)> {

@@ -1,5 +1,7 @@
 //! Engines that are absent, slow, silent or wrong. A relay in front of the real one plays the fault.
 
+use rustix::process::{Pid, Signal, kill_process_group};
+
 use crate::support::{
     relay::{Fault, Relay},
     *,
@@ -242,5 +244,33 @@ fn work_goes_on_after_the_engine_restarts() {
         berth.sh("one", "echo kept > ~/note").ok();
         engine.restart();
         assert_eq!(berth.once_served("one", "cat ~/note"), "kept");
+    }
+}
+
+#[test]
+fn a_start_that_the_engine_slept_through_blocks_nothing_afterwards() {
+    for kind in [Kind::Docker, Kind::Podman] {
+        let engine = Engine::start(kind);
+        let (berth, relay) = behind_relay(&engine, "--engine-timeout 5s --resync 1h");
+        berth.once_served("one", "true");
+        berth.cli("stop one").ok();
+        let pid = fs::read_to_string(engine.dir.join("engine/pid")).unwrap().trim().parse().unwrap();
+        let group = Pid::from_raw(pid).unwrap();
+        relay.rule(move |request| {
+            if request.ends_with("/start") {
+                kill_process_group(group, Signal::STOP).unwrap();
+            }
+            Fault::None
+        });
+        let refused = berth.sh("one", "true").outcome();
+        relay.rule(|_| Fault::None);
+        kill_process_group(group, Signal::CONT).unwrap();
+        assert_contains!(refused.stderr, "EngineUnavailable");
+
+        eventually("it is no longer Blocked, with no work to try it", || {
+            let status = berth.status("one");
+            status["phase"] == "Stopped" && status["containers"][0]["state"] == "Stopped"
+        });
+        berth.once_served("one", "true");
     }
 }

@@ -91,6 +91,11 @@ impl Host {
             }
     }
 
+    pub fn is_blocked_by(&self, name: &Name, reason: Reason) -> bool {
+        let Some(active) = self.report.active.get(name) else { return false };
+        active.status.conditions.iter().any(|it| it.r#type == "Ready" && it.reason == reason.as_str())
+    }
+
     /// Fails with the history up to the first violation.
     pub fn verdict(&self) {
         if let Some(first) = self.violations.first() {
@@ -113,6 +118,8 @@ pub async fn check_convergence(machine: &Machine) {
         for name in CONVERSATIONS.map(name) {
             let is_at_rest = host.is_at_rest(&name);
             host.require(is_at_rest, format_args!("{name} has not converged"));
+            let blames_the_engine = host.is_blocked_by(&name, Reason::EngineUnavailable);
+            host.require(!blames_the_engine, format_args!("{name} is blocked by an engine that answers"));
         }
         let fits = host.live().count() <= host.catalog().policy().max_running;
         host.require(fits, "more containers stay up than the cap allows");

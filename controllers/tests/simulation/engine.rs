@@ -109,6 +109,9 @@ impl Engine for Machine {
         self.host().starting.insert(settings.name.clone(), name.clone());
         self.host().check_start(&name);
         let start = |host: &mut Host| {
+            if host.faults.starts_fail {
+                return Err(Refusal::new(Reason::StartFailed, "it cannot be created"));
+            }
             let (conversation, state) = (settings.name.clone(), EngineState::Stopped);
             let listed = Listed { name: name.clone(), conversation, role, fingerprint, state };
             host.turnover.0 += usize::from(!host.containers.contains_key(&name));
@@ -178,8 +181,9 @@ impl Store for Machine {
     }
 
     fn publish(&self, report: Report) {
-        let times = report.active.into_iter().filter_map(|(name, it)| Some((name, it.last_active?)));
+        let times = report.active.iter().filter_map(|(name, it)| Some((name.clone(), it.last_active?)));
         self.host().last_active.extend(times);
+        self.host().report = report;
         if self.host().faults.is_due(Mishap::Crash) {
             self.crash();
         }

@@ -27,6 +27,8 @@ pub struct Host {
     pub work: BTreeMap<String, Work>,
     pub unanswered: Vec<String>,
     pub last_active: BTreeMap<Name, Timestamp>,
+    /// What the loop last published.
+    pub report: Report,
     pub daemon: Option<Daemon>,
     pub faults: Faults,
     /// Every engine call that has reached the engine.
@@ -48,6 +50,8 @@ pub struct Faults {
     pub rate: f64,
     /// Added to every call.
     pub lag: Duration,
+    /// Whether no container can be created.
+    pub starts_fail: bool,
     pub outage_until: Option<Instant>,
     /// One fault, and the occasion on which it comes.
     pub planned: Option<(Mishap, usize)>,
@@ -128,6 +132,7 @@ impl Machine {
             work: BTreeMap::new(),
             unanswered: Vec::new(),
             last_active: BTreeMap::new(),
+            report: Report::default(),
             daemon: None,
             faults: Faults::default(),
             calls: Vec::new(),

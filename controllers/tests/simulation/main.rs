@@ -87,3 +87,18 @@ fn work_is_served_when_every_call_takes_longer_than_facts_stay_fresh() {
         assert!(machine.host().work.contains_key("turn"));
     });
 }
+
+#[test]
+fn a_failed_start_that_nobody_repeats_is_not_shown_for_ever() {
+    simulate(async {
+        let (machine, name) = (host::Machine::new(0), specs::name("a"));
+        machine.host().write("a", json!({}));
+        machine.host().faults.starts_fail = true;
+        machine.boot();
+        machine.request(Request::new("turn", &name, Hold::Run), Duration::from_secs(1));
+        for (minutes, is_shown) in [(9, true), (2, false)] {
+            tokio::time::sleep(Duration::from_secs(60 * minutes)).await;
+            assert_eq!(machine.host().is_blocked_by(&name, berth_specs::Reason::StartFailed), is_shown);
+        }
+    });
+}

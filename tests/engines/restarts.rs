@@ -1,6 +1,9 @@
 //! What outlives the daemon.
 
-use std::io::Write;
+use std::{io::Write, os::unix::fs::PermissionsExt};
+
+use berth_image::protocol::{Connection, Control, KEY_LENGTH, Purpose, Request, SOCKET};
+use tokio::{io::AsyncReadExt, net::UnixListener};
 
 use crate::support::*;
 
@@ -12,7 +15,9 @@ on_every_engine!(
     a_run_whose_client_never_returns_is_ended_after_the_grace,
     queued_runs_are_refused_and_dead_ones_lost,
     the_idle_deadline_survives,
-    every_home_is_found_after_the_state_folder_has_moved,
+    every_home_is_found_after_the_state_folder_has_moved;
+    host_only:
+    a_run_whose_note_cannot_be_read_is_adopted,
 );
 
 fn a_stream_loses_and_repeats_no_byte_across_crashes(engine: &Engine) {
@@ -132,4 +137,57 @@ fn every_home_is_found_after_the_state_folder_has_moved(engine: &Engine) {
     fs::rename(std::mem::replace(&mut berth.state, moved.clone()), moved).unwrap();
     berth.serve();
     assert_eq!(berth.sh("one", "cat ~/note").ok(), "kept");
+}
+
+/// Stands in for a daemon of another version, which leaves notes that this one cannot read with the supervisor.
+async fn spoil_notes(socket: &Path) {
+    fs::remove_file(socket).ok();
+    let listener = UnixListener::bind(socket).unwrap();
+    fs::set_permissions(socket, fs::Permissions::from_mode(0o666)).unwrap();
+    let (mut stream, _) = listener.accept().await.unwrap();
+    stream.read_exact(&mut [0; KEY_LENGTH]).await.unwrap();
+    let (link, mut incoming) = Connection::from(stream).speak(false);
+    let Some(Request::Control(Control::Hello(hello))) = incoming.next().await.unwrap() else {
+        panic!("the supervisor did not say hello");
+    };
+    for run in hello.runs.into_keys() {
+        link.send(Control::Annotate { run, note: "not a note".into() });
+    }
+    // The supervisor answers in order, so it has the notes by then.
+    let mut usage = link.open(Purpose::Usage);
+    tokio::select! {
+        answer = usage.recv() => assert!(answer.is_some()),
+        () = async { while incoming.next().await.unwrap().is_some() {} } => panic!("the supervisor hung up"),
+    }
+}
+
+fn a_run_whose_note_cannot_be_read_is_adopted(engine: &Engine) {
+    let mut berth = Berth::new(engine).with("--grace 8s").started();
+    let detached = berth.detach("one", "until [ -e go ]; do sleep 0.1; done; echo logged; exit 4");
+    let attached = Job::start(&berth, "one", "echo finished");
+    // More output than a supervisor holds, so it ends only once the daemon has given up on its client.
+    let mut abandoned = Job::start(&berth, "one", "head -c 32m /dev/zero; touch survived");
+    berth.wait_for(&format!("runs/{detached}"), "Running");
+    let container = text(&berth.status(&format!("runs/{detached}"))["container"]);
+    abandoned.say("");
+    abandoned.read(1);
+    attached.signal("STOP");
+    berth.crash();
+    drop(abandoned);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(spoil_notes(&berth.state.join("containers").join(container).join(SOCKET)));
+    // This closes the connection, so the supervisor dials again.
+    drop(runtime);
+    berth.serve();
+    attached.signal("CONT");
+
+    eventually("all three are reported", || berth.events().matches("NoteUnreadable").count() == 3);
+    assert_contains!(berth.cli("stop one").fails(1), "has work", detached);
+    fs::write(berth.workspace("one").join("go"), "").unwrap();
+    let outcome = berth.cli(&format!("attach {detached}")).outcome();
+    assert_eq!((outcome.code, &*outcome.stdout), (4, "logged\n"));
+    assert_contains!(berth.cli("stop one").fails(1), "has work");
+    assert_eq!(attached.finish(), "finished");
+    berth.wait_for("one", "Idle");
+    assert!(berth.workspace("one").join("survived").exists());
 }

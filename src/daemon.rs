@@ -9,7 +9,6 @@ use berth_specs::{Event, Key, Severity, Timestamp};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
-    time::sleep,
 };
 
 use crate::{
@@ -29,11 +28,8 @@ use crate::{
         markers::{self, Marker},
     },
     store::Store,
-    util::{blocking, to_json},
+    util::to_json,
 };
-
-/// How often expired logs and artifacts are removed.
-const SWEEP: Duration = Duration::from_secs(3600);
 
 pub struct Options {
     pub listen: Option<Listen>,
@@ -124,7 +120,7 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         tokio::time::timeout(options.grace, controller.recovered()).await.ok();
         runs.lose_unclaimed();
         has_recovered.send_replace(true);
-        sweep(&runs).await;
+        runs.keep_sweeping().await;
     };
     let follow = async {
         match follower {
@@ -176,15 +172,6 @@ async fn pass_on(
             }
         };
         controller.supervisor(&container, census.map(leftovers));
-    }
-}
-
-async fn sweep(runs: &Arc<Runs>) {
-    loop {
-        let runs = runs.clone();
-        blocking(move || runs.expired_files().iter().for_each(|path| drop(berth_image::files::remove(path))))
-            .await;
-        sleep(SWEEP).await;
     }
 }
 

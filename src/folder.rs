@@ -142,6 +142,14 @@ impl Follower {
                     "is managed by `cli`; `berth delete` it to hand it to the folder",
                 ))),
                 None if old.is_some_and(|old| old.says_the_same(record) && Manager::Folder.manages(old)) => {}
+                None if old
+                    .is_some_and(|old| self.store.would_undo_a_change(&Manager::Folder, record, old)) =>
+                {
+                    taken.push(sourced.problem(&Fault::at(
+                        "metadata.resourceVersion",
+                        "the record has changed since; export it again, or remove this line to overwrite the change",
+                    )));
+                }
                 None => edits.push(record.clone().into_declared().into()),
             }
         }

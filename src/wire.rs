@@ -68,7 +68,7 @@ pub struct Apply<R> {
     /// Also deletes every record that this manager applied before and that is not among the items.
     #[serde(default)]
     pub prune: bool,
-    /// Takes records over from other managers.
+    /// Takes records over from other managers, and writes items whose `resourceVersion` is stale.
     #[serde(default)]
     pub force: bool,
     /// Changes nothing, and answers with the diff.

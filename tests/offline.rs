@@ -307,6 +307,7 @@ const SPECS: &[Specs] = &[
             "env: ''",
             "mounts: []",
             "network: {mode: Bridge, allow: null}",
+            "network: {mode: Bridge, allow: Unlimited}",
             "network: {mode: none, allow: ['*.a.test'], allowPrivate: ['10.0.0.1:80', '[::1]:80']}",
         ],
         invalid: &[
@@ -339,6 +340,7 @@ const SPECS: &[Specs] = &[
             "mounts: [{source: /a, target: /home}]",
             "network: {mode: host}",
             "network: {mode: Bridge, allow: []}",
+            "network: {allow: a.test}",
             "network: {allow: ['https://a.test']}",
             "network: {allowPrivate: [10.0.0.1]}",
         ],

@@ -117,7 +117,7 @@ export function settings() {
     if (!record) return;
     report();
     try {
-      // Unlike `apply`, a PUT refuses a record whose resourceVersion is stale.
+      // The PUT is refused if the record has changed since the preview.
       const { spec } = await send("PUT", "runtimes/default", record);
       for (const it of controls) {
         it.load(spec);

@@ -16,9 +16,12 @@ use std::{
     process::{Command, Stdio},
 };
 
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    task::spawn_blocking,
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::{
+        signal::{SigSet, Signal},
+        signalfd::{SfdFlags, SignalFd},
+    },
 };
 
 use crate::{
@@ -51,14 +54,10 @@ pub fn main(arguments: &[String]) -> io::Result<()> {
             must_be_free(&landing(&expand(path), name.first().filter(|_| verb == "unpack").unwrap_or(&"")))?;
             main(&arguments[1..])
         }
-        ["write", path] => {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-            let written = runtime.block_on(write(&expand(path), input));
-            runtime.shutdown_background();
-            written.map_err(|error| io::Error::new(error.kind(), format!("{path}: {error}")))
-        }
+        ["write", path] => write(&expand(path), Upload::new(input)?)
+            .map_err(|error| io::Error::new(error.kind(), format!("{path}: {error}"))),
         ["pack", path] => pack(&expand(path), output),
-        ["unpack", path, name] => unpack(&expand(path), name, input),
+        ["unpack", path, name] => unpack(&expand(path), name, Upload::new(input)?),
         ["connect", port] => connect(port.parse().map_err(io::Error::other)?, input, output),
         ["measure", folder, answer] => {
             let size = |entry: fs::DirEntry| {
@@ -81,7 +80,7 @@ pub fn main(arguments: &[String]) -> io::Result<()> {
             if verb == "export-history" {
                 side.export(BufWriter::new(output))
             } else {
-                side.import(BufReader::new(input))
+                side.import(BufReader::new(Upload::new(input)?))
             }
         }
         _ => Err(io::Error::other("no such tool")),
@@ -113,23 +112,49 @@ fn split(path: &Path) -> io::Result<(PathBuf, OsString)> {
     crate::files::split(&std::path::absolute(path)?).map(|(parent, name)| (parent.into(), name.into()))
 }
 
-/// The file takes its name once all of it has arrived. An upload that is cut short gets TERM, and leaves nothing.
-async fn write(path: &Path, input: File) -> io::Result<()> {
-    let ((parent, _), mut terminate) = (split(path)?, signal(SignalKind::terminate())?);
+/// A tool's input, which fails once the run is told to end. The tool then clears up as after any other error.
+///
+/// The signals are blocked and polled for, not handled: one that comes while a handler is being installed can
+/// be lost. A signal from before [`Upload::new`] ends the process, which has written nothing yet.
+struct Upload {
+    input: File,
+    signals: SignalFd,
+}
+
+impl Upload {
+    /// The process must have only this thread.
+    fn new(input: File) -> io::Result<Self> {
+        let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+        signals.thread_block()?;
+        Ok(Self { input, signals: SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)? })
+    }
+}
+
+impl io::Read for Upload {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut watched =
+            [self.signals.as_fd(), self.input.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        poll(&mut watched, PollTimeout::NONE)?;
+        let [signals, _] = watched;
+        if signals.any() == Some(true) {
+            return Err(io::Error::other("the upload was cut short"));
+        }
+        self.input.read(buffer)
+    }
+}
+
+/// The file takes its name once all of it has arrived. An upload that is cut short leaves nothing.
+fn write(path: &Path, input: Upload) -> io::Result<()> {
+    let (parent, _) = split(path)?;
     fs::create_dir_all(&parent)?;
-    let partial = tempfile::Builder::new()
+    let mut partial = tempfile::Builder::new()
         .prefix(".berth-")
         .permissions(Permissions::from_mode(0o644))
         .tempfile_in(&parent)?;
     if let Ok(old) = fs::metadata(path) {
         partial.as_file().set_permissions(Permissions::from_mode(old.permissions().mode() & 0o777))?;
     }
-    let mut file = partial.as_file().try_clone()?;
-    tokio::select! {
-        biased;
-        _ = terminate.recv() => return Err(io::Error::other("the upload was cut short")),
-        copied = spawn_blocking(move || copy(input, &mut file)) => copied??,
-    }
+    copy(input, partial.as_file_mut())?;
     Ok(partial.persist(path).map(drop)?)
 }
 

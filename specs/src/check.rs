@@ -1,6 +1,9 @@
 //! The checks that look across records.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use crate::{cluster::host_only, kinds::Layer, *};
 
@@ -20,6 +23,51 @@ impl Catalog {
     /// Checks every record, but says nothing that depends on an `unread` one.
     pub(crate) fn check_all_but(&self, unread: &HashSet<Key>) -> Vec<Clash> {
         Checker::new(self, unread.clone()).check(self.iter().map(AsRef::as_ref))
+    }
+
+    /// The ignored `allow` lists that writing `changed` has brought about. Berth 0.1.0 accepted such records,
+    /// so one that was in `before`, and is left as it was, holds up no other write.
+    pub fn newly_ignored_allow_lists(&self, before: &Self, changed: &[Key]) -> Vec<Clash> {
+        let is_new = |record: &&Arc<Record>| {
+            before.get(&record.key()) != Some(*record) || before.ignored_allow_list(record).is_none()
+        };
+        let affected: Vec<&Arc<Record>> = if changed.iter().any(|key| key.kind != Kind::Conversation) {
+            self.iter().collect()
+        } else {
+            changed.iter().filter_map(|key| self.get(key)).collect()
+        };
+        let faulty = affected.into_iter().filter(|record| self.ignored_allow_list(record).is_some());
+        faulty.filter(is_new).filter_map(|record| self.ignored_allow_list(record)).collect()
+    }
+
+    /// The fault of a record that sets one of `mode: Bridge` and an `allow` list, and inherits the other.
+    pub(crate) fn ignored_allow_list(&self, record: &Record) -> Option<Clash> {
+        let (own, profile) = match &record.spec {
+            Spec::Profile(spec) => (spec.network.as_ref()?, None),
+            Spec::Conversation(spec) => (spec.network.as_ref()?, spec.profile.as_ref()),
+            _ => return None,
+        };
+        // The nearest layer comes first. A Profile that is missing is a fault of its own.
+        let mut inherited = Vec::new();
+        if let Some(name) = profile {
+            inherited.extend(&self.profile(name)?.network);
+        }
+        inherited.extend(self.runtime().and_then(|runtime| runtime.defaults.as_ref()?.network.as_ref()));
+        let inherits_bridge = inherited.iter().find_map(|layer| layer.mode) == Some(NetworkMode::Bridge);
+        let inherits_list =
+            matches!(inherited.iter().find_map(|layer| layer.allow.as_ref()), Some(AllowList::Only(_)));
+        let fault = match (own.mode, &own.allow) {
+            (Some(NetworkMode::Bridge), None) if inherits_list => Fault::at(
+                "spec.network.mode",
+                "`Bridge` reaches every host, and would ignore the inherited `allow` list; use `Proxy`, or lift the list with `allow: unlimited`",
+            ),
+            (None, Some(AllowList::Only(_))) if inherits_bridge => Fault::at(
+                "spec.network.allow",
+                "the inherited mode `Bridge` reaches every host, and would ignore this list; add `mode: Proxy`, or remove the list",
+            ),
+            _ => return None,
+        };
+        Some(Clash { key: record.key(), fault })
     }
 }
 
@@ -104,7 +152,9 @@ impl<'a> Checker<'a> {
         let pids = layer.limits.and_then(|limits| limits.pids?.0).filter(|_| self.policy.is_on_cluster());
         let unenforced = pids.and_then(|pids| self.policy.cluster.lacks(pids));
         let unenforced = unenforced.map(|why| Fault::at(&format!("{parent}.limits.pids"), why));
-        let unheeded = layer.network.filter(|it| it.mode == Some(NetworkMode::Bridge) && it.allow.is_some());
+        let unheeded = layer.network.filter(|it| {
+            it.mode == Some(NetworkMode::Bridge) && matches!(it.allow, Some(AllowList::Only(_)))
+        });
         let unheeded = unheeded.map(|_| {
             Fault::at(
                 &format!("{parent}.network.allow"),

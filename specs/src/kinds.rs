@@ -125,6 +125,9 @@ spec! {
         /// With less free disk than this, only an operator's work is admitted.
         #[schemars(extend("default" = Policy::MIN_FREE_DISK))]
         min_free_disk: Size,
+        /// How long a finished run is kept, with its log, its artifacts and its idempotency key.
+        #[schemars(extend("default" = Span(Run::KEPT)), example = &"1h")]
+        keep_runs: Span,
         /// Whether conversations with `admin: true` get the daemon account's home folder.
         #[schemars(extend("default" = false))]
         admin_host_home: Flag,
@@ -241,9 +244,10 @@ spec! {
         /// engine network.
         #[schemars(extend("default" = "Proxy"))]
         mode: NetworkMode,
-        /// The only hosts that the proxy reaches. Left out, every public host; empty, none.
-        #[schemars(example = serde_json::json!(["*.example.com", "example.com"]))]
-        allow: Vec<HostPattern>,
+        /// The only hosts that the proxy reaches. Left out, every public host; empty, none. `unlimited` lifts an
+        /// inherited list, which `Bridge` requires.
+        #[schemars(example = serde_json::json!(["*.example.com", "example.com"]), example = &"unlimited")]
+        allow: AllowList,
         /// Each exact private `ADDRESS:PORT` that the proxy may reach.
         #[schemars(example = serde_json::json!(["127.0.0.1:5432"]))]
         allow_private: Vec<Endpoint>,

@@ -216,7 +216,8 @@ impl Loaded {
     /// Checks the records against each other, as if they were all that the daemon had.
     pub fn validate(&mut self) -> Catalog {
         let catalog: Catalog = self.records.iter().map(|sourced| sourced.record.clone()).collect();
-        let clashes = catalog.check_all_but(&self.unread);
+        let mut clashes = catalog.check_all_but(&self.unread);
+        clashes.extend(catalog.iter().filter_map(|record| catalog.ignored_allow_list(record)));
         let placed = self.place(&clashes);
         self.problems.extend(placed);
         self.problems.sort();

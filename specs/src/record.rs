@@ -127,7 +127,7 @@ impl Record {
         Some(Identity { platform: spec.platform.clone(), id: id.to_owned() })
     }
 
-    /// The record as a file declares it: whatever version it was exported at, it is to be written.
+    /// The record without the version at which it was exported, so that writing it depends on no version.
     pub fn into_declared(self) -> Self {
         Self { metadata: Metadata { resource_version: None, ..self.metadata }, spec: self.spec }
     }

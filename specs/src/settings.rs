@@ -20,6 +20,7 @@ pub struct Policy {
     pub max_concurrent_runs: Option<usize>,
     pub wait_timeout: Span,
     pub min_free_disk: Size,
+    pub keep_runs: Span,
     pub admin_host_home: bool,
     pub admins: Vec<Sender>,
     /// The connectors with `speaksForAdmins`, each with its platforms.
@@ -90,6 +91,7 @@ impl From<&RuntimeSpec> for Policy {
                 .map(|count| count.0 as usize),
             wait_timeout: spec.wait_timeout.unwrap_or(Span(Self::WAIT_TIMEOUT)),
             min_free_disk: spec.min_free_disk.unwrap_or(Self::MIN_FREE_DISK),
+            keep_runs: spec.keep_runs.unwrap_or(Span(Run::KEPT)),
             admin_host_home: spec.admin_host_home.unwrap_or_default().0,
             admins: spec.admins.clone().unwrap_or_default(),
             admin_connectors: BTreeMap::new(),
@@ -229,7 +231,7 @@ impl Settings {
         self.env.extend(layer.env.into_iter().flat_map(|env| env.0.clone()));
         if let Some(network) = layer.network {
             set(&mut self.network.mode, network.mode);
-            set(&mut self.network.allow, network.allow.clone().map(Some));
+            set(&mut self.network.allow, network.allow.as_ref().map(|list| list.hosts().map(<[_]>::to_vec)));
             set(&mut self.network.allow_private, network.allow_private.clone());
         }
     }

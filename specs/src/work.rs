@@ -273,6 +273,6 @@ report! {
 }
 
 impl Run {
-    /// How long a finished run is kept, with its log and its artifacts.
+    /// The default of the Runtime's `keepRuns`.
     pub const KEPT: std::time::Duration = std::time::Duration::from_secs(7 * 24 * 3600);
 }

@@ -38,6 +38,7 @@ pub async fn resources() -> Json<Value> {
         let writes: &[&str] = match resource {
             Resource::Records(_) => &["create", "update", "patch", "delete"],
             Resource::Leases => &["create", "delete"],
+            Resource::Runs => &["delete"],
             _ => &[],
         };
         json!({

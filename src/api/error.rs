@@ -7,6 +7,7 @@ use axum::{
 };
 use berth_specs::*;
 
+use super::patch::PatchError;
 use crate::{
     runs::RunError,
     store::{Resource, WriteError},
@@ -120,6 +121,18 @@ impl From<WriteError> for Status {
             WriteError::NotFound(key) => Self::not_found(Resource::Records(key.kind), &key.name),
             WriteError::Exists(_) => Self::new(409, "AlreadyExists", message),
             WriteError::Refused(refusal) => refusal.into(),
+        }
+    }
+}
+
+impl From<PatchError> for Status {
+    fn from(error: PatchError) -> Self {
+        match error {
+            PatchError::Malformed(_) | PatchError::Copy => Self::bad_request(error),
+            PatchError::TooManySteps
+            | PatchError::TooDeep
+            | PatchError::TooManyValues
+            | PatchError::StepFailed { .. } => Self::new(422, "Invalid", error),
         }
     }
 }

@@ -14,6 +14,7 @@ mod linger;
 mod listen;
 mod openapi;
 mod page;
+mod patch;
 mod read;
 mod records;
 mod route;

@@ -16,9 +16,10 @@ use super::{
     Api, Result, State,
     caller::Caller,
     extract::{MAX_BODY, Named, Payload, Query, not_json, read_body},
+    patch,
 };
 use crate::{
-    store::{Body, Edit, Manager, Object, Outcome, Resource, Write, WriteError},
+    store::{Body, Edit, Manager, Object, Outcome, Resource, Store, Write, WriteError},
     util::{blocking, digest, json_size, name_from},
     wire::{Applied, Apply, Status},
 };
@@ -186,19 +187,8 @@ pub async fn patch(
     }
     let write = query.write(&caller)?;
     put(&api, caller, write, move |caller, catalog| {
-        let mut record = json!(existing(caller, catalog, &Key::new(kind, &name))?);
-        match patch {
-            // `copy` could double the record with each step.
-            Value::Array(steps) if steps.iter().any(|step| step["op"] == "copy") => {
-                return Err(Status::bad_request("`copy` is not supported"));
-            }
-            steps @ Value::Array(_) => {
-                let steps: json_patch::Patch = serde_json::from_value(steps).map_err(not_json)?;
-                json_patch::patch(&mut record, &steps).map_err(|error| Status::new(422, "Invalid", error))?;
-            }
-            changes => json_patch::merge(&mut record, &changes),
-        }
-        read(record, kind, Some(&name))
+        let record = json!(existing(caller, catalog, &Key::new(kind, &name))?);
+        read(patch::apply(record, patch)?, kind, Some(&name))
     })
     .await
 }
@@ -267,7 +257,11 @@ pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<
     if items.is_empty() {
         api.storage.make_room_for(&caller.principal);
     }
+    let store = api.store.clone();
     let outcome = api.store.write(write, move |catalog| {
+        if !force {
+            refuse_stale(&store, catalog, &manager, &items)?;
+        }
         let mut doomed = delete
             .iter()
             .map(|key| key.parse().map_err(Status::bad_request))
@@ -282,9 +276,8 @@ pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<
                     .filter(|key| !kept.contains(key)),
             );
         }
-        Ok::<_, Status>(
-            items.into_iter().map(Edit::from).chain(doomed.into_iter().map(Edit::Delete)).collect(),
-        )
+        let writes = items.into_iter().map(|item| Edit::from(item.into_declared()));
+        Ok::<_, Status>(writes.chain(doomed.into_iter().map(Edit::Delete)).collect())
     });
     let Outcome { before, after, changed } = outcome.await?;
     let verb = |key: &Key| Verb::between(before.get(key).is_some(), after.get(key).is_some());
@@ -301,6 +294,20 @@ pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<
     Ok(Json(applied))
 }
 
+/// Fails if one of the `items` would undo a newer change. Another manager's record is refused later, as that.
+fn refuse_stale(store: &Store, catalog: &Catalog, manager: &Manager, items: &[Record]) -> Result<()> {
+    for item in items {
+        let key = item.key();
+        let Some(current) = catalog.get(&key) else { continue };
+        if manager.conflict(current).is_none() && store.would_undo_a_change(manager, item, current) {
+            return Err(Status::conflict(format!(
+                "{key} has changed since its resourceVersion; export it again, or overwrite the change with --force"
+            )));
+        }
+    }
+    Ok(())
+}
+
 /// One record at a time, so that a large apply is never held as one tree.
 fn read_apply(body: &[u8]) -> Result<Apply<Record>> {
     let Apply::<&RawValue> { items, delete, prune, force, dry_run, as_folder } =
@@ -310,7 +317,7 @@ fn read_apply(body: &[u8]) -> Result<Apply<Record>> {
             return Err(Status::too_large(&format!("record {}", index + 1), MAX_BODY));
         }
         let record = Record::from_value(serde_json::from_str(item.get()).map_err(not_json)?, None);
-        record.map(Record::into_declared).map_err(|fault| Status::invalid(&format!("items/{index}"), fault))
+        record.map_err(|fault| Status::invalid(&format!("items/{index}"), fault))
     };
     Ok(Apply {
         items: items.into_iter().enumerate().map(read).collect::<Result<_>>()?,

@@ -101,6 +101,7 @@ pub fn all() -> Vec<Route> {
         route(Method::PUT, "conversations/{name}/files", "Upload a file or a folder", files::upload)
             .query::<files::FileQuery>().takes(Bytes),
 
+        route(Method::DELETE, "runs/{name}", "Delete a finished run, with its log, artifacts and events", runs::delete).gives(run),
         route(GET, "runs/{name}/attach", "Stream a run from an offset", stream::attach)
             .query::<stream::AttachQuery>().gives(WebSocket),
         route(GET, "runs/{name}/logs", "Read a detached run's output", runs::logs).query::<runs::LogQuery>().gives(Bytes),

@@ -1,4 +1,4 @@
-//! What can be done to a run: wait for it, signal it, park it, and read its log.
+//! What can be done to a run: wait for it, signal it, park it, read its log, and delete it.
 
 use std::sync::Arc;
 
@@ -18,10 +18,11 @@ use super::{
     Api, Result, State,
     caller::Caller,
     extract::{Named, Payload, Query},
+    records::DeleteOptions,
 };
 use crate::{
     runs::{Piece, RunError, signal_number},
-    store::{Object, Resource},
+    store::{Object, Resource, storage_failed},
     wire::{OnBehalf, SignalRequest, Status},
 };
 
@@ -79,6 +80,24 @@ pub async fn kill(
     caller.find(&api, Resource::Runs, &name).map(Json)
 }
 
+pub async fn delete(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Payload(options): Payload<DeleteOptions>,
+) -> Shown {
+    let run = own(&api, &caller, &name).await?;
+    let shown = caller.find(&api, Resource::Runs, &name)?;
+    if options.is_dry_run() {
+        return Err(Status::no_dry_run());
+    }
+    api.storage.make_room_for(&caller.principal);
+    // A task of its own, so that a caller who hangs up cannot leave a run half erased.
+    let runs = api.runs.clone();
+    tokio::spawn(async move { runs.erase(&run).await }).await.map_err(storage_failed)??;
+    Ok(Json(shown))
+}
+
 pub async fn signal(
     api: State,
     caller: Caller,
@@ -122,6 +141,8 @@ pub async fn resume(
 pub struct LogQuery {
     /// Where to start, counting stdout and stderr together. By default, at the oldest byte that is kept.
     offset: Option<u64>,
+    /// Instead of `offset`: starts at most this many bytes before the end of the log.
+    tail: Option<u64>,
     /// Goes on until the run ends.
     follow: Flag,
     /// Only this one. By default both, as they came.
@@ -141,6 +162,16 @@ pub fn must_have_log(run: &Run) -> Result<()> {
     if run.spec.detached { Ok(()) } else { Err(why()) }
 }
 
+/// Where the output starts that a query's `offset` or `tail` asks for.
+pub fn start_offset(api: &Api, run: &Run, offset: Option<u64>, tail: Option<u64>) -> Result<Option<u64>> {
+    let Some(bytes) = tail else { return Ok(offset) };
+    if offset.is_some() {
+        return Err(Status::bad_request("give `offset` or `tail`, not both"));
+    }
+    must_have_log(run)?;
+    Ok(Some(api.runs.start_of_tail(run, bytes)?))
+}
+
 pub fn bytes_response(body: HttpBody) -> Response {
     ([(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")], body)
         .into_response()
@@ -154,7 +185,8 @@ pub async fn logs(
 ) -> Result<Response> {
     let run = own(&api, &caller, &name).await?;
     must_have_log(&run)?;
-    let mut output = api.runs.output(run, query.offset)?;
+    let offset = start_offset(&api, &run, query.offset, query.tail)?;
+    let mut output = api.runs.output(run, offset)?;
     if !query.follow.0 {
         output.stop_following();
     }

@@ -32,7 +32,7 @@ use super::{
     caller::Caller,
     conversations::start,
     extract::{Named, Query, parse},
-    runs::{must_have_log, own, signal_of},
+    runs::{must_have_log, own, signal_of, start_offset},
 };
 use crate::{
     runs::{Input, Live, Mode, Output, Piece, Route},
@@ -153,6 +153,8 @@ pub async fn ssh(
 pub struct AttachQuery {
     /// How many bytes of output the client already has. By default, it starts at the oldest that is kept.
     offset: Option<u64>,
+    /// Instead of `offset`: starts at most this many bytes before the end of the run's log.
+    tail: Option<u64>,
     /// Takes over the run's input. The first `input` message says how much the run has had.
     stdin: Flag,
     /// Ends at the end of the log as it stands, without waiting for the run.
@@ -172,7 +174,8 @@ pub async fn attach(
     if query.log.0 || query.snapshot.0 {
         must_have_log(&run)?;
     }
-    let mut output = api.runs.output(run.clone(), query.offset)?;
+    let offset = start_offset(&api, &run, query.offset, query.tail)?;
+    let mut output = api.runs.output(run.clone(), offset)?;
     if query.snapshot.0 {
         output.stop_following();
     }

@@ -20,7 +20,7 @@ struct Specs {
     /// Also delete the records that have the same manager as these and are not in these files
     #[arg(long)]
     prune: bool,
-    /// Take records over from the watched folder
+    /// Take records over from the watched folder, and overwrite changes made since the files were exported
     #[arg(long)]
     force: bool,
 }
@@ -123,7 +123,7 @@ pub struct Delete {
     /// Delete records that the watched folder manages, too
     #[arg(long)]
     force: bool,
-    /// Changes nothing: no data is destroyed, so nothing is asked
+    /// Changes nothing: this command never asks
     #[arg(short, long, hide = true)]
     yes: bool,
 }
@@ -146,7 +146,13 @@ impl Delete {
                     }
                     return Ok(());
                 }
-                (Resource::Runs, _) => bail!("runs cannot be deleted; a run is ended with: berth kill NAME"),
+                (Resource::Runs, names) => {
+                    for name in names {
+                        client.delete(&format!("runs/{name}")).await?;
+                        output::line(format_args!("run/{name} deleted"))?;
+                    }
+                    return Ok(());
+                }
                 (other, _) => bail!("{} cannot be deleted", other.plural()),
             }
         } else {

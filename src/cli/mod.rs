@@ -57,7 +57,7 @@ enum Command {
     Diff(apply::DiffArgs),
     /// Write records, all or none
     Apply(apply::ApplyArgs),
-    /// Delete records. A conversation's work finishes, and its storage is kept
+    /// Delete records or finished runs. A conversation's work finishes, and its storage is kept
     Delete(apply::Delete),
     /// List records, runs or leases
     Get(get::Get),

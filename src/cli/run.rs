@@ -10,7 +10,7 @@ use super::{
     client::{Client, flag, path},
     lifecycle::As,
     output,
-    session::{Session, Streams},
+    session::{LateStart, Session, Streams},
     terminal,
 };
 use crate::wire::SignalRequest;
@@ -164,6 +164,9 @@ impl Attach {
 }
 
 #[derive(Args)]
+#[command(
+    after_help = "A long log loses its start. Without --tail or --offset, this then prints the rest and exits 1."
+)]
 pub struct Logs {
     /// The run's name
     #[arg(value_parser = run_name)]
@@ -171,15 +174,34 @@ pub struct Logs {
     /// Go on until the run ends
     #[arg(short, long)]
     follow: bool,
+    /// Print at most this much from the end, such as 500 (bytes) or 64k
+    #[arg(long, value_name = "SIZE", value_parser = byte_count)]
+    tail: Option<u64>,
+    /// Start at this byte of output
+    #[arg(long, conflicts_with = "tail")]
+    offset: Option<u64>,
+}
+
+/// Unlike a size in a spec, a small number without a unit is no mistake here.
+fn byte_count(text: &str) -> Result<u64, String> {
+    text.parse().or_else(|_| text.parse().map(|Size(bytes)| bytes))
 }
 
 impl Logs {
     pub async fn run(self) -> Result<()> {
         let path = path(
             format_args!("runs/{}/attach", self.run),
-            &[("log", flag(true)), ("snapshot", flag(!self.follow))],
+            &[
+                ("log", flag(true)),
+                ("snapshot", flag(!self.follow)),
+                ("tail", self.tail.map(|bytes| bytes.to_string())),
+                ("offset", self.offset.map(|offset| offset.to_string())),
+            ],
         );
-        Session::new(Client::new()?, Streams::standard(false, false)?).start(&path, None).await.map(drop)
+        let wants_all = self.tail.is_none() && self.offset.is_none();
+        let late_start = if wants_all { LateStart::Fail } else { LateStart::Accept };
+        let session = Session::new(Client::new()?, Streams::standard(false, false)?);
+        session.on_late_start(late_start).start(&path, None).await.map(drop)
     }
 }
 

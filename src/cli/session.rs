@@ -136,10 +136,23 @@ async fn next_signal(signal: &mut Option<Signal>) -> Option<()> {
     signal.as_mut()?.recv().await
 }
 
+/// What a session does when the output that it gets does not start at the first byte.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LateStart {
+    Warn,
+    /// The user asked for that.
+    Accept,
+    /// Passes on what there is, and then fails.
+    Fail,
+}
+
 pub struct Session {
     client: Client,
     streams: Streams,
     run: Option<Name>,
+    late_start: LateStart,
+    /// The offset of the first byte that this session got.
+    first_offset: u64,
     /// How much output has been received.
     offset: u64,
     /// A chunk of it that the writer has no room for yet.
@@ -160,6 +173,8 @@ impl Session {
             client,
             streams,
             run: None,
+            late_start: LateStart::Warn,
+            first_offset: 0,
             offset: 0,
             unwritten: None,
             outbox: Outbox::default(),
@@ -168,6 +183,10 @@ impl Session {
             interrupted: false,
             told_of_queue: false,
         }
+    }
+
+    pub fn on_late_start(self, late_start: LateStart) -> Self {
+        Self { late_start, ..self }
     }
 
     /// Opens `route`, sends `request` if there is one, and streams until the run has ended.
@@ -194,7 +213,15 @@ impl Session {
             }
         };
         self.streams.finish().await?;
-        ended
+        let run = ended?;
+        if self.late_start == LateStart::Fail && self.first_offset > 0 {
+            bail!(
+                "the first {} bytes of the log of run/{} are no longer kept. To ask for only its end, add --tail SIZE",
+                self.first_offset,
+                run.metadata.name
+            );
+        }
+        Ok(run)
     }
 
     async fn reconnect(&mut self) -> Result<Socket> {
@@ -288,8 +315,11 @@ impl Session {
     }
 
     fn begin(&mut self, run: Name, offset: u64) {
-        if self.run.replace(run).is_none() && offset > 0 {
-            eprintln!("berth: the output starts at byte {offset}");
+        if self.run.replace(run).is_none() {
+            self.first_offset = offset;
+            if offset > 0 && self.late_start == LateStart::Warn {
+                eprintln!("berth: the output starts at byte {offset}");
+            }
         }
         self.offset = offset;
     }

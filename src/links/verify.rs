@@ -4,11 +4,17 @@ use berth_image::protocol::Hello;
 use berth_specs::{Reason, Refusal};
 
 pub fn container(hello: &Hello, is_pod: bool) -> Result<(), Refusal> {
-    let Hello { wanted, limits, wrong_mounts, has_foreign_home, .. } = hello;
+    let Hello { wanted, limits, wrong_mounts, has_foreign_home, landlock_failure, .. } = hello;
     if let Some(target) = wrong_mounts.first() {
         let message = format!("what is mounted at {} is not the folder that was checked", target.display());
         return Err(Refusal::new(Reason::UnsafeMount, message)
             .remedy("See that nothing replaces the folder, and try again"));
+    }
+    if let Some(why) = landlock_failure {
+        let message = format!("a reader container could write to FIFOs in its read-only mounts: {why}");
+        return Err(Refusal::new(Reason::Unsupported, message).remedy(
+            "Use Linux 5.19 or later with Landlock enabled, and a seccomp profile that allows the landlock_* calls; or remove `admin: true` from the conversation",
+        ));
     }
     // A failed start makes the container anew, and that hands its HOME over again.
     if *has_foreign_home {

@@ -39,6 +39,19 @@ fn segments(folder: &Path) -> Vec<u64> {
     starts
 }
 
+/// The offsets at which a log with these segments starts and ends.
+fn extent(folder: &Path, starts: &[u64]) -> Result<(u64, u64), RunError> {
+    let (Some(first), Some(last)) = (starts.first(), starts.last()) else { return Ok((0, 0)) };
+    let end = Segment::open_at(folder, *last, u64::MAX).map_err(storage_failed)?.offset;
+    Ok((*first, end))
+}
+
+/// Where the last `bytes` of a log start, or the oldest byte that is kept if it has fewer.
+pub fn start_of_tail(folder: &Path, bytes: u64) -> Result<u64, RunError> {
+    let (oldest, newest) = extent(folder, &segments(folder))?;
+    Ok(newest.saturating_sub(bytes).max(oldest))
+}
+
 struct Segment {
     file: File,
     /// Where the next chunk lies in the file, and the offset of its first byte.
@@ -51,6 +64,13 @@ impl Segment {
         let file =
             File::options().read(true).append(write).create(write).open(folder.join(start.to_string()))?;
         Ok(Self { file, position: 0, offset: start })
+    }
+
+    /// Opens a segment for reading, at the chunk that holds `offset`.
+    fn open_at(folder: &Path, start: u64, offset: u64) -> io::Result<Self> {
+        let mut segment = Self::open(folder, start, false)?;
+        segment.skip_to(offset)?;
+        Ok(segment)
     }
 
     /// The length of the next chunk, if all of it has been written.
@@ -171,24 +191,14 @@ impl Reader {
 
     fn seek(&mut self, offset: u64) -> Result<(), RunError> {
         let starts = segments(&self.folder);
-        let at = |start: &u64, offset| {
-            let mut segment = Segment::open(&self.folder, *start, false)?;
-            segment.skip_to(offset).map(|()| segment)
-        };
-        let newest = starts
-            .last()
-            .map(|last| at(last, u64::MAX))
-            .transpose()
-            .map_err(storage_failed)?
-            .map_or(0, |last| last.offset);
-        let oldest = starts.first().copied().unwrap_or(0);
+        let (oldest, newest) = extent(&self.folder, &starts)?;
         if !(oldest..=newest).contains(&offset) {
             return Err(Expired { offset, oldest, newest }.into());
         }
         self.segment = starts
             .iter()
             .rfind(|start| **start <= offset)
-            .map(|start| at(start, offset))
+            .map(|start| Segment::open_at(&self.folder, *start, offset))
             .transpose()
             .map_err(storage_failed)?;
         Ok(())

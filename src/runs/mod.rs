@@ -170,7 +170,8 @@ impl Runs {
                     return Ok(earlier);
                 }
                 Some(_) => return Err(RunError::KeyReused(run.metadata.name.clone())),
-                None if request.idempotency_key.is_some() => runs.clear_files_of(&run).await?,
+                // A key gives the same name each time, and a forgotten run's files must not pass for this one's.
+                None if request.idempotency_key.is_some() => runs.remove_files_of(&run).await?,
                 None => {}
             }
             runs.store.put_durably(Body::Run(run.clone())).await?;
@@ -197,6 +198,11 @@ impl Runs {
             Ok(live) => live.until(done).await,
             Err(_) => self.get(&run.metadata.name).unwrap_or(run),
         }
+    }
+
+    /// The offset of the last `bytes` that a detached run's log has.
+    pub fn start_of_tail(&self, run: &Run, bytes: u64) -> Result<u64, RunError> {
+        log::start_of_tail(&log::folder(&self.layout, &run.metadata.name), bytes)
     }
 
     /// A run's output from `offset` on. With none given, from the oldest byte that its log still has.

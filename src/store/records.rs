@@ -101,6 +101,11 @@ pub(super) fn written_at(record: &Record) -> u64 {
     record.metadata.resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or_default()
 }
 
+/// Whether `copy` carries a version from before `current` was written.
+fn is_stale(copy: &Record, current: &Record) -> bool {
+    copy.metadata.resource_version.is_some() && written_at(copy) < written_at(current)
+}
+
 impl Store {
     /// Makes all of the edits that `decide` asks for, or none. No other write comes between the two.
     ///
@@ -129,6 +134,29 @@ impl Store {
         task.await.map_err(|error| WriteError::Refused(storage_failed(error)))?
     }
 
+    /// Whether writing `declared`, which comes from a file, would undo a change to `current` that was made
+    /// after the file was exported.
+    pub fn would_undo_a_change(&self, manager: &Manager, declared: &Record, current: &Record) -> bool {
+        // Only the folder's own files have written such a record, and editing them is how it is changed.
+        if *manager == Manager::Folder && manager.manages(current) {
+            return false;
+        }
+        // Another install's versions say nothing about this one's records.
+        let is_from_here = match &declared.metadata.uid {
+            Some(uid) => current.metadata.uid.as_ref() == Some(uid) || uid.ends_with(&self.install),
+            None => true,
+        };
+        is_from_here && is_stale(declared, current) && !declared.says_the_same(current)
+    }
+
+    /// A random UUID whose last group is the install's id. That tells an export of a record that has since
+    /// been deleted and made anew from another install's export.
+    fn new_uid(&self) -> Option<Text> {
+        let random = uuid::Uuid::new_v4().to_string();
+        let (start, _) = random.rsplit_once('-')?;
+        format!("{start}-{}", self.install).parse().ok()
+    }
+
     fn stage(&self, write: &Write, before: Catalog, edits: Vec<Edit>) -> Result<Outcome, WriteError> {
         let (mut after, mut changed, mut clashes) = (before.clone(), Vec::new(), Vec::new());
         let mut seen = HashSet::new();
@@ -148,11 +176,7 @@ impl Store {
             match (edit, old) {
                 (Edit::Delete(_), None) => return Err(WriteError::NotFound(key)),
                 (Edit::Delete(_), Some(_)) => drop(after.remove(&key)),
-                (Edit::Put(new), Some(old))
-                    if new.metadata.resource_version.is_some() && written_at(&new) < written_at(old) =>
-                {
-                    return Err(WriteError::Stale(key));
-                }
+                (Edit::Put(new), Some(old)) if is_stale(&new, old) => return Err(WriteError::Stale(key)),
                 (Edit::Put(new), Some(old)) if new.says_the_same(old) && write.manager.manages(old) => {
                     continue;
                 }
@@ -167,6 +191,10 @@ impl Store {
             changed.push(key);
         }
         clashes.extend(after.check(&changed));
+        // A backup may be older than this rule, and cannot be edited to meet it.
+        if write.manager != Manager::Restore {
+            clashes.extend(after.newly_ignored_allow_lists(&before, &changed));
+        }
         if clashes.is_empty() {
             Ok(Outcome { before, after, changed })
         } else {
@@ -196,10 +224,7 @@ impl Store {
         let generation =
             old.map_or(1, |old| old.metadata.generation.unwrap_or(1) + u64::from(old.spec != new.spec));
         let metadata = Metadata {
-            uid: old.map_or_else(
-                || uuid::Uuid::new_v4().to_string().parse().ok(),
-                |old| old.metadata.uid.clone(),
-            ),
+            uid: old.map_or_else(|| self.new_uid(), |old| old.metadata.uid.clone()),
             creation_timestamp: old
                 .map_or_else(|| Some(Timestamp::now()), |old| old.metadata.creation_timestamp),
             generation: Some(generation),

@@ -51,6 +51,7 @@ const CONNECTORS: &str = "
     GET threads/{name} ok ok 404
     GET runs ok ok ok
     GET runs/{name} ok ok 404
+    DELETE runs/{name} ok 403 404
     GET runs/{name}/attach ok 403 404
     GET runs/{name}/logs ok 403 404
     GET runs/{name}/wait ok 403 404
@@ -80,7 +81,8 @@ fn call(api: &Api, method: &str, route: &str, owner: &Api) -> String {
         "runs" => text(
             &owner.post(
                 "conversations/chat/exec",
-                json!({"command": ["sh", "-c", "touch $BERTH_ARTIFACTS/file"], "idempotencyKey": "1"}),
+                // DELETE gets a run of its own, since the other routes are tried meanwhile.
+                json!({"command": ["sh", "-c", "touch $BERTH_ARTIFACTS/file"], "idempotencyKey": method}),
             )["run"],
         ),
         "leases" => text(&owner.post("leases", lease.clone())["metadata"]["name"]),

@@ -223,3 +223,123 @@ fn bad_and_oversized_bodies_are_refused_as_a_status() {
     );
     assert_eq!(berth.api().refusal("POST", "nothing/here", json!({})), "404 NotFound");
 }
+
+/// Saves what `berth get` prints of the conversation `one` in a file of `to`.
+fn export(from: &Berth, to: &Berth) {
+    fs::write(to.path("one.yaml"), from.cli("get conversation one -o yaml").ok()).unwrap();
+}
+
+fn idle_timeout(berth: &Berth) -> Value {
+    berth.api().get("conversations/one")["spec"]["idleTimeout"].take()
+}
+
+#[test]
+fn a_stale_export_undoes_no_change_unless_it_is_forced() {
+    let berth = start();
+    berth.declare("one", json!({"idleTimeout": "1m"}));
+    export(&berth, &berth);
+    // A change of status is no conflict, and neither is the file's own first apply.
+    berth.sh("one", "true").ok();
+    let edited =
+        fs::read_to_string(berth.path("one.yaml")).unwrap().replace("idleTimeout: 1m", "idleTimeout: 2m");
+    fs::write(berth.path("one.yaml"), edited).unwrap();
+    assert_eq!(berth.cli("apply -f one.yaml").ok(), "conversation/one configured");
+    assert_eq!(berth.cli("apply -f one.yaml").ok(), "conversation/one unchanged");
+
+    berth.declare("one", json!({"idleTimeout": "3m"}));
+    for command in ["apply -f one.yaml --dry-run", "apply -f one.yaml"] {
+        assert_contains!(berth.cli(command).fails(1), "conversation/one has changed", "--force");
+    }
+    assert_eq!(idle_timeout(&berth), "3m");
+
+    berth.cli("delete conversation one").ok();
+    berth.declare("one", json!({"idleTimeout": "4m"}));
+    assert_contains!(berth.cli("apply -f one.yaml").fails(1), "has changed");
+    berth.cli("apply -f one.yaml --force").ok();
+    assert_eq!(idle_timeout(&berth), "2m");
+
+    berth.cli("delete conversation one").ok();
+    assert_eq!(berth.cli("apply -f one.yaml").ok(), "conversation/one created");
+}
+
+#[test]
+fn an_export_applies_on_another_install_whose_versions_are_later() {
+    let (older, newer) = (start(), start());
+    older.declare("one", json!({"idleTimeout": "1m"}));
+    export(&older, &newer);
+    assert_eq!(newer.cli("apply -f one.yaml").ok(), "conversation/one configured");
+    assert_eq!(idle_timeout(&newer), "1m");
+}
+
+#[test]
+fn a_patch_past_the_limits_is_refused_and_the_daemon_lives() {
+    let berth = start();
+    let api = berth.api();
+    let refused = |patch: Value| {
+        let (code, status) = api.send("PATCH", "conversations/one", Some(patch));
+        format!("{code} {}", status["message"])
+    };
+    let nesting = |rounds: usize| {
+        let mut steps = vec![json!({"op": "add", "path": "/status", "value": {}})];
+        for _ in 0..rounds {
+            steps.push(json!({"op": "add", "path": "/b", "value": {}}));
+            steps.push(json!({"op": "move", "from": "/status", "path": "/b/a"}));
+            steps.push(json!({"op": "move", "from": "/b", "path": "/status"}));
+        }
+        json!(steps)
+    };
+    assert_contains!(refused(nesting(6000)), "422", "1000 steps");
+    assert_contains!(refused(nesting(300)), "422", "32 levels");
+    api.ok("PATCH", "conversations/one", Some(nesting(20)));
+
+    let deep = (0..100).fold(json!(1), |inner, _| json!({"status": inner}));
+    assert_contains!(refused(deep), "422", "32 levels");
+    let too_deep_to_parse = "{\"a\":".repeat(100_000);
+    assert_eq!(api.bytes("PATCH", "conversations/one", Some(too_deep_to_parse.as_bytes())).0, 400);
+    let doubling = vec![json!({"op": "copy", "from": "/spec", "path": "/spec/spec"}); 60];
+    assert_contains!(refused(json!(doubling)), "400", "`copy`");
+    let large_move = json!([
+        {"op": "add", "path": "/b", "value": vec![0; 60_000]},
+        {"op": "move", "from": "/b", "path": "/status"},
+    ]);
+    assert_contains!(refused(large_move), "422", "100000 values");
+
+    let set = json!({"op": "add", "path": "/spec/idleTimeout", "value": "1m"});
+    assert_contains!(refused(json!([set, {"op": "remove", "path": "/nothing"}])), "422", "step 2");
+    assert_eq!(idle_timeout(&berth), Value::Null);
+    api.ok("PATCH", "conversations/one", Some(json!([set])));
+    assert_eq!(idle_timeout(&berth), "1m");
+}
+
+#[test]
+fn a_stored_bridge_that_ignores_an_allow_list_holds_up_no_other_write() {
+    let mut berth = start();
+    let defaults = json!({"defaults": {"network": {"allow": ["a.test"]}}});
+    berth.runtime(defaults.clone());
+    berth.declare("one", json!({"network": {"mode": "None"}}));
+    berth.shut_down();
+    // Berth 0.1.0 accepted this.
+    let database = rusqlite::Connection::open(berth.state.join("berth.db")).unwrap();
+    let to_bridge =
+        "UPDATE objects SET body = replace(body, 'None', 'Bridge') WHERE resource = 'conversations'";
+    assert_eq!(database.execute(to_bridge, []).unwrap(), 1);
+    drop(database);
+    berth.serve();
+
+    berth.runtime(merged(defaults, json!({"maxRunning": 3})));
+    berth.apply(&[record("Profile", "other", json!({}))]);
+    berth.declare("two", json!({}));
+    for (name, spec) in
+        [("one", json!({"idleTimeout": "1m"})), ("two", json!({"network": {"mode": "Bridge"}}))]
+    {
+        let patch = json!({"spec": spec});
+        assert_eq!(berth.api().refusal("PATCH", &format!("conversations/{name}"), patch), "422 Invalid");
+    }
+    berth.declare("one", json!({"network": {"mode": "Bridge", "allow": "unlimited"}}));
+
+    // A list that arrives later would be ignored just the same.
+    berth.runtime(json!({}));
+    berth.declare("two", json!({"network": {"mode": "Bridge"}}));
+    let with_list = berth.runtime_record(json!({"defaults": {"network": {"allow": []}}}));
+    assert_contains!(berth.feed("apply -f -", &[with_list]).stderr, "conversation/two", "allow: unlimited");
+}

@@ -148,6 +148,23 @@ fn a_member_writes_to_no_fifo_in_the_host_home(engine: &Engine) {
 }
 
 #[test]
+fn a_member_is_refused_where_there_is_no_landlock() {
+    let engine = Engine::start(Kind::Docker);
+    let calls = ["landlock_create_ruleset", "landlock_add_rule", "landlock_restrict_self"];
+    let missing = json!({"names": calls, "action": "SCMP_ACT_ERRNO", "errnoRet": libc::ENOSYS});
+    let profile = engine.dir.join("seccomp.json");
+    fs::write(&profile, json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [missing]}).to_string())
+        .unwrap();
+    fs::write(engine.dir.join("daemon.json"), json!({"seccomp-profile": profile}).to_string()).unwrap();
+    engine.restart();
+
+    let (berth, _) = start(&engine);
+    assert_contains!(berth.refusal(MEMBER), "Unsupported", "FIFOs", "Linux 5.19");
+    berth.wait_until_down("one");
+    berth.once_served(ADMIN, "true");
+}
+
+#[test]
 fn what_is_mounted_in_the_host_home_is_read_only_for_a_member() {
     let (berth, home) = start(Engine::shared(Kind::Docker));
     let _disk = SmallDisk::at(berth.path("disk"), "1m");

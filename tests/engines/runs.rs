@@ -15,6 +15,8 @@ on_every_engine!(
     exec_answers_with_status_and_output,
     a_client_that_stops_reading_does_not_outlast_the_timeout,
     a_run_cannot_lock_the_next_out_of_the_workspace,
+    a_deleted_run_leaves_nothing,
+    runs_are_kept_for_as_long_as_the_runtime_says,
 );
 
 fn exit_statuses_follow_docker_exec(engine: &Engine) {
@@ -126,4 +128,55 @@ fn a_run_cannot_lock_the_next_out_of_the_workspace(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.sh("one", "echo kept > note; chmod 0 .").ok();
     assert_eq!(berth.sh("one -e BERTH_WORKSPACE=/elsewhere", "cat $BERTH_WORKSPACE/note").ok(), "kept");
+}
+
+/// A detached run that has ended, and has left a log and an artifact.
+fn finished_run(berth: &Berth) -> String {
+    let run = berth.detach("one", "echo said; touch $BERTH_ARTIFACTS/made");
+    berth.wait_for(&format!("runs/{run}"), "Exited");
+    run
+}
+
+/// The runs that have a log on disk, and those that have artifacts, which only a new Pod clears on a cluster.
+fn logs_and_artifacts(berth: &Berth) -> [String; 2] {
+    if berth.engine.is_cluster() {
+        berth.cli("stop one").ok();
+    }
+    let logs = berth.command("ls").arg(berth.state.join("logs")).ok();
+    [logs, berth.sh("one", "ls $BERTH_ARTIFACTS/.. | grep -v $BERTH_RUN || true").ok()]
+}
+
+fn a_deleted_run_leaves_nothing(engine: &Engine) {
+    let mut berth = Berth::start(engine);
+    let doomed = berth.detach("one", "touch $BERTH_ARTIFACTS/made; echo said; sleep 900");
+    eventually("it has begun", || berth.cli(&format!("logs {doomed}")).ok() == "said");
+    let kept = finished_run(&berth);
+    assert_contains!(berth.cli(&format!("delete run {doomed}")).fails(1), format!("berth kill {doomed}"));
+    berth.cli(&format!("kill {doomed}")).ok();
+    let dry_run = json!({"dryRun": ["All"]});
+    assert_eq!(berth.api().refusal("DELETE", &format!("runs/{doomed}"), dry_run), "400 BadRequest");
+    berth.shut_down();
+    berth.serve();
+    assert_contains!(berth.events(), doomed);
+
+    assert_eq!(berth.cli(&format!("delete run {doomed}")).ok(), format!("run/{doomed} deleted"));
+    berth.restart();
+    assert_contains!(berth.cli(&format!("logs {doomed}")).fails(1), "not found");
+    assert!(!berth.events().contains(&doomed));
+    assert_eq!(logs_and_artifacts(&berth), [&*kept, &*kept]);
+}
+
+fn runs_are_kept_for_as_long_as_the_runtime_says(engine: &Engine) {
+    let berth = Berth::start(engine);
+    let is_gone = |run: &str| berth.api().send("GET", &format!("runs/{run}"), None).0 == 404;
+    let earlier = finished_run(&berth);
+    let mut live = Job::start(&berth, "one", "echo finished");
+    berth.runtime(json!({"keepRuns": "1s"}));
+    eventually("the change applies to a run that had ended", || is_gone(&earlier));
+    let later = berth.detach("one", "echo said; touch $BERTH_ARTIFACTS/made");
+    eventually("a later run expires too", || is_gone(&later));
+    assert_contains!(berth.cli("get runs").ok(), "Running");
+    live.say("");
+    assert_eq!(live.ok(), "finished");
+    assert_eq!(logs_and_artifacts(&berth), ["", ""]);
 }

@@ -126,6 +126,18 @@ fn a_log_is_bounded_and_an_expired_offset_is_an_error() {
     assert!((64 << 20..76 << 20).contains(&kept), "{kept}");
     assert_contains!(berth.cli(&format!("attach {run} --offset 0")).fails(125), "offset 0 is not among");
     assert_eq!(berth.api().bytes("GET", &format!("runs/{run}/logs?offset=100000001"), None).1, b"nd\n");
+
+    let all = berth.cli(&format!("logs {run}")).outcome();
+    assert!(all.code == 1 && all.stdout.len() >= 64 << 20 && all.stdout.ends_with("end\n"), "{}", all.stderr);
+    assert_contains!(all.stderr, "no longer kept", "--tail");
+    for part in ["--tail 4", "--offset 100000000", "--tail 4 --follow"] {
+        let end = berth.cli(&format!("logs {run} {part}")).outcome();
+        assert_eq!((end.code, &*end.stdout, &*end.stderr), (0, "end\n", ""));
+    }
+    assert_eq!(berth.cli(&format!("logs {run} --tail 1g")).ok().len(), all.stdout.trim().len());
+    assert_contains!(berth.cli(&format!("logs {run} --offset 0")).fails(1), "offset 0 is not among");
+    assert_eq!(berth.api().bytes("GET", &format!("runs/{run}/logs?tail=3"), None).1, b"nd\n");
+    assert_eq!(berth.api().bytes("GET", &format!("runs/{run}/logs?tail=3&offset=1"), None).0, 400);
 }
 
 fn signals_reach_the_process_or_its_tree(engine: &Engine) {

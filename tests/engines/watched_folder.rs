@@ -168,3 +168,32 @@ fn the_folder_and_the_cli_do_not_overwrite_each_other() {
     becomes(&berth, "a=2m b=1m");
     complains_of(&berth, "managed by `cli`");
 }
+
+#[test]
+fn an_export_can_be_edited_in_the_folder_but_undoes_no_connectors_change() {
+    let mut berth =
+        Berth::new(Engine::shared(Kind::Docker)).with("--specs specs --resync 1h --listen 127.0.0.1:0");
+    write(&berth, "specs/a.yaml", &spec("a", "1m"));
+    berth.serve();
+    let export = |name: &str| berth.cli(&format!("get conversation {name} -o yaml")).ok();
+    let exported = export("a");
+    for idle in ["2m", "3m"] {
+        write(&berth, "specs/a.yaml", &exported.replace("idleTimeout: 1m", &format!("idleTimeout: {idle}")));
+        becomes(&berth, &format!("a={idle}"));
+    }
+
+    let connector = berth.connector("bot", json!({"platforms": ["slack"]}));
+    connector.post(
+        "conversations",
+        record("Conversation", "b", json!({"platform": "slack", "idleTimeout": "1m"})),
+    );
+    let stale = export("b");
+    connector.ok("PATCH", "conversations/b", Some(json!({"spec": {"idleTimeout": "2m"}})));
+    write(&berth, "specs/b.yaml", &stale);
+    complains_of(&berth, "has changed since");
+    becomes(&berth, "a=3m b=2m");
+    write(&berth, "specs/b.yaml", &export("b"));
+    eventually("the folder adopts it", || {
+        berth.api().get("conversations/b")["metadata"]["manager"] == "folder"
+    });
+}

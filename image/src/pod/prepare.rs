@@ -1,7 +1,7 @@
 //! The init container: it lays out the claims, and leaves the supervisor and its ticket for the next one.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     fs::{self, Permissions},
     io,
     os::unix::fs::{MetadataExt, PermissionsExt},
@@ -28,10 +28,20 @@ pub struct Setup {
     pub tmp: Vec<String>,
     /// The process limit that the kubelet is said to have, if the Pod needs one.
     pub pod_pids_limit: Option<u64>,
-    /// How long artifacts are kept, and the runs that began earlier than that and still need theirs.
-    pub artifacts_kept: Duration,
-    pub long_runs: Vec<String>,
+    /// The runs whose artifacts stay, each as [`Setup::run_suffix`] gives it. All others are removed.
+    pub kept_runs: Vec<String>,
 }
+
+impl Setup {
+    /// The end of a run's name, which is random. Thousands of whole names would not fit in a variable.
+    pub fn run_suffix(run: &str) -> &str {
+        &run[run.floor_char_boundary(run.len().saturating_sub(8))..]
+    }
+}
+
+/// A Pod that drains beside this one may have started a run since the [`Setup`] was written. So while there is
+/// one, artifacts that have changed this recently stay.
+const RECENT: Duration = Duration::from_secs(3600);
 
 /// Makes a folder unless it is there. Its mode is set apart, or it would inherit the claim's setgid bit.
 pub fn folder(path: &Path, mode: u32) -> io::Result<()> {
@@ -42,15 +52,14 @@ pub fn folder(path: &Path, mode: u32) -> io::Result<()> {
     }
 }
 
-pub fn prepare(
-    Setup { ticket, etc, tmp, pod_pids_limit, artifacts_kept, long_runs }: Setup,
-) -> io::Result<()> {
+pub fn prepare(Setup { ticket, etc, tmp, pod_pids_limit, kept_runs }: Setup) -> io::Result<()> {
     let (binary, workspace) = (Path::new(mount::BINARY), Path::new(mount::WORKSPACE));
     Installed::copy_to(binary)?;
     etc.iter().try_for_each(|(file, text)| fs::write(binary.join(file), text))?;
 
-    clear(&workspace.join(ARTIFACTS), &long_runs, Some(artifacts_kept));
-    clear(&workspace.join(TMP), &tmp, None);
+    let is_alone = tmp.len() == 1;
+    clear_artifacts(&workspace.join(ARTIFACTS), &kept_runs, is_alone);
+    clear(&workspace.join(TMP), |entry| tmp.iter().any(|name| **name == entry.file_name()));
 
     folder(&Path::new(mount::HOME).join(FILES), 0o700)?;
     [FILES, ARTIFACTS, TMP].iter().try_for_each(|name| folder(&workspace.join(name), 0o755))?;
@@ -62,15 +71,24 @@ pub fn prepare(
     fs::write(Path::new(mount::LINK).join(TICKET), serde_json::to_vec(&ticket)?)
 }
 
-/// Removes what is in `folder`, but for what is `spared` or has changed within `kept`.
-fn clear(folder: &Path, spared: &[String], kept: Option<Duration>) {
+fn clear_artifacts(folder: &Path, kept_runs: &[String], is_alone: bool) {
+    let kept: HashSet<&str> = kept_runs.iter().map(String::as_str).collect();
+    clear(folder, |entry| {
+        let is_kept = kept.contains(Setup::run_suffix(&entry.file_name().to_string_lossy()));
+        is_kept || (!is_alone && age(entry).is_none_or(|age| age < RECENT))
+    });
+}
+
+/// Copying files in can set the mtime to any date, but not the ctime.
+fn age(entry: &fs::DirEntry) -> Option<Duration> {
+    let changed = entry.metadata().ok()?.ctime().try_into().ok()?;
+    (UNIX_EPOCH + Duration::from_secs(changed)).elapsed().ok()
+}
+
+/// Removes what is in `folder`, but for what `stays`.
+fn clear(folder: &Path, stays: impl Fn(&fs::DirEntry) -> bool) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        // Copying files in can set the mtime to any date, but not the ctime.
-        let age = || {
-            (UNIX_EPOCH + Duration::from_secs(entry.metadata().ok()?.ctime().try_into().ok()?)).elapsed().ok()
-        };
-        if spared.iter().all(|name| **name != entry.file_name()) && kept.is_none_or(|kept| age() > Some(kept))
-        {
+        if !stays(&entry) {
             files::remove(&entry.path()).ok();
         }
     }
@@ -91,19 +109,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_what_is_old_and_not_spared_is_cleared() {
+    fn only_the_artifacts_of_kept_runs_stay_unless_another_pod_may_be_writing() {
         let folder = tempfile::tempdir().unwrap();
-        let [spared, backdated] = ["spared", "backdated"].map(|name| folder.path().join(name));
-        [&spared, &backdated]
-            .iter()
-            .for_each(|path| fs::File::create(path).unwrap().set_modified(UNIX_EPOCH).unwrap());
-        let left_after = |kept| {
-            clear(folder.path(), &["spared".into()], Some(kept));
-            [spared.exists(), backdated.exists()]
+        let runs = ["chat-0123456789", "chat-abcdefghij"];
+        for run in runs {
+            fs::File::create(folder.path().join(run)).unwrap().set_modified(UNIX_EPOCH).unwrap();
+        }
+        let left_after = |is_alone| {
+            clear_artifacts(folder.path(), &[Setup::run_suffix(runs[0]).into()], is_alone);
+            runs.map(|run| folder.path().join(run).exists())
         };
-        assert_eq!(
-            [Duration::from_secs(3600), Duration::ZERO].map(left_after),
-            [[true, true], [true, false]]
-        );
+        assert_eq!([false, true].map(left_after), [[true, true], [true, false]]);
     }
 }

@@ -115,6 +115,8 @@ pub struct Hello {
     pub wrong_mounts: Vec<PathBuf>,
     /// Whether the ticket's `home` belongs to someone else.
     pub has_foreign_home: bool,
+    /// Why runs cannot be kept from writing to FIFOs in the mounts, if the ticket asks for that.
+    pub landlock_failure: Option<String>,
     /// The note of every run that has not been released, by name.
     pub runs: BTreeMap<String, String>,
     pub census: Census,

@@ -3,8 +3,8 @@
 //! One thread runs the loop below, which talks to the daemon and reaps children, and one task for each
 //! run. Runs share the supervisor's uid, so it first puts itself out of their reach: see [`shield`].
 
-mod fence;
 mod kernel;
+mod landlock;
 mod pipe;
 mod ports;
 mod run;
@@ -57,13 +57,15 @@ pub fn main(folder: &Path) -> io::Result<()> {
     let ticket: Ticket = serde_json::from_slice(&ticket)?;
     // The lock shows that it is alive to whoever cannot ask an engine, also while it is paused.
     let _alive = fs::File::open(folder).and_then(|folder| folder.lock_shared().map(|()| folder));
+    let mut landlock_failure = None;
     if ticket.on_host {
         // It outlives the daemon, and its run may use sudo, which the shield would rule out.
         rustix::process::setsid()?;
     } else {
         shield::raise()?;
         if ticket.no_unix_sockets {
-            fence::raise(ticket.mounts.iter().map(|mount| &*mount.target)).ok();
+            let mounts = ticket.mounts.iter().map(|mount| &*mount.target);
+            landlock_failure = landlock::forbid_writing_in(mounts).err().map(|error| error.to_string());
         }
         kernel::allow_files(OPEN_FILES);
         ticket.limits.nproc.into_iter().for_each(kernel::limit_processes);
@@ -71,7 +73,7 @@ pub fn main(folder: &Path) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let calls = ticket.address.map(|address| answer(folder, address, &ticket.key)).transpose()?;
-        Supervisor::new(folder, ticket)?.serve(calls).await
+        Supervisor::new(folder, ticket, landlock_failure)?.serve(calls).await
     })
 }
 
@@ -106,7 +108,7 @@ struct Supervisor {
 }
 
 impl Supervisor {
-    fn new(folder: &Path, ticket: Ticket) -> io::Result<Self> {
+    fn new(folder: &Path, ticket: Ticket, landlock_failure: Option<String>) -> io::Result<Self> {
         let is_wrong = |mount: &Inode| {
             !fs::metadata(&mount.target)
                 .is_ok_and(|found| (found.dev(), found.ino()) == (mount.device, mount.inode))
@@ -120,6 +122,7 @@ impl Supervisor {
             limits: KernelLimits { pids: limits.pids.into_iter().chain(ticket.pod_pids).min(), ..limits },
             wrong_mounts: ticket.mounts.into_iter().filter(is_wrong).map(|mount| mount.target).collect(),
             has_foreign_home: !ticket.home.is_none_or(is_own),
+            landlock_failure,
             ..Hello::default()
         };
         // Some programs need the zone's name; an image without zone files needs the file.

@@ -55,6 +55,8 @@ pub fn spawn(launch: &Launch, tree: Tree, filter: Option<Filter>) -> io::Result<
         fs::set_permissions(&launch.directory, fs::Permissions::from_mode(mode | 0o700)).ok();
     }
     if let Some(artifacts) = &launch.artifacts {
+        // A key gives the same name each time, and in a Pod a deleted run's artifacts may still be there.
+        crate::files::remove(artifacts).ok();
         // A full disk must not stop the command that would free it.
         fs::create_dir(artifacts).ok();
     }

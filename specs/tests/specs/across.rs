@@ -72,3 +72,21 @@ fn a_faulty_record_is_not_blamed_on_those_that_use_it() {
     refused(&(record("Profile", "p", "imge: x") + &conversation("a", "profile: p")), "`imge`");
     refused(&(runtime("sharedFolder: [/srv]") + &conversation("a", "workspace: /srv/a")), "`sharedFolder`");
 }
+
+#[test]
+fn bridge_and_an_allow_list_may_not_meet_across_layers() {
+    let layers = |defaults: &str, profile: &str, own: &str| {
+        runtime(&format!("defaults: {{network: {{{defaults}}}}}"))
+            + &record("Profile", "p", &format!("network: {{{profile}}}"))
+            + &conversation("a", &format!("profile: p, network: {{{own}}}"))
+    };
+    let (list, bridge) = ("allow: [a.test]", "mode: Bridge");
+    refused(&layers(list, "", bridge), "conversation/a: spec.network.mode");
+    refused(&layers("", "allow: []", bridge), "allow: unlimited");
+    refused(&layers(list, bridge, ""), "profile/p: spec.network.mode");
+    refused(&layers("", bridge, list), "conversation/a: spec.network.allow");
+    refused(&layers(bridge, list, ""), "profile/p: spec.network.allow");
+    catalog(&layers(list, "", "mode: Bridge, allow: unlimited"));
+    catalog(&layers(list, "allow: unlimited", bridge));
+    catalog(&layers(bridge, "", "mode: Proxy, allow: [a.test]"));
+}

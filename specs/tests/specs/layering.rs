@@ -52,6 +52,7 @@ fn other_lists_replace() {
     assert_eq!(allowed("network: {mode: Proxy}"), json!(["a.test"]));
     assert_eq!(allowed("network: {allow: [b.test]}"), json!(["b.test"]));
     assert_eq!(allowed("network: {allow: []}"), json!([]));
+    assert_eq!(allowed("network: {allow: unlimited}"), Value::Null);
 }
 
 #[test]

@@ -253,8 +253,7 @@ impl Cluster {
                 .pids
                 .and(self.store.catalog().policy().cluster.pod_pids_limit)
                 .map(|it| it.0.into()),
-            artifacts_kept: Run::KEPT,
-            long_runs: self.long_runs(&settings.name),
+            kept_runs: self.kept_runs(&settings.name),
         };
         let mounts = [
             ("bin", mount::BINARY),
@@ -278,18 +277,17 @@ impl Cluster {
         Ok(merged(pod, self.beside_its_claims(&settings.name)))
     }
 
-    /// The runs that are still kept, although they began so long ago that their artifacts look expired.
-    fn long_runs(&self, conversation: &Name) -> Vec<String> {
-        let is_old = |time| Timestamp::now().since(time) > Run::KEPT;
-        let name = |object: Arc<crate::store::Object>| match &object.body {
-            Body::Run(run)
-                if run.spec.conversation == *conversation
-                    && run.metadata.creation_timestamp.is_some_and(is_old) =>
+    /// The conversation's runs that may have artifacts, and have been neither deleted nor swept.
+    fn kept_runs(&self, conversation: &Name) -> Vec<String> {
+        let mut kept = Vec::new();
+        for object in self.store.view.all(Resource::Runs) {
+            if let Body::Run(run) = &object.body
+                && run.spec.conversation == *conversation
+                && run.status.started_at.is_some()
             {
-                Some(run.metadata.name.to_string())
+                kept.push(Setup::run_suffix(&run.metadata.name).to_owned());
             }
-            _ => None,
-        };
-        self.store.view.all(Resource::Runs).into_iter().filter_map(name).collect()
+        }
+        kept
     }
 }

@@ -256,7 +256,7 @@ impl Local {
         };
         // A start that is still under way must come to nothing, since its slot is given up.
         self.links.turn_away(name);
-        if matches!(refusal.reason, Reason::LimitUnenforceable | Reason::UnsafeMount) {
+        if matches!(refusal.reason, Reason::LimitUnenforceable | Reason::UnsafeMount | Reason::Unsupported) {
             self.stop_container(client, name).await?;
         }
         Err(refusal)

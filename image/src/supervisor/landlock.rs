@@ -4,27 +4,16 @@
 
 use std::{
     fs, io,
-    os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
     path::{Path, PathBuf},
 };
 
-use libc::c_long;
-use rustix::fs::{Access, Mode, OFlags};
+use landlock::{
+    AccessFs, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr,
+};
+use rustix::fs::Access;
 
-const WRITE_FILE: u64 = 1 << 1;
-/// Moving a file to another folder. Landlock before Linux 5.19 cannot allow it, and so is not used.
-const REFER: u64 = 1 << 13;
-const RULE_PATH_BENEATH: c_long = 1;
-const NO_FLAGS: c_long = 0;
-
-#[repr(C, packed)]
-struct PathBeneath {
-    allowed: u64,
-    parent: RawFd,
-}
-
-/// Binds this thread and all that it starts. If this fails, as without Landlock, nothing is restricted.
-pub fn raise<'a>(mounts: impl Iterator<Item = &'a Path>) -> io::Result<()> {
+/// Binds this thread and all that it starts. If this fails, nothing is restricted, and no run may start.
+pub fn forbid_writing_in<'a>(mounts: impl Iterator<Item = &'a Path>) -> io::Result<()> {
     let mounts = mounts.map(fs::canonicalize).collect::<io::Result<Vec<_>>>()?;
     allow_only(&all_but(&mounts, Path::new("/"))?)
 }
@@ -47,37 +36,31 @@ fn all_but(mounts: &[PathBuf], path: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(trees)
 }
 
-#[expect(unsafe_code, reason = "neither libc nor rustix wraps Landlock")]
 fn allow_only(trees: &[PathBuf]) -> io::Result<()> {
-    let checked = |result: c_long| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) };
-    let handled = WRITE_FILE | REFER;
-    // SAFETY: the kernel reads `handled` during the call, and returns a descriptor that nothing else owns.
-    let ruleset = unsafe {
-        let made =
-            libc::syscall(libc::SYS_landlock_create_ruleset, &raw const handled, size_of::<u64>(), NO_FLAGS);
-        OwnedFd::from_raw_fd(checked(made)? as RawFd)
-    };
-    let rules = c_long::from(ruleset.as_raw_fd());
+    // `Refer` is moving a file to another folder. Landlock before Linux 5.19 cannot allow that, so it will not do.
+    let handled = AccessFs::WriteFile | AccessFs::Refer;
+    let mut ruleset = Ruleset::default()
+        .set_compatibility(CompatLevel::HardRequirement)
+        .handle_access(handled)
+        .map_err(|_| io::Error::other("the kernel or the engine offers no Landlock, or one that is too old"))?
+        .create()
+        .map_err(io::Error::other)?;
     for tree in trees {
-        let parent = rustix::fs::open(tree, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        let rule = PathBeneath {
-            allowed: if tree.is_dir() { handled } else { WRITE_FILE },
-            parent: parent.as_raw_fd(),
-        };
-        // SAFETY: the kernel only reads `rule`, during the call.
-        checked(unsafe {
-            libc::syscall(libc::SYS_landlock_add_rule, rules, RULE_PATH_BENEATH, &raw const rule, NO_FLAGS)
-        })?;
+        let allowed = if tree.is_dir() { handled } else { AccessFs::WriteFile.into() };
+        let rule = PathBeneath::new(PathFd::new(tree).map_err(io::Error::other)?, allowed);
+        ruleset = ruleset.add_rule(rule).map_err(io::Error::other)?;
     }
-    // SAFETY: the call takes no pointer.
-    checked(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, rules, NO_FLAGS) }).map(drop)
+    ruleset.restrict_self().map(drop).map_err(io::Error::other)
 }
 
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::{PermissionsExt, symlink};
 
-    use rustix::{fs::CWD, process::Uid};
+    use rustix::{
+        fs::{CWD, Mode},
+        process::Uid,
+    };
 
     use super::*;
 

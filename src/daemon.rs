@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use berth_controllers::{ContainerName, Controller, Leftovers, Timing};
 use berth_image::{install::Installed, protocol::Census};
-use berth_specs::{Event, Key, Severity, Timestamp};
+use berth_specs::Timestamp;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
@@ -18,17 +18,15 @@ use crate::{
         local::{Chooser, Local},
     },
     folder,
-    layout::{Layout, private_folder, readable_folder, unless_missing},
+    layout::{Layout, readable_folder},
     leases::Leases,
     links::{Links, News},
     proxy::Proxy,
     runs::Runs,
     storage::{
         Storage, disk,
-        markers::{self, Marker},
+        recovery::{Start, open_store},
     },
-    store::Store,
-    util::to_json,
 };
 
 pub struct Options {
@@ -37,8 +35,7 @@ pub struct Options {
     /// How long supervisors, clients and lease holders get to come back after a restart.
     pub grace: Duration,
     pub engine_timeout: Duration,
-    /// Starts even if the paths hold parts of another install.
-    pub new_install: bool,
+    pub start: Start,
 }
 
 /// Returns only on a signal or a failure to start. Containers and their runs are left as they are.
@@ -46,21 +43,8 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     raise_file_limit();
     disk::make_room(&layout);
-    markers::check(&layout).or_else(|error| {
-        if options.new_install && !layout.state.join(markers::JOURNAL).exists() { Ok(()) } else { Err(error) }
-    })?;
-    let is_new = !layout.database.exists();
-    private_folder(&layout.state).with_context(|| format!("cannot create {}", layout.state.display()))?;
     let (controller, mailbox) = Controller::new();
-    let store = Store::open(&layout, controller.clone())?;
-    let marker = Marker::of(&layout, &store.install);
-    unless_missing(std::fs::remove_file(layout.state.join(markers::MOVED)))?;
-    store.set_fact(markers::FACT, to_json(&marker)).await?;
-    marker.write()?;
-    if is_new {
-        let message = format!("created a new, empty install: {}", marker.settings());
-        store.record(Event::new(Severity::Normal, &Key::runtime(), "Installed", message));
-    }
+    let store = open_store(&layout, &controller, options.start).await?;
     let supervisor = readable_folder(&layout.supervisor())
         .and_then(|()| Installed::copy_to(&layout.supervisor()))
         .context("cannot install the supervisor")?;
@@ -68,6 +52,7 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     let links = Arc::new(Links::open(&layout, &store.secret, news).context("cannot listen for supervisors")?);
     let chooser = Chooser::new(layout.podman_socket(), options.engine_timeout);
     let engine = Arc::new(Engines {
+        layout: layout.clone(),
         store: store.clone(),
         links: links.clone(),
         local: Local::new(&layout, store.clone(), links.clone(), supervisor.clone(), chooser),
@@ -93,6 +78,9 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         engine: engine.clone(),
         links: links.clone(),
         runs: runs.clone(),
+        leases: leases.clone(),
+        in_use: Default::default(),
+        moves: Default::default(),
         largest: Default::default(),
         rearranging: Default::default(),
     });
@@ -135,7 +123,8 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         () = servers => {}
         () = engine.follow_events(&controller) => {}
         () = store.keep_flushing() => {}
-        () = storage.watch_disks(options.resync) => {}
+        () = storage.clone().watch_disks(options.resync) => {}
+        () = storage.clone().keep_moving_homes(options.resync) => {}
         () = recover => {}
         () = follow => {}
         _ = terminate.recv() => {}
@@ -143,7 +132,7 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     }
     tracing::info!("stopping; containers and their runs go on");
     std::fs::remove_file(layout.socket()).ok();
-    Ok(store.flush().await?)
+    Ok(store.close().await?)
 }
 
 /// Tells the loop what supervisors say. Their runs are adopted first, so it never takes them for idle.

@@ -1,39 +1,48 @@
 //! A reader or writer that hashes what passes through it.
 
-use std::{
-    cell::RefCell,
-    io::{self, Read, Write},
-    rc::Rc,
-};
+use std::io::{self, Read, Write};
 
 use sha2::{Digest, Sha256};
 
-/// The hash can be read while a tar reader or writer holds the stream.
-pub struct Hashed<T>(pub T, pub Rc<RefCell<Sha256>>);
-
-impl<T> Hashed<T> {
-    pub fn new(inner: T) -> Self {
-        Self(inner, Default::default())
-    }
+pub struct Hashed<T> {
+    inner: T,
+    hash: Sha256,
 }
 
-/// What has been hashed so far, as a line of hex.
-pub fn checksum(hash: &RefCell<Sha256>) -> String {
-    hex::encode(hash.borrow().clone().finalize()) + "\n"
+impl<T> Hashed<T> {
+    /// The length of a [`checksum`](Self::checksum).
+    pub const LINE_LENGTH: usize = 65;
+
+    pub fn new(inner: T) -> Self {
+        Self { inner, hash: Sha256::new() }
+    }
+
+    pub fn into_hash(self) -> Sha256 {
+        self.hash
+    }
+
+    /// What has been hashed so far, as a line of hex.
+    pub fn checksum(&self) -> String {
+        hex::encode(self.hash.clone().finalize()) + "\n"
+    }
 }
 
 impl<R: Read> Read for Hashed<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|&count| self.1.borrow_mut().update(&buffer[..count]))
+        let count = self.inner.read(buffer)?;
+        self.hash.update(&buffer[..count]);
+        Ok(count)
     }
 }
 
 impl<W: Write> Write for Hashed<W> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.0.write(data).inspect(|&count| self.1.borrow_mut().update(&data[..count]))
+        let count = self.inner.write(data)?;
+        self.hash.update(&data[..count]);
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        self.inner.flush()
     }
 }

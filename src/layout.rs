@@ -14,7 +14,7 @@ use berth_specs::{Identity, Name, Role};
 /// The most bytes in the path of a Unix socket.
 const SOCKET_PATH: usize = 107;
 
-/// The file that names the install, in the state folder and in the workspace root.
+/// The file that names the install, in the state folder, the workspace root and the folder of all HOMEs.
 pub const MARKER: &str = ".berth-install";
 
 #[derive(Clone, Debug)]
@@ -24,6 +24,8 @@ pub struct Layout {
     pub state: PathBuf,
     pub database: PathBuf,
     pub workspaces: PathBuf,
+    /// Holds the conversations' HOMEs.
+    pub homes: PathBuf,
     /// The folder that the daemon follows.
     pub specs: Option<PathBuf>,
     /// The operator's own key for `--listen`.
@@ -45,6 +47,7 @@ impl Layout {
         let layout = Self {
             database: setting("BERTH_DB", state.join("berth.db"))?,
             workspaces: setting("BERTH_WORKSPACE_DIR", home.join("Berth"))?,
+            homes: setting("BERTH_HOMES_DIR", state.join("homes"))?,
             specs: None,
             tls_key: None,
             state,
@@ -95,21 +98,35 @@ impl Layout {
     }
 
     /// `role` is `None` for runs on the host. No two sides of a boundary share a folder.
-    pub fn artifacts(&self, conversation: &Name, role: Option<Role>) -> PathBuf {
+    pub fn artifacts(&self, folder: &Name, role: Option<Role>) -> PathBuf {
         self.all_artifacts().join(match role {
-            Some(Role::Standard | Role::Reader) => conversation.to_string(),
-            Some(Role::Admin) => format!("{conversation}.admin"),
-            None => format!("{conversation}.host"),
+            Some(Role::Standard | Role::Reader) => folder.to_string(),
+            Some(Role::Admin) => format!("{folder}.admin"),
+            None => format!("{folder}.host"),
         })
     }
 
-    pub fn every_artifacts(&self, conversation: &Name) -> [PathBuf; 3] {
-        [Some(Role::Standard), Some(Role::Admin), None].map(|role| self.artifacts(conversation, role))
+    pub fn every_artifacts(&self, folder: &Name) -> [PathBuf; 3] {
+        [Some(Role::Standard), Some(Role::Admin), None].map(|role| self.artifacts(folder, role))
     }
 
-    /// Where a restore unpacks workspaces, on the disk on which they will be.
-    pub fn staging(&self) -> PathBuf {
-        self.workspaces.join(".berth-restore")
+    /// Where a restore unpacks HOMEs and workspaces, each on the disk on which it will be.
+    pub fn staging(&self) -> [PathBuf; 2] {
+        [&self.homes, &self.workspaces].map(|root| root.join(".berth-restore"))
+    }
+
+    /// Holds one conversation's HOMEs, and the file that says whose they are.
+    pub fn homes_of(&self, folder: &Name) -> PathBuf {
+        self.homes.join(&**folder)
+    }
+
+    pub fn home_folder(&self, folder: &Name, which: &str) -> PathBuf {
+        self.homes_of(folder).join(which)
+    }
+
+    /// A copy of the secret from which supervisors' keys are derived, for when the database is lost.
+    pub fn secret(&self) -> PathBuf {
+        self.state.join("secret")
     }
 
     /// Where a sudo thread's runs start. No container can write it.
@@ -126,9 +143,13 @@ impl Layout {
         self.state.join("logs")
     }
 
+    pub fn run_log(&self, run: &Name) -> PathBuf {
+        self.run_logs().join(&**run)
+    }
+
     /// The workspace of a conversation that names none.
-    pub fn own_workspace(&self, conversation: &Name, identity: &Identity) -> PathBuf {
-        self.workspaces.join(&*identity.platform).join(&**conversation)
+    pub fn own_workspace(&self, folder: &Name, identity: &Identity) -> PathBuf {
+        self.workspaces.join(&*identity.platform).join(&**folder)
     }
 }
 

@@ -1,9 +1,11 @@
 //! Small things that several parts need.
 
 use std::{
+    collections::HashMap,
     fs::Metadata,
     io::{self, Write},
     os::unix::fs::MetadataExt,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
@@ -83,6 +85,23 @@ pub fn json_size(value: &impl serde::Serialize) -> usize {
 /// A size for people, such as `1.5 GiB`.
 pub fn human_size(bytes: u64) -> String {
     indicatif::HumanBytes(bytes).to_string()
+}
+
+/// A lock for each name, which takes no memory while nobody wants it.
+#[derive(Default)]
+pub struct Locks(parking_lot::Mutex<HashMap<Name, Weak<tokio::sync::Mutex<()>>>>);
+
+impl Locks {
+    pub fn of(&self, name: &Name) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = self.0.lock();
+        if locks.len() == locks.capacity() {
+            locks.retain(|_, lock| lock.strong_count() > 0);
+        }
+        let known = locks.entry(name.clone()).or_default();
+        let lock = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&lock);
+        lock
+    }
 }
 
 /// What tells one version of a file from the next.

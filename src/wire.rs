@@ -17,6 +17,9 @@ pub const MAX_MESSAGE: usize = 4 << 20;
 pub const BACKUP_FAILED: &str = "BackupFailed";
 pub const DOWNLOAD_FAILED: &str = "DownloadFailed";
 
+/// The kind of the one thing that a purge always keeps.
+pub const AUDIT_LOG: &str = "audit log";
+
 /// An error, as Kubernetes spells one.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema, thiserror::Error)]
 #[serde(rename_all = "camelCase")]
@@ -228,7 +231,7 @@ pub struct Health {
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Disk {
     pub path: std::path::PathBuf,
-    /// Which of `state`, `database`, `workspaces` and `engine` lie on it.
+    /// Which of `state`, `database`, `workspaces`, `homes` and `engine` lie on it.
     pub holds: Vec<String>,
     pub size: u64,
     pub free: u64,
@@ -257,7 +260,7 @@ pub struct Used {
     pub conversation: Name,
     /// Whether it is deleted, and only its storage is left.
     pub retained: bool,
-    /// Null if the volume has vanished.
+    /// Null if it has vanished, or is on an engine that is not in use.
     pub home: Option<u64>,
     pub workspace: u64,
     pub artifacts: u64,
@@ -293,6 +296,8 @@ pub struct Restored {
     pub conversations: Vec<Name>,
     pub overwrites: Vec<String>,
     pub notes: Vec<String>,
+    /// What the backup lacks, or could not be written here. A survey does not know that yet.
+    pub lacks: Vec<String>,
 }
 
 /// A text message from a run's WebSocket. Output comes in binary messages.

@@ -53,7 +53,7 @@ export const GROUPS = {
     {
       path: "engine",
       label: "Engine",
-      hint: "HOME volumes do not follow a change.",
+      hint: "Images do not follow a change. HOMEs do, except to or from Kubernetes.",
       fallback: "auto",
       choices: ["auto", "podman", "docker", "kubernetes"],
     },

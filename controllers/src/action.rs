@@ -64,6 +64,8 @@ pub enum StopReason {
     Dismissed,
     StateStopped,
     Deleted,
+    /// For the holder of an exclusive lease, by name.
+    Vacated(String),
 }
 
 impl StopReason {
@@ -75,7 +77,7 @@ impl StopReason {
             Self::Outdated(_) => "Outdated",
             Self::Crowded => "OutOfProcesses",
             Self::Unresponsive => "Unresponsive",
-            Self::Dismissed | Self::StateStopped | Self::Deleted => "Stopped",
+            Self::Dismissed | Self::StateStopped | Self::Deleted | Self::Vacated(_) => "Stopped",
         }
     }
 
@@ -96,6 +98,7 @@ impl fmt::Display for StopReason {
             Self::Dismissed => f.write_str("it was asked to stop"),
             Self::StateStopped => f.write_str("its state is Stopped"),
             Self::Deleted => f.write_str("the conversation is deleted"),
+            Self::Vacated(holder) => write!(f, "the {holder} needs its files"),
         }
     }
 }

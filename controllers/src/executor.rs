@@ -75,7 +75,7 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                     return;
                 };
                 // That is no work, and whoever asked for it reports what becomes of it.
-                if request.hold == Hold::Exclusive {
+                if request.hold.is_for_storage() {
                     return;
                 }
                 self.store.measure(Measure::Refused(refusal.reason));

@@ -19,11 +19,25 @@ pub enum Hold {
     Warm,
     /// Takes a run permit and no container. Only a current admin is granted it.
     Host,
-    /// Keeps all other work out of the conversation's containers, as while its storage is copied.
+    /// Keeps new work out and the containers as they are, while its holder pauses them and copies the files.
+    /// It waits for live work only for the request's `wait`.
+    Pause,
+    /// Waits for live work, has the containers removed, and keeps new work out while the files are replaced.
     Exclusive,
+    /// Is granted once the conversation's outdated, stopped containers have been removed.
+    Prune,
 }
 
 impl Hold {
+    /// Whether Berth itself takes it, to look after files. That is no work, and no force revokes it.
+    pub fn is_for_storage(self) -> bool {
+        matches!(self, Self::Pause | Self::Exclusive | Self::Prune)
+    }
+
+    pub fn needs_engine(self) -> bool {
+        !matches!(self, Self::Host | Self::Pause)
+    }
+
     pub fn takes_permit(self) -> bool {
         matches!(self, Self::Run | Self::Host)
     }
@@ -60,7 +74,7 @@ pub struct Lease {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Stage {
     Queued,
-    /// A container is being started or evicted for it, so nobody may overtake it.
+    /// A container is being started, evicted or removed for it, so nobody may overtake it.
     Placed,
     /// Granted, with the container that it pins, if it pins one.
     Granted(Option<ContainerName>),

@@ -171,9 +171,16 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
         standing.into_iter().for_each(|standing| self.tell(id, standing));
         self.tellers.remove(&id);
         let lease = self.world.end_lease(id, self.now())?;
-        // Whoever held the conversation still may have replaced its folders.
-        if lease.request.hold == Hold::Exclusive {
-            self.activate(&lease.request.conversation).blueprints.invalidate();
+        if lease.request.hold.is_for_storage() {
+            let name = &lease.request.conversation;
+            let has_leases = self.world.leases.values().any(|other| other.request.conversation == *name);
+            // A backup goes through every conversation, and must not leave all of them in the world.
+            if !has_leases && self.activate(name).is_at_rest() {
+                self.world.conversations.remove(name);
+            } else if lease.request.hold == Hold::Exclusive {
+                // Its holder may have replaced the folders.
+                self.activate(name).blueprints.invalidate();
+            }
         }
         Some(lease)
     }
@@ -264,25 +271,18 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
         let leased: HashSet<&Name> = world.leases.values().map(|lease| &lease.request.conversation).collect();
         world.conversations.retain(|name, it| {
             it.trouble.take_if(|trouble| !trouble.needs_mending() && now.since(trouble.at) > REMEMBERED);
-            let busy =
-                it.operating || it.newer_than_listing || it.blueprints.is_asking() || leased.contains(name);
-            let blocked =
-                it.settings.is_some() && (it.trouble.is_some() || it.blueprints.refusal().is_some());
-            let always = it.settings.as_ref().is_some_and(|settings| settings.state == State::Running);
-            !it.containers.is_empty() || busy || blocked || always
+            leased.contains(name) || !it.is_at_rest()
         });
         world.engine.invalidate();
         self.reload_all(&self.store.catalog());
     }
 
     fn dismiss(&mut self, name: &Name, force: bool) -> Result<(), Refusal> {
-        // Nothing works in a conversation that is held still, so stopping it ends nobody's lease.
-        let is_held_still = !force && self.world.held_still().any(|held| held == name);
         let leases: Vec<_> = self
             .world
             .leases
             .iter()
-            .filter(|(_, lease)| lease.request.conversation == *name && !is_held_still)
+            .filter(|(_, lease)| lease.request.conversation == *name && !lease.request.hold.is_for_storage())
             .collect();
         if !force && !leases.is_empty() {
             let names: Vec<&str> =

@@ -135,6 +135,19 @@ impl Conversation {
             .is_some_and(|all| all.iter().all(|blueprint| blueprint.name != container.name))
     }
 
+    /// Whether the loop would learn nothing by keeping it in the world, leases aside.
+    pub(crate) fn is_at_rest(&self) -> bool {
+        let is_blocked =
+            self.settings.is_some() && (self.trouble.is_some() || self.blueprints.refusal().is_some());
+        let is_always_up = self.settings.as_ref().is_some_and(|settings| settings.state == State::Running);
+        let is_in_a_call = self.operating || self.blueprints.is_asking();
+        self.containers.is_empty()
+            && !is_in_a_call
+            && !self.newer_than_listing
+            && !is_blocked
+            && !is_always_up
+    }
+
     pub fn idle_deadline(&self, container: &Container) -> Option<Timestamp> {
         Some(container.last_used + self.settings.as_ref()?.idle_timeout?.0)
     }
@@ -201,10 +214,11 @@ impl World {
         self.leases.values().filter(|lease| lease.is_granted() && lease.request.hold.takes_permit()).count()
     }
 
-    /// The conversations whose storage someone holds still.
-    pub fn held_still(&self) -> impl Iterator<Item = &Name> {
-        let granted = self.leases.values().filter(|lease| lease.is_granted()).map(|lease| &lease.request);
-        granted.filter(|request| request.hold == Hold::Exclusive).map(|request| &request.conversation)
+    /// The conversations in which someone has `hold`, or is having room made for it.
+    pub fn held(&self, hold: Hold) -> impl Iterator<Item = &Name> {
+        let holders =
+            self.leases.values().filter(move |it| it.request.hold == hold && it.stage != Stage::Queued);
+        holders.map(|lease| &lease.request.conversation)
     }
 
     /// The leases that are not yet granted, in the order in which they are served.

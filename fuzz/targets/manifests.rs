@@ -5,13 +5,15 @@
 #[path = "../../src/storage/archive.rs"]
 mod archive;
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
+use std::{ffi::OsStr, io::Write, os::unix::ffi::OsStrExt, path::Path};
 
-use archive::*;
+use archive::{MANIFEST, Manifest, Part};
+use berth_image::files::{ArchiveReader, ArchiveWriter};
 
 fn read(json: &[u8]) -> Option<Vec<u8>> {
-    let tar = [file_header(MANIFEST, json.len()).unwrap().as_bytes(), json].concat();
-    let manifest = Manifest::read(tar::Archive::new(&tar[..]).entries().unwrap().next()).ok()?;
+    let mut tar = ArchiveWriter::new(Vec::new());
+    tar.add_own_file(MANIFEST, json.len(), |to| to.write_all(json)).unwrap();
+    let manifest = Manifest::read(&mut ArchiveReader::new(&tar.into_inner()[..])).ok()?;
     for record in manifest.records.iter().filter_map(|raw| serde_json::from_str(raw.get()).ok()) {
         berth_specs::Record::from_value(record, None).ok();
     }

@@ -17,7 +17,10 @@ use rustix::{
     io::Errno,
 };
 
-use crate::files::{self, Packer, Unpacker, file_beneath, folder_beneath, make_beneath, open_root};
+use crate::files::{
+    self, ArchiveReader, ArchiveWriter, Kind, Pass, Sink, TreeReader, TreeWriter, file_beneath,
+    folder_beneath, make_beneath, open_root,
+};
 
 const CODEX: &str = ".codex/sessions";
 /// The most history that is carried.
@@ -63,7 +66,10 @@ impl Side<'_> {
     }
 
     pub fn export(&self, to: impl Write) -> io::Result<()> {
-        let (home, mut packer) = (open_root(self.home)?, Packer::new(to));
+        let (home, mut archive) = (open_root(self.home)?, ArchiveWriter::new(to));
+        let mut add = |parent: &OwnedFd, name: &OsStr, path: &Path| {
+            TreeReader::default().read_in(parent, name, path, Pass::Plain, &mut archive)?.into_result()
+        };
         let missing = |agent: &str, why: &dyn std::fmt::Display| {
             io::Error::other(format!("cannot read the {agent} session: {why}"))
         };
@@ -71,9 +77,9 @@ impl Side<'_> {
             let (folder, transcript) = (self.claude_folder()?, format!("{}.jsonl", self.claude));
             file_beneath(&home, &folder.join(&transcript)).map_err(|why| missing("Claude Code", &why))?;
             let folder = folder_beneath(&home, &folder)?;
-            packer.add(&folder, transcript.as_ref(), &Path::new("claude").join(&transcript))?;
+            add(&folder, transcript.as_ref(), &Path::new("claude").join(&transcript))?;
             if statat(&folder, self.claude, AtFlags::SYMLINK_NOFOLLOW).is_ok() {
-                packer.add(&folder, self.claude.as_ref(), &Path::new("claude").join(self.claude))?;
+                add(&folder, self.claude.as_ref(), &Path::new("claude").join(self.claude))?;
             }
         }
         if !self.codex.is_empty() {
@@ -82,13 +88,13 @@ impl Side<'_> {
             files::walk(&sessions, ".".as_ref(), "codex".as_ref(), &mut |found| {
                 if found.kind() == FileType::RegularFile && self.owns(found.path) {
                     any = true;
-                    packer.add(found.parent, found.name, found.path)?;
+                    add(found.parent, found.name, found.path)?;
                 }
                 Ok(true)
             })?;
             any.then_some(()).ok_or_else(|| missing("Codex", &"it has no file"))?;
         }
-        packer.archive.into_inner()?.flush()
+        archive.finish().map(drop)
     }
 
     /// Everything is received and checked beside HOME's own files before the first of them is replaced.
@@ -103,12 +109,12 @@ impl Side<'_> {
 
     fn stage(&self, home: &OwnedFd, staging: &str, from: impl Read) -> io::Result<Vec<PathBuf>> {
         make_beneath(home, staging.as_ref())?;
-        let (mut unpacker, mut staged, mut size) =
-            (Unpacker::new(home.try_clone()?, staging, 0), Vec::new(), 0u64);
-        for entry in tar::Archive::new(from).entries()? {
-            let mut entry = entry?;
-            let (path, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
-            size = size.saturating_add(entry.size()).saturating_add(4096);
+        let mut writer = TreeWriter::merging(home.try_clone()?, staging, 0);
+        let (mut archive, mut staged, mut size) = (ArchiveReader::new(from), Vec::new(), 0u64);
+        while let Some(entry) = archive.next_entry()? {
+            let path = entry.path.clone();
+            let file_size = if let Kind::File { size, .. } = entry.kind { Some(size) } else { None };
+            size = size.saturating_add(file_size.unwrap_or(0)).saturating_add(4096);
             if !self.owns(&path) {
                 return Err(io::Error::other(format!(
                     "{} is not part of this thread's history",
@@ -116,8 +122,8 @@ impl Side<'_> {
                 )));
             } else if size > MAX_SIZE {
                 return Err(io::Error::other(format!("the history is larger than {} GiB", MAX_SIZE >> 30)));
-            } else if kind.is_file() {
-                unpacker.add(&mut entry)?;
+            } else if file_size.is_some() {
+                writer.add(&entry, &mut archive)?;
                 staged.push(path);
             }
         }
@@ -222,11 +228,13 @@ mod tests {
         {
             let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
             write(from.path().join("file"), "text");
-            let mut packer = Packer::new(Vec::new());
+            let mut archive = ArchiveWriter::new(Vec::new());
             for path in ["claude/aa.jsonl", other] {
-                packer.add(&open_root(from.path()).unwrap(), "file".as_ref(), path.as_ref()).unwrap();
+                TreeReader::default()
+                    .read(&from.path().join("file"), path.as_ref(), Pass::Plain, &mut archive)
+                    .unwrap();
             }
-            assert!(side(to.path(), "/b").import(&packer.archive.into_inner().unwrap()[..]).is_err());
+            assert!(side(to.path(), "/b").import(&archive.finish().unwrap()[..]).is_err());
             assert_eq!(fs::read_dir(to.path()).unwrap().count(), 0, "{other}");
         }
     }

@@ -10,7 +10,7 @@ use std::{
     net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream},
     os::{
         fd::AsFd,
-        unix::{fs::PermissionsExt, process::CommandExt},
+        unix::{fs::PermissionsExt, net::UnixStream, process::CommandExt},
     },
     path::{Path, PathBuf},
     process::{Command, Stdio},
@@ -25,7 +25,7 @@ use nix::{
 };
 
 use crate::{
-    files::{Packer, Unpacker, open_root},
+    files::{self, ArchiveReader, ArchiveWriter, BUFFER, Pass, TreeReader, TreeWriter, open_root},
     history::Side,
 };
 
@@ -34,8 +34,6 @@ pub const COMMAND: &str = "tool";
 /// What a tool exits with when a path or a port is not there, and when it would have to overwrite.
 pub const NOT_FOUND: u8 = 2;
 pub const EXISTS: u8 = 3;
-
-const BUFFER: usize = 1 << 18;
 
 pub fn main(arguments: &[String]) -> io::Result<()> {
     let (input, mut output) = (
@@ -59,19 +57,13 @@ pub fn main(arguments: &[String]) -> io::Result<()> {
         ["pack", path] => pack(&expand(path), output),
         ["unpack", path, name] => unpack(&expand(path), name, Upload::new(input)?),
         ["connect", port] => connect(port.parse().map_err(io::Error::other)?, input, output),
-        ["measure", folder, answer] => {
-            let size = |entry: fs::DirEntry| {
-                (entry.file_name().to_string_lossy().into_owned(), crate::files::size(&entry.path()))
-            };
-            let sizes: std::collections::BTreeMap<_, _> = fs::read_dir(folder)?.flatten().map(size).collect();
-            fs::write(answer, serde_json::to_vec(&sizes)?)
-        }
+        ["serve-tree", tree, socket] => files::serve(tree.as_ref(), UnixStream::connect(socket)?),
         ["artifacts", folder, run, most] => {
             let most = most.parse().map_err(io::Error::other)?;
-            output.write_all(&serde_json::to_vec(&crate::files::list(folder.as_ref(), run.as_ref(), most)?)?)
+            output.write_all(&serde_json::to_vec(&files::list(folder.as_ref(), run.as_ref(), most)?)?)
         }
         ["artifact", folder, run, path] => {
-            let file = crate::files::file_in(folder.as_ref(), run.as_ref(), path.as_ref());
+            let file = files::file_in(folder.as_ref(), run.as_ref(), path.as_ref());
             copy(file.map_err(|error| io::Error::new(io::ErrorKind::NotFound, error))?, &mut output)
         }
         ["sshd"] => sshd(),
@@ -109,7 +101,7 @@ fn copy(mut from: impl io::Read, to: &mut impl Write) -> io::Result<()> {
 
 /// The folder that holds `path`, which may be relative, and its name there.
 fn split(path: &Path) -> io::Result<(PathBuf, OsString)> {
-    crate::files::split(&std::path::absolute(path)?).map(|(parent, name)| (parent.into(), name.into()))
+    files::split(&std::path::absolute(path)?).map(|(parent, name)| (parent.into(), name.into()))
 }
 
 /// A tool's input, which fails once the run is told to end. The tool then clears up as after any other error.
@@ -167,9 +159,17 @@ pub fn pack(path: &Path, to: impl Write) -> io::Result<()> {
     };
     let (parent, name) = split(&path)?;
     fs::symlink_metadata(&path)?;
-    let mut packer = Packer::new(BufWriter::with_capacity(BUFFER, to));
-    packer.add(&open_root(&parent)?, &name, name.as_ref())?;
-    packer.archive.into_inner()?.flush()
+    let mut archive = ArchiveWriter::new(BufWriter::with_capacity(BUFFER, to));
+    let problems = TreeReader::default().read_in(
+        &open_root(&parent)?,
+        &name,
+        name.as_ref(),
+        Pass::Plain,
+        &mut archive,
+    )?;
+    // An archive that lacks something stays open, so that no reader takes it for whole.
+    problems.into_result()?;
+    archive.finish().map(drop)
 }
 
 /// Where `cp` puts something called `name`: in `destination` if that is a folder, else at it.
@@ -192,7 +192,9 @@ pub fn unpack(destination: &Path, name: &str, from: impl io::Read) -> io::Result
     let (parent, name) =
         split(&if name.is_empty() && landing.is_dir() { landing.canonicalize()? } else { landing })?;
     fs::create_dir_all(&parent)?;
-    Unpacker::new(open_root(&parent)?, name, 1).unpack(BufReader::with_capacity(BUFFER, from))
+    let mut writer = TreeWriter::merging(open_root(&parent)?, name, 1);
+    ArchiveReader::new(BufReader::with_capacity(BUFFER, from)).copy_to(&mut writer)?;
+    writer.finish()?.into_result()
 }
 
 fn connect(port: u16, input: File, mut output: File) -> io::Result<()> {

@@ -130,7 +130,11 @@ fn change(key: &Key, before: &Catalog, after: &Catalog) -> Option<RecordChange> 
             changes("platform") || changes("id"),
             "platform and id cannot be changed, so the daemon refuses this",
         ),
-        (changes("engine"), "HOME volumes stay on the old engine; bring them over with backup and restore"),
+        (
+            changes("engine") && before.policy().is_on_cluster() != after.policy().is_on_cluster(),
+            "no files are moved between the host and the cluster; bring them over with backup and restore",
+        ),
+        (changes("engine"), "conversations refuse work until their images are on the new engine"),
         (key.kind == Kind::Conversation && verb == Verb::Deleted, "its HOME and workspace are kept"),
         (
             key.kind == Kind::Image && new.is_some() && old.map(|it| &it.spec) != new.map(|it| &it.spec),

@@ -108,7 +108,7 @@ spec! {
     RuntimeSpec
     optional {
         /// `auto` takes `CONTAINER_HOST` or `DOCKER_HOST` if set, else Podman, else Docker, and then stays
-        /// with the engine that holds the HOME volumes. The other values insist on one.
+        /// with the engine that it has used before. The other values insist on one.
         #[schemars(extend("default" = "auto"))]
         engine: EngineChoice,
         /// How the cluster is set up, for `engine: kubernetes`.

@@ -165,6 +165,8 @@ report! {
         access: std::sync::Arc<Access>,
         /// Whether it has been parked: it then holds no lease, takes no input, and may be ended.
         parked: bool,
+        /// Why its processes are stopped for a moment, such as for a backup. They go on by themselves.
+        paused: String,
         /// How many bytes of output it made, once it has ended.
         output_bytes: u64,
         started_at: Timestamp,
@@ -189,6 +191,7 @@ impl RunStatus {
             container: None,
             access: None,
             parked: None,
+            paused: None,
             output_bytes: None,
             started_at: None,
             finished_at: None,

@@ -30,7 +30,7 @@ const MAX_LISTING: usize = 64 << 20;
 
 fn folder(api: &Api, run: &Run) -> PathBuf {
     let role = run.status.access.as_ref().map_or(Some(Role::Standard), |access| access.role);
-    api.layout.artifacts(&run.spec.conversation, role)
+    api.layout.artifacts(&api.store.folder_of(&run.spec.conversation), role)
 }
 
 fn cannot_list(why: impl std::fmt::Display) -> Status {

@@ -37,7 +37,7 @@ pub async fn wake(
     Payload(OnBehalf { sender }): Payload<OnBehalf>,
 ) -> Result<Json<Arc<Object>>> {
     caller.workplace(&api, &name, sender.as_ref())?;
-    api.storage.admit(&caller.principal).await?;
+    api.storage.admit(&caller.principal, &name).await?;
     let request = Request {
         claim: Claim::of(sender.as_ref(), &caller.principal),
         ..Request::new("wake", &name, Hold::Pin)
@@ -91,7 +91,7 @@ pub async fn start(
             Fault::at("labels", format!("are more than {MAX_LABELS} bytes in all")),
         ));
     }
-    api.storage.admit(&caller.principal).await?;
+    api.storage.admit(&caller.principal, name).await?;
     Ok(api.runs.start(&settings, request, caller.principal.clone(), mode, route).await?)
 }
 

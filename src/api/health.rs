@@ -4,10 +4,10 @@ use std::{fs, time::Duration};
 
 use axum::{Json, http::header, response::IntoResponse};
 use berth_controllers::ContainerName;
-use berth_image::protocol::{Finish, Message, Purpose, Usage};
+use berth_image::protocol::Usage;
 use berth_specs::*;
 use futures_util::future::join_all;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::{Api, Result, State};
 use crate::wire::{ContainerHealth, Health, Status, Waiter};
@@ -34,11 +34,8 @@ fn host_memory(field: &str) -> u64 {
 }
 
 async fn usage(api: &Api, container: &str) -> Option<(Usage, Instant)> {
-    let mut stream = api.links.link(&ContainerName(container.into()))?.open(Purpose::Usage);
-    match timeout(PATIENCE, stream.recv()).await.ok()?? {
-        Message::Finish(Finish::Usage(usage)) => Some((usage, Instant::now())),
-        _ => None,
-    }
+    let link = api.links.link(&ContainerName(container.into()))?;
+    Some((crate::links::usage(&link, PATIENCE).await?, Instant::now()))
 }
 
 pub async fn health(api: State) -> Json<Health> {

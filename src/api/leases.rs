@@ -44,7 +44,7 @@ pub async fn take(
     Payload(NewLease { metadata, spec }): Payload<NewLease>,
 ) -> Result<(StatusCode, Json<Arc<Object>>)> {
     let settings = caller.workplace(&api, &spec.conversation, spec.sender.as_ref())?;
-    api.storage.admit(&caller.principal).await?;
+    api.storage.admit(&caller.principal, &settings.name).await?;
     let name =
         api.leases.take(&settings, spec, metadata.and_then(|it| it.labels), caller.principal.clone()).await?;
     if query.wait.0 {

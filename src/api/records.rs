@@ -361,7 +361,7 @@ pub async fn ensure(
     if let Some(found) = find() {
         return Ok(found);
     }
-    // A conversation that was deleted gets its name back, and with it its HOME.
+    // A conversation that was deleted gets its name back.
     let readable = Name::slug(&format!("{platform} {}", title.as_deref().unwrap_or(&id)), 32);
     let derived = (0..).map(|clashes| {
         let hash = if clashes == 0 {
@@ -374,7 +374,7 @@ pub async fn ensure(
     let catalog = api.store.catalog();
     let name = api
         .store
-        .home_owner(&identity)
+        .storage_name(&identity)
         .into_iter()
         .chain(derived)
         .find(|name| catalog.conversation(name).is_none());

@@ -126,7 +126,7 @@ pub async fn resume(
 ) -> Shown {
     let run = own(&api, &caller, &name).await?;
     caller.workplace(&api, &run.spec.conversation, sender.as_ref())?;
-    api.storage.admit(&caller.principal).await?;
+    api.storage.admit(&caller.principal, &run.spec.conversation).await?;
     match async { api.runs.live(&name)?.resume(sender).await }.await {
         Ok(()) => caller.find(&api, Resource::Runs, &name).map(Json),
         Err(ended @ RunError::Ended(_)) => {

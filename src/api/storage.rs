@@ -15,13 +15,13 @@ use super::{
     runs::bytes_response,
 };
 use crate::{
-    storage::archive::MAX_MANIFEST,
+    storage::{RestoreOptions, archive::MAX_MANIFEST},
     store::storage_failed,
     util::{blocking, body_from},
     wire::{BACKUP_FAILED, Clear, Items, Pull, Pulled, Removal, Restored, Status, Used},
 };
 
-/// How long the reader of a backup may pause. A conversation is held still meanwhile.
+/// How long the reader of a backup may pause. A conversation may be paused meanwhile.
 const STALLED: Duration = Duration::from_secs(120);
 
 pub async fn usage(api: State) -> Result<Json<Items<Used>>> {
@@ -67,13 +67,13 @@ pub async fn pull(api: State, Payload(Pull { reference }): Payload<Pull>) -> Res
 pub struct BackupQuery {
     /// Only this one.
     conversation: Option<Name>,
-    /// How long each busy conversation is waited for. By default a minute.
+    /// How long live work gets to end before it is paused. By default no time.
     wait: Option<Span>,
 }
 
 pub async fn backup(api: State, Query(query): Query<BackupQuery>) -> Result<Response> {
     let (manifest, storage) = (api.storage.manifest(query.conversation.as_ref()).await?, api.storage.clone());
-    let wait = query.wait.map_or(Duration::from_secs(60), |span| span.0);
+    let wait = query.wait.map_or(Duration::ZERO, |span| span.0);
     Ok(bytes_response(body_from(STALLED, move |writer| {
         storage.back_up(&manifest, wait, writer).map_err(|error| {
             storage.store.record(Event::new(
@@ -82,18 +82,22 @@ pub async fn backup(api: State, Query(query): Query<BackupQuery>) -> Result<Resp
                 BACKUP_FAILED,
                 format!("{error:#}"),
             ));
-            io::Error::other(error)
+            error
         })
     })))
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct RestoreQuery {
     /// Only this one of those in the backup.
     conversation: Option<Name>,
     /// Whether records, HOMEs and workspaces that are there may be replaced.
     #[serde(default)]
     overwrite: Flag,
+    /// Whether they may be replaced by a backup that lacks something.
+    #[serde(default)]
+    allow_incomplete: Flag,
 }
 
 fn refused(error: anyhow::Error) -> Status {
@@ -110,15 +114,17 @@ pub async fn survey(
     blocking(move || {
         let mut manifest = serde_json::from_slice(&body).map_err(not_json)?;
         drop(body);
-        Ok(Json(api.storage.survey(&mut manifest, query.conversation.as_ref()).map_err(refused)?.1))
+        Ok(Json(api.storage.survey(&mut manifest, query.conversation.as_ref()).map_err(refused)?.restored))
     })
     .await
 }
 
 pub async fn restore(api: State, Query(query): Query<RestoreQuery>, body: Body) -> Result<Json<Restored>> {
     let archive = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
-    blocking(move || api.storage.restore(archive, query.conversation.as_ref(), query.overwrite.0))
-        .await
-        .map(Json)
-        .map_err(refused)
+    let options = RestoreOptions {
+        only: query.conversation,
+        overwrite: query.overwrite.0,
+        allow_incomplete: query.allow_incomplete.0,
+    };
+    blocking(move || api.storage.restore(archive, &options)).await.map(Json).map_err(refused)
 }

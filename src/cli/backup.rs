@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use berth_image::files::{ArchiveReader, BUFFER};
 use berth_specs::*;
 use clap::Args;
 use hyper::Method;
@@ -18,10 +19,10 @@ use tokio_util::io::SyncIoBridge;
 
 use super::{
     client::{self, Client, flag, path},
-    output::confirm,
+    output::{INCOMPLETE, confirm},
 };
 use crate::{
-    storage::archive::{self, BUFFER, Manifest, Part},
+    storage::archive::{self, Manifest, Part},
     util::{blocking, body_from, human_size},
     wire::{BACKUP_FAILED, Restored},
 };
@@ -45,7 +46,8 @@ impl<R: Read, W: Write> Read for Tee<R, W> {
 #[derive(Args)]
 #[command(
     after_help = "The archive is tar with zstd, so `tar --zstd -tf FILE` lists it. It holds everything that agents have \
-                        kept, so encrypt it before it leaves the host."
+                        kept, so encrypt it before it leaves the host. A busy conversation is paused while its last changes are \
+                        copied. If anything could not be copied, it is named and the exit status is 3."
 )]
 pub struct Backup {
     /// Where to write it, or - for standard output
@@ -53,16 +55,13 @@ pub struct Backup {
     /// Only this conversation
     #[arg(short, long, value_name = "NAME")]
     conversation: Option<Name>,
-    /// How long to wait for each busy conversation. One that stays busy is copied as it is, and named
-    #[arg(long, value_name = "DURATION", default_value = "1m")]
-    wait: Span,
+    /// Give each busy conversation this long to finish its work, before pausing it
+    #[arg(long, value_name = "DURATION")]
+    wait: Option<Span>,
     /// Replace FILE without asking
     #[arg(short, long)]
     yes: bool,
 }
-
-/// What a backup exits with if it was written, but lacks something.
-const INCOMPLETE: u8 = 3;
 
 impl Backup {
     pub async fn run(self) -> Result<u8> {
@@ -85,7 +84,7 @@ impl Backup {
 
         let query = [
             ("conversation", self.conversation.as_ref().map(ToString::to_string)),
-            ("wait", Some(self.wait.to_string())),
+            ("wait", self.wait.map(|wait| wait.to_string())),
         ];
         let (from, bar) =
             (SyncIoBridge::new(client.stream(&path("backup", &query), "*/*").await?), progress()?);
@@ -120,7 +119,7 @@ impl Backup {
             counted(conversations, "conversation"),
             human_size(bar.position())
         );
-        Ok(if notes.iter().all(|note| note.ends_with(archive::WAS_BUSY)) { 0 } else { INCOMPLETE })
+        Ok(if notes.is_empty() { 0 } else { INCOMPLETE })
     }
 }
 
@@ -130,27 +129,26 @@ fn compress(from: impl Read, to: File, bar: &ProgressBar) -> io::Result<(usize, 
     encoder.include_checksum(true)?;
     encoder.multithread(std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4) as u32))?;
     let mut passing =
-        tar::Archive::new(BufReader::with_capacity(BUFFER, Tee(bar.wrap_read(from), &mut encoder)));
-    let mut entries = passing.entries()?;
-    let (manifest, mut notes, mut current) = (Manifest::read(entries.next())?, Vec::new(), None);
-    for entry in entries {
-        let entry = entry?;
-        match Part::of(&entry.path()?) {
+        ArchiveReader::new(BufReader::with_capacity(BUFFER, Tee(bar.wrap_read(from), &mut encoder)));
+    let (manifest, mut notes, mut current) = (Manifest::read(&mut passing)?, Vec::new(), None);
+    while let Some(entry) = passing.next_entry()? {
+        match Part::of(&entry.path) {
             Some((name, ..)) if current.as_ref() != Some(&name) => {
                 bar.set_message(current.insert(name).to_string())
             }
-            None if entry.path()? == Path::new(archive::NOTES) => notes = serde_json::from_reader(entry)?,
+            None if entry.path == Path::new(archive::NOTES) => notes = archive::read_notes(&mut passing)?,
             _ => {}
         }
     }
-    io::copy(&mut passing.into_inner(), &mut io::sink())?;
+    io::copy(passing.get_mut(), &mut io::sink())?;
     encoder.finish().map(|_| (manifest.conversations.len(), notes))
 }
 
 #[derive(Args)]
 #[command(
     after_help = "Nothing changes until the whole archive has been read and its checksum holds. Records that are not in \
-                        the backup stay. Tokens are not backed up; create new ones."
+                        the backup stay. Tokens are not backed up; create new ones. If the backup lacks anything, that is \
+                        named and the exit status is 3."
 )]
 pub struct Restore {
     /// The backup, or - for standard input
@@ -161,17 +159,21 @@ pub struct Restore {
     /// Overwrite what is there without asking
     #[arg(short, long)]
     yes: bool,
+    /// Overwrite files even though the backup lacks something
+    #[arg(long)]
+    allow_incomplete: bool,
 }
 
 impl Restore {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self) -> Result<u8> {
         let restored =
             self.restore().await.with_context(|| format!("{} was not restored", self.file.display()))?;
-        restored.notes.iter().for_each(|note| eprintln!("berth: {}", printable(note)));
+        restored.notes.iter().chain(&restored.lacks).for_each(|note| eprintln!("berth: {}", printable(note)));
         super::output::line(format_args!(
             "Restored {}.",
             counted(restored.conversations.len(), "conversation")
-        ))
+        ))?;
+        Ok(if restored.lacks.is_empty() { 0 } else { INCOMPLETE })
     }
 
     async fn restore(&self) -> Result<Restored> {
@@ -182,7 +184,7 @@ impl Restore {
             File::open(&self.file)?
         };
         let mut start = Tee(zstd::Decoder::new(file)?, Vec::new());
-        let manifest = Manifest::read(tar::Archive::new(&mut start).entries()?.next())
+        let manifest = Manifest::read(&mut ArchiveReader::new(&mut start))
             .context("it does not start as a backup does, with a manifest in tar and zstd")?;
         let conversation = ("conversation", self.conversation.as_ref().map(ToString::to_string));
         let Restored { overwrites, .. } =
@@ -207,7 +209,14 @@ impl Restore {
         let answer = client
             .send(
                 Method::POST,
-                &path("restore", &[conversation, ("overwrite", flag(!overwrites.is_empty()))]),
+                &path(
+                    "restore",
+                    &[
+                        conversation,
+                        ("overwrite", flag(!overwrites.is_empty())),
+                        ("allowIncomplete", flag(self.allow_incomplete)),
+                    ],
+                ),
                 "*/*",
                 body,
             )

@@ -7,6 +7,9 @@ use clap::ValueEnum;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
+/// What a command exits with if it has done its work but for something that it names.
+pub const INCOMPLETE: u8 = 3;
+
 /// Prints `text` as it is. Unlike `print!`, a closed pipe is an error and no panic.
 pub fn print(text: impl std::fmt::Display) -> Result<()> {
     let mut stdout = io::BufWriter::new(io::stdout().lock());

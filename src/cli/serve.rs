@@ -12,6 +12,7 @@ use crate::{
     api::Listen,
     daemon::{self, Options},
     layout::Layout,
+    storage::recovery::Start,
 };
 
 #[derive(Args)]
@@ -31,6 +32,9 @@ pub struct Serve {
     /// Start although the paths hold parts of another install, or the workspace root is gone
     #[arg(long)]
     new_install: bool,
+    /// If the database is lost or damaged, make a new one that adopts every HOME
+    #[arg(long, conflicts_with = "new_install")]
+    recover: bool,
     /// How logs are written to stderr
     #[arg(long, value_enum, default_value = "text", env = "BERTH_LOG_FORMAT")]
     log_format: LogFormat,
@@ -85,6 +89,11 @@ impl Serve {
             [&self.specs, &self.tls_key].map(|path| path.as_ref().map(std::path::absolute).transpose());
         let layout = Layout { specs: specs?, tls_key: tls_key?, ..Layout::from_env()? };
         let listen = self.listen.map(|address| Listen { address, identity: self.tls_cert.zip(self.tls_key) });
+        let start = match (self.new_install, self.recover) {
+            (true, _) => Start::NewInstall,
+            (_, true) => Start::Recover,
+            _ => Start::Usual,
+        };
         daemon::serve(
             layout,
             Options {
@@ -92,7 +101,7 @@ impl Serve {
                 resync: self.resync.0,
                 grace: self.grace.0,
                 engine_timeout: self.engine_timeout.0,
-                new_install: self.new_install,
+                start,
             },
         )
         .await

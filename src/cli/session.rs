@@ -325,6 +325,9 @@ impl Session {
     }
 
     fn tell_of_queue(&mut self, run: &Run) {
+        if let Some(why) = run.status.paused.as_ref().filter(|_| io::IsTerminal::is_terminal(&io::stderr())) {
+            eprint!("berth: paused for a moment: {why}\r\n");
+        }
         if let Some(place) = run
             .status
             .queue_position

@@ -8,7 +8,7 @@ use clap::{Args, Subcommand};
 
 use super::{
     client::Client,
-    output::{self, columns, confirm},
+    output::{self, INCOMPLETE, columns, confirm},
 };
 use crate::{
     layout::Layout,
@@ -17,7 +17,7 @@ use crate::{
         relocate::{Move, Part},
     },
     util::human_size,
-    wire::{Clear, Items, Removal, Used},
+    wire::{AUDIT_LOG, Clear, Items, Removal, Used},
 };
 
 #[derive(Subcommand)]
@@ -35,7 +35,7 @@ pub enum StorageCommand {
         #[command(flatten)]
         form: output::Form,
     },
-    /// Delete a deleted conversation's storage, or reset a stopped one's HOME. Never a shared folder
+    /// Delete all that is kept of a deleted conversation, or reset a stopped one's HOME. Never a shared folder
     Purge {
         /// The conversation
         name: Name,
@@ -43,7 +43,7 @@ pub enum StorageCommand {
         #[arg(short, long)]
         yes: bool,
     },
-    /// Move the state folder, the database or the workspace root, while the daemon is stopped
+    /// Move the state folder, the database, the HOMEs or the workspace root, while the daemon is stopped
     Move {
         #[command(flatten)]
         what: What,
@@ -68,6 +68,9 @@ pub struct What {
     /// The new BERTH_WORKSPACE_DIR
     #[arg(long, value_name = "DIR")]
     workspaces: Option<PathBuf>,
+    /// The new BERTH_HOMES_DIR
+    #[arg(long, value_name = "DIR")]
+    homes: Option<PathBuf>,
     /// Finish a move that was interrupted
     #[arg(long)]
     resume: bool,
@@ -105,7 +108,7 @@ fn removal_table(all: &[Removal], verb: &str) -> String {
 }
 
 impl StorageCommand {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self) -> Result<u8> {
         let client = Client::new()?;
         let clear =
             async |route: &str, confirm| client.post::<Items<Removal>>(route, &Clear { confirm }).await;
@@ -130,14 +133,18 @@ impl StorageCommand {
                     eprintln!("{}", removal_table(&clear(&route, false).await?.items, "would delete"));
                     confirm("This cannot be undone.", false)?;
                 }
-                output::line(removal_table(&clear(&route, true).await?.items, "deleted"))
+                let removals = clear(&route, true).await?.items;
+                output::line(removal_table(&removals, "deleted"))?;
+                let is_left = |removal: &Removal| removal.kept.is_some() && removal.kind != AUDIT_LOG;
+                return Ok(if removals.iter().any(is_left) { INCOMPLETE } else { 0 });
             }
             Self::Move { what, dry_run, .. } => relocate(what, dry_run).await,
         }
+        .map(|()| 0)
     }
 }
 
-async fn relocate(What { state, database, workspaces, .. }: What, dry_run: bool) -> Result<()> {
+async fn relocate(What { state, database, workspaces, homes, .. }: What, dry_run: bool) -> Result<()> {
     let mut layout = Layout::from_env()?;
     // A crash just after the state folder was renamed leaves no trace at the old place.
     if let Some(to) =
@@ -145,7 +152,12 @@ async fn relocate(What { state, database, workspaces, .. }: What, dry_run: bool)
     {
         layout.state = std::path::absolute(to)?;
     }
-    let wanted = [(Part::State, state), (Part::Database, database), (Part::Workspaces, workspaces)];
+    let wanted = [
+        (Part::State, state),
+        (Part::Database, database),
+        (Part::Workspaces, workspaces),
+        (Part::Homes, homes),
+    ];
     let wanted = wanted.into_iter().find_map(|(part, to)| Some((part, to?)));
     let mut relocation = match (Move::interrupted(&layout), wanted) {
         // Giving the same command again also resumes.

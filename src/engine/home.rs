@@ -1,96 +1,96 @@
-//! A conversation's volumes are made once, and never silently replaced.
+//! A conversation's HOME is made once, and never silently replaced.
+//!
+//! ```text
+//! BERTH_HOMES_DIR/FOLDER/owner.json   the platform and id, from which a new database adopts the rest
+//! BERTH_HOMES_DIR/FOLDER/home/        mounted at /home/agent
+//! BERTH_HOMES_DIR/FOLDER/admin/       the same, in the container for admins' turns
+//! ```
 
-use berth_specs::*;
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::Path,
+};
 
-use super::{HOME_ENGINE, Known, Volumes};
+use berth_specs::{Identity, Name, Reason, Refusal, Role};
+
 use crate::{
-    store::{Holds, Store, Volume},
+    layout::{Layout, MARKER, private_folder},
+    store::{Holds, Kept},
     util::to_json,
 };
 
-/// The store's fact that lists the names which turned out to be taken.
-const TAKEN: &str = "taken-volume-names";
+const OWNER: &str = "owner.json";
 
-fn taken(store: &Store) -> Vec<String> {
-    store.json_fact(TAKEN).unwrap_or_default()
+pub fn holds_for(role: Role) -> Holds {
+    if role == Role::Admin { Holds::AdminHome } else { Holds::Home }
 }
 
-/// The volume that a conversation has for `holds`, or is to get.
-pub fn volume(store: &Store, settings: &Settings, holds: Holds) -> Volume {
-    let recorded = store.volumes_of(&settings.name).into_iter().find(|it| it.holds == holds);
-    let free = || {
-        let (usual, taken) =
-            (format!("berth-{}-{}-{}", settings.name, holds.word(), store.install), taken(store));
-        let others = (2..).map(|number| format!("{usual}.{number}"));
-        [usual.clone()].into_iter().chain(others).find(|name| !taken.contains(name)).unwrap_or_default()
-    };
-    Volume { name: recorded.map_or_else(free, |it| it.name), holds, identity: settings.identity.clone() }
+/// The refusal for a tree that is on record, and cannot be used. `problem` says what has become of it.
+pub fn missing(kept: &Kept, holds: Holds, problem: impl std::fmt::Display) -> Refusal {
+    let name = &kept.name;
+    let first = if holds == Holds::Workspace { "delete the conversation and " } else { "" };
+    Refusal::new(Reason::HomeMissing, format!("the {holds} of {name} {problem}")).remedy(format!(
+        "Restore it with `berth restore`, or {first}start afresh with: berth storage purge {name}"
+    ))
 }
 
-/// Whether the volume has been made. Fails if it has, and is no longer there.
-pub async fn exists(
-    engine: &impl Volumes,
-    store: &Store,
-    conversation: &Name,
-    volume: &Volume,
-) -> Result<bool, Refusal> {
-    let Some(recorded) = recorded(store, conversation, volume) else { return Ok(false) };
-    confirm(conversation, &recorded, volume, engine.is_ours(&volume.name).await?).map(|()| true)
-}
-
-pub fn recorded(store: &Store, conversation: &Name, volume: &Volume) -> Option<Volume> {
-    store.volumes_of(conversation).into_iter().find(|it| it.name == volume.name)
-}
-
-/// Fails unless the `recorded` volume is the one that is `wanted`, and the engine still has it as ours.
-pub fn confirm(
-    conversation: &Name,
-    recorded: &Volume,
-    wanted: &Volume,
-    is_ours: Option<bool>,
-) -> Result<(), Refusal> {
-    let problem = match is_ours {
-        _ if recorded != wanted => "belongs to an earlier conversation with another id",
-        Some(true) => return Ok(()),
-        Some(false) => "has been replaced by one that Berth did not make",
-        None => "has vanished, or is on another engine than the Runtime now names",
-    };
-    let first = if wanted.holds == Holds::Workspace { "delete the conversation and " } else { "" };
-    Err(Refusal::new(Reason::HomeMissing, format!("the {} volume {} {problem}", wanted.holds, wanted.name))
-        .remedy(format!(
-            "Restore it with `berth restore`, or {first}start afresh with: berth storage purge {conversation}"
-        )))
-}
-
-/// Records a volume that has just been made, and is known to be ours.
-pub async fn record(
-    engine: &impl Volumes,
-    store: &Store,
-    conversation: &Name,
-    new: &Volume,
-) -> Result<(), Refusal> {
-    let new = std::slice::from_ref(new);
-    engine.adopt(conversation, [&store.volumes_of(conversation), new].concat(), new).await
-}
-
-/// Stores `all` as a conversation's volumes, and which engine holds them.
-pub async fn save(
-    store: &Store,
-    engine: &EngineInfo,
-    conversation: &Name,
-    all: Vec<Volume>,
-) -> Result<(), Refusal> {
-    store.set_fact(HOME_ENGINE, to_json(&Known::from(engine))).await?;
-    store.set_volumes(conversation, all).await
-}
-
-/// Docker leaves a volume without its labels if it dies while it makes one. That proves no ownership, so the
-/// volume is left alone, and the next attempt takes another name.
-pub async fn check_name(engine: &impl Volumes, store: &Store, volume: &Volume) -> Result<(), Refusal> {
-    if engine.is_ours(&volume.name).await? == Some(true) {
+/// Fails if the HOMEs may lie on a disk that is not mounted, where a HOME would pass for one never made.
+pub fn must_see_root(layout: &Layout) -> Result<(), Refusal> {
+    if layout.homes.join(MARKER).exists() {
         return Ok(());
     }
-    store.set_fact(TAKEN, to_json(&[taken(store), vec![volume.name.clone()]].concat())).await?;
-    let message = format!("the name {} is taken by a volume without this install's label", volume.name);
-    Err(Refusal::new(Reason::StartFailed, message).remedy("Try again; Berth will take another name"))
+    Err(Refusal::new(
+        Reason::HomeMissing,
+        format!("the folder of all HOMEs, {}, is gone", layout.homes.display()),
+    )
+    .remedy("Mount its disk again. If it is lost, restart the daemon with --new-install"))
+}
+
+/// Whose HOMEs lie in `folder`.
+pub fn owner(layout: &Layout, folder: &Name) -> io::Result<Identity> {
+    Ok(serde_json::from_slice(&fs::read(layout.homes_of(folder).join(OWNER))?)?)
+}
+
+/// Makes the folder that holds a conversation's HOMEs, and says in it whose they are.
+pub fn claim_folder(layout: &Layout, kept: &Kept) -> Result<(), Refusal> {
+    must_see_root(layout)?;
+    let folder = layout.homes_of(&kept.folder);
+    let is_unused =
+        || Holds::HOMES.iter().all(|holds| !layout.home_folder(&kept.folder, holds.word()).exists());
+    match owner(layout, &kept.folder) {
+        Ok(owner) if owner == kept.identity => Ok(()),
+        Err(_) if is_unused() || !kept.trees.is_empty() => {
+            write_owner(&folder, &kept.identity).map_err(|error| cannot_make(&folder, error))
+        }
+        _ => {
+            let message =
+                format!("{} holds a HOME that is not known to be {}'s", folder.display(), kept.name);
+            Err(Refusal::new(Reason::HomeMissing, message).remedy(format!(
+                "Move that folder away, or if it is this conversation's, write {} in its {OWNER}",
+                to_json(&kept.identity)
+            )))
+        }
+    }
+}
+
+fn write_owner(folder: &Path, identity: &Identity) -> io::Result<()> {
+    private_folder(folder)?;
+    let mut file = File::create(folder.join(OWNER))?;
+    file.write_all(to_json(identity).as_bytes())?;
+    file.sync_all()?;
+    File::open(folder.parent().unwrap_or(folder))?.sync_all()
+}
+
+/// Makes an empty HOME, unless one is there. It is on disk before the database says so.
+pub fn make(layout: &Layout, kept: &Kept, holds: Holds) -> Result<(), Refusal> {
+    claim_folder(layout, kept)?;
+    let home = layout.home_folder(&kept.folder, holds.word());
+    let made = private_folder(&home).and_then(|()| File::open(layout.homes_of(&kept.folder))?.sync_all());
+    made.map_err(|error| cannot_make(&home, error))
+}
+
+fn cannot_make(path: &Path, error: io::Error) -> Refusal {
+    Refusal::new(Reason::StorageFailed, format!("cannot make {}: {error}", path.display()))
+        .remedy("Check the free space and the permissions of BERTH_HOMES_DIR")
 }

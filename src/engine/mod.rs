@@ -1,20 +1,33 @@
 //! The engines behind the loop's [`Engine`] seam: Podman and Docker on this host, and Kubernetes.
 
+/// Makes a call on the chosen engine.
+macro_rules! chosen {
+    ($self:ident.$method:ident($($argument:expr),*)) => {
+        match $self.is_cluster() {
+            false => $self.local.$method($($argument),*).await,
+            #[cfg(feature = "kubernetes")]
+            true => $self.cluster.$method($($argument),*).await,
+            #[cfg(not(feature = "kubernetes"))]
+            true => Err($crate::engine::not_built()),
+        }
+    };
+}
+
 #[cfg(feature = "kubernetes")]
 mod cluster;
 mod container;
-mod home;
+pub mod home;
 pub mod local;
+mod trees;
 mod user;
 mod volumes;
 
-use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use berth_controllers::*;
 use berth_specs::*;
 use serde::{Deserialize, Serialize};
 use tokio::{
-    io::DuplexStream,
     sync::watch,
     time::{Instant, sleep},
 };
@@ -25,27 +38,28 @@ use self::local::Local;
 pub use self::{
     container::{ARTIFACTS, BINARY, GATEWAY_SOCKET},
     user::User,
-    volumes::Volumes,
+    volumes::{ListedVolume, claim_name},
 };
 use crate::{
+    layout::Layout,
     links::Links,
-    store::{Store, Volume},
+    store::{Discarded, Store},
+    util::to_json,
 };
 
 /// The labels that Berth's containers and volumes carry. Only they prove ownership.
 mod label {
     pub const INSTALL: &str = "berth.install";
     pub const CONVERSATION: &str = "berth.conversation";
-    /// On a volume that a restore made.
-    pub const RESTORED: &str = "berth.restored";
     /// The install again, on conversations' containers alone, so that a listing can leave helpers out.
     pub const OWNER: &str = "berth.owner";
     pub const ROLE: &str = "berth.role";
     pub const FINGERPRINT: &str = "berth.fingerprint";
 }
 
-/// The store's fact that names the engine which holds the HOME volumes.
+/// The store's facts that name the engine which holds version 0.1's HOME volumes, and the last one used.
 pub const HOME_ENGINE: &str = "home-engine";
+pub const LAST_ENGINE: &str = "last-engine";
 
 /// The pauses between attempts to follow an engine's events.
 const FIRST_RETRY: Duration = Duration::from_millis(250);
@@ -66,6 +80,7 @@ impl From<&EngineInfo> for Known {
 
 /// Whichever engine the Runtime names.
 pub struct Engines {
+    pub layout: Layout,
     pub store: Arc<Store>,
     pub links: Arc<Links>,
     pub local: Local,
@@ -86,19 +101,6 @@ pub async fn examine_cluster() -> Result<EngineInfo, Refusal> {
     Err(not_built())
 }
 
-/// Makes a call on the chosen engine.
-macro_rules! chosen {
-    ($self:ident.$method:ident($($argument:expr),*)) => {
-        match $self.is_cluster() {
-            false => $self.local.$method($($argument),*).await,
-            #[cfg(feature = "kubernetes")]
-            true => $self.cluster.$method($($argument),*).await,
-            #[cfg(not(feature = "kubernetes"))]
-            true => Err(not_built()),
-        }
-    };
-}
-
 impl Engines {
     pub fn is_cluster(&self) -> bool {
         self.store.catalog().runtime().is_some_and(RuntimeSpec::is_on_cluster)
@@ -112,6 +114,25 @@ impl Engines {
     /// Takes what a reference's tag now stands for.
     pub async fn pull(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
         chosen!(self.pull(reference))
+    }
+
+    /// Remembers which engine is in use. After a change, what is left on the last one is to be removed.
+    async fn note_engine(&self, listed: &[Listed]) -> Result<(), Refusal> {
+        let Some(current) = self.store.engine() else { return Ok(()) };
+        let last = self.store.json_fact::<Known>(LAST_ENGINE);
+        if let Some(last) = last.filter(|last| ![current.name, EngineChoice::Kubernetes].contains(&last.name))
+        {
+            for container in
+                self.links.known().iter().filter(|name| listed.iter().all(|it| it.name != **name))
+            {
+                let Some(conversation) = container.conversation() else { continue };
+                let (name, socket) = (container.to_string(), last.socket.clone());
+                self.store
+                    .discard(&conversation, &Discarded::Container { name, engine: last.name, socket })
+                    .await?;
+            }
+        }
+        self.store.set_fact(LAST_ENGINE, to_json(&Known::from(&current))).await
     }
 
     /// Events differ between engines and get lost, so each is only a hint to look.
@@ -152,7 +173,10 @@ impl Engine for Engines {
     async fn list(&self) -> Result<Vec<Listed>, Refusal> {
         self.listed_cluster.send_if_modified(|was| std::mem::replace(was, self.is_cluster()) != *was);
         let mut listed = chosen!(self.list())?;
-        let unlisted = self.links.alive(|name| listed.iter().all(|it| it.name != *name));
+        // A full disk need not keep the engine from being used.
+        self.note_engine(&listed).await.ok();
+        let is_ours = |name: &ContainerName| name.0.ends_with(&self.store.install);
+        let unlisted = self.links.alive(|name| is_ours(name) && listed.iter().all(|it| it.name != *name));
         listed.extend(unlisted.unwrap_or_default().into_iter().filter_map(left_behind));
         Ok(listed)
     }
@@ -167,7 +191,30 @@ impl Engine for Engines {
         image: ImageId,
         roles: &'static [Role],
     ) -> Result<Vec<Blueprint>, Refusal> {
-        chosen!(self.design(settings, image, roles))
+        if let Some(local) = self.on_host() {
+            let kept = self.provide_homes(&settings, roles).await?;
+            let blueprints = local.design(settings, image, roles, &kept).await?;
+            // No engine removes a volume that a container uses, but any would make a missing one anew.
+            if !blueprints.iter().all(|blueprint| local.has_container(&blueprint.name)) {
+                for tree in &kept.trees {
+                    self.must_have(&kept, tree).await?;
+                }
+            }
+            return Ok(blueprints);
+        }
+        #[cfg(feature = "kubernetes")]
+        {
+            let blueprint =
+                self.cluster.blueprint(settings.clone(), &image, &*self.plan_claims(&settings).await?)?;
+            // The cluster keeps a claim for as long as a Pod uses it, so a warm turn has nothing to ask.
+            if self.links.link(&blueprint.name).is_none() {
+                self.cluster.refuse_lost_node(&settings.name)?;
+                self.check_claims(&settings).await?;
+            }
+            Ok(vec![blueprint])
+        }
+        #[cfg(not(feature = "kubernetes"))]
+        Err(not_built())
     }
 
     fn still_holds(&self, blueprint: &Blueprint) -> bool {
@@ -175,7 +222,14 @@ impl Engine for Engines {
     }
 
     async fn start(&self, blueprint: &Blueprint) -> Result<(), Refusal> {
-        chosen!(self.start(blueprint))
+        let settings = &blueprint.settings;
+        if let Some(local) = self.on_host() {
+            return local.start(blueprint, &self.store.kept(&settings.name, &settings.identity)).await;
+        }
+        #[cfg(feature = "kubernetes")]
+        return self.cluster.start_pod(blueprint, &*self.provide_claims(settings).await?).await;
+        #[cfg(not(feature = "kubernetes"))]
+        Err(not_built())
     }
 
     async fn stop(&self, container: &ContainerName) -> Result<Halted, Refusal> {
@@ -192,45 +246,5 @@ impl Engine for Engines {
 
     async fn post_mortem(&self, container: &ContainerName) -> Result<String, Refusal> {
         chosen!(self.post_mortem(container))
-    }
-}
-
-impl Volumes for Engines {
-    async fn is_ours(&self, volume: &str) -> Result<Option<bool>, Refusal> {
-        chosen!(self.is_ours(volume))
-    }
-
-    async fn restored(&self) -> Result<Vec<String>, Refusal> {
-        chosen!(self.restored())
-    }
-
-    async fn measure(&self, volumes: &[String]) -> Result<HashMap<String, u64>, Refusal> {
-        chosen!(self.measure(volumes))
-    }
-
-    async fn read(&self, conversation: &Name, volume: &str, to: DuplexStream) -> Result<(), Refusal> {
-        chosen!(self.read(conversation, volume, to))
-    }
-
-    async fn top(&self) -> Result<&'static Path, Refusal> {
-        chosen!(self.top())
-    }
-
-    async fn fill(
-        &self,
-        conversation: &Name,
-        volume: &Volume,
-        beside: &[Volume],
-        from: DuplexStream,
-    ) -> Result<(), Refusal> {
-        chosen!(self.fill(conversation, volume, beside, from))
-    }
-
-    async fn adopt(&self, conversation: &Name, all: Vec<Volume>, new: &[Volume]) -> Result<(), Refusal> {
-        chosen!(self.adopt(conversation, all, new))
-    }
-
-    async fn remove_volume(&self, volume: &str) -> Result<(), Refusal> {
-        chosen!(self.remove_volume(volume))
     }
 }

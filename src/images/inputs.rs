@@ -111,7 +111,7 @@ impl Hasher {
         }
         let mut hashed = Hashed::new(File::open(path)?);
         io::copy(&mut hashed, &mut io::sink())?;
-        let hash = file_hash(hashed.1.take(), mode(&found));
+        let hash = file_hash(hashed.into_hash(), mode(&found));
         self.0.lock().extend(stamp.map(|stamp| (path.clone(), (stamp, hash.clone()))));
         Ok(hash)
     }
@@ -241,7 +241,7 @@ impl Inputs {
             };
             let mut hashed = Hashed::new(content);
             archive.append_data(&mut header, name, &mut hashed)?;
-            if file_hash(hashed.1.take(), header.mode()?) != self.hashes[name] {
+            if file_hash(hashed.into_hash(), header.mode()?) != self.hashes[name] {
                 return Err(io::Error::other(format!("{name} changed while it was being read; build again")));
             }
         }

@@ -115,6 +115,11 @@ impl Links {
         Ok(alive)
     }
 
+    /// Every container that has a folder here.
+    pub fn known(&self) -> Vec<ContainerName> {
+        self.posts.lock().keys().cloned().collect()
+    }
+
     fn key(&self, container: &ContainerName) -> String {
         digest(&[&self.secret, &container.0])
     }
@@ -220,6 +225,14 @@ impl Links {
             self.news.send((container.clone(), News::Gone)).ok();
         }
         unless_missing(fs::remove_dir_all(self.layout.link(container)))
+    }
+}
+
+/// What a container's processes use. The answer also shows that the supervisor has obeyed all that came before.
+pub async fn usage(link: &Link, timeout: Duration) -> Option<Usage> {
+    match tokio::time::timeout(timeout, link.open(Purpose::Usage).recv()).await.ok()?? {
+        Message::Finish(Finish::Usage(usage)) => Some(usage),
+        _ => None,
     }
 }
 

@@ -4,7 +4,7 @@ use berth_image::protocol::Hello;
 use berth_specs::{Reason, Refusal};
 
 pub fn container(hello: &Hello, is_pod: bool) -> Result<(), Refusal> {
-    let Hello { wanted, limits, wrong_mounts, has_foreign_home, landlock_failure, .. } = hello;
+    let Hello { wanted, limits, wrong_mounts, landlock_failure, .. } = hello;
     if let Some(target) = wrong_mounts.first() {
         let message = format!("what is mounted at {} is not the folder that was checked", target.display());
         return Err(Refusal::new(Reason::UnsafeMount, message)
@@ -15,12 +15,6 @@ pub fn container(hello: &Hello, is_pod: bool) -> Result<(), Refusal> {
         return Err(Refusal::new(Reason::Unsupported, message).remedy(
             "Use Linux 5.19 or later with Landlock enabled, and a seccomp profile that allows the landlock_* calls; or remove `admin: true` from the conversation",
         ));
-    }
-    // A failed start makes the container anew, and that hands its HOME over again.
-    if *has_foreign_home {
-        return Err(
-            Refusal::new(Reason::StartFailed, "its HOME does not belong to its user").remedy("Try again")
-        );
     }
     let holds = |wanted: Option<u64>, found: Option<u64>| {
         wanted.is_none_or(|most| found.is_some_and(|found| found <= most))

@@ -157,7 +157,12 @@ impl Driver {
     }
 
     fn note(&self, run: &Arc<Run>) -> String {
-        to_json(&Note { run: run.clone(), mode: self.mode, env: self.env.clone() })
+        // A pause ends with the daemon.
+        let mut run = run.clone();
+        if run.status.paused.is_some() {
+            Arc::make_mut(&mut run).status.paused = None;
+        }
+        to_json(&Note { run, mode: self.mode, env: self.env.clone() })
     }
 
     /// Waits to be admitted: to a container, or with `None` to the host.
@@ -176,7 +181,7 @@ impl Driver {
                     Order::Kill(signal) => return Err(Ending::killed(signal, "cancelled while it was queued")),
                     Order::Resize(size) => request.terminal = request.terminal.and(Some(size)),
                     Order::Park(reply) | Order::Resume(_, reply) => drop(reply.send(Err(Refusal::new(Reason::Busy, "the run is still queued")))),
-                    Order::Signal { .. } | Order::Finished(..) => {}
+                    Order::Signal { .. } | Order::Paused(_) | Order::Finished(..) => {}
                 },
             }
         }
@@ -207,7 +212,7 @@ impl Driver {
     fn keep_log(&self) {
         if self.mode == Mode::Detached && self.live.claim() {
             tokio::spawn(log::keep(
-                log::folder(&self.runs.layout, &self.live.run().metadata.name),
+                self.runs.layout.run_log(&self.live.run().metadata.name),
                 self.live.clone(),
             ));
         }
@@ -274,6 +279,7 @@ impl Driver {
             Order::Resize(TerminalSize { columns, rows }) => {
                 self.send(Control::Resize { run, columns, rows })
             }
+            Order::Paused(why) => self.show(self.changed(|status| status.paused = why)),
             // Nothing would ever end a parked run on the host, not even the loss of its admin.
             Order::Park(reply) | Order::Resume(_, reply) if self.place == Place::Host => {
                 let refusal = Refusal::new(Reason::NewRunNeeded, "a run on the host serves one turn");

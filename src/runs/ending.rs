@@ -68,6 +68,7 @@ impl Ending {
             output_bytes,
             queue_position: None,
             parked: None,
+            paused: None,
             ..run.status.clone()
         };
         Run { status, ..run.clone() }.into()

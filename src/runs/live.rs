@@ -23,6 +23,8 @@ pub(super) enum Order {
         tree: bool,
     },
     Resize(TerminalSize),
+    /// Says why the run's processes are stopped, or that they no longer are.
+    Paused(Option<String>),
     Park(Reply),
     Resume(Option<Sender>, Reply),
     /// The output has been read to its end, at this offset. The channel closes once that is passed on.
@@ -110,6 +112,11 @@ impl Live {
 
     pub fn resize(&self, size: TerminalSize) {
         self.order(Order::Resize(size));
+    }
+
+    /// Tells the run's owner why it makes no progress, or with `None` that it goes on.
+    pub fn show_paused(&self, why: Option<String>) {
+        self.order(Order::Paused(why));
     }
 
     /// Lets go of the run's lease, so that its container may be stopped under it.

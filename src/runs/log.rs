@@ -13,23 +13,14 @@ use std::{
 };
 
 use berth_image::protocol::Chunk;
-use berth_specs::Name;
 
 use super::{Expired, Live, Output, Piece, RunError};
-use crate::{
-    layout::{Layout, private_folder},
-    store::storage_failed,
-    util::blocking,
-};
+use crate::{layout::private_folder, store::storage_failed, util::blocking};
 
 const SEGMENT_SIZE: u64 = 4 << 20;
 /// At least the last 64 MiB are kept.
 const SEGMENTS: usize = 17;
 const PREFIX: u64 = 4;
-
-pub fn folder(layout: &Layout, run: &Name) -> PathBuf {
-    layout.run_logs().join(&**run)
-}
 
 /// The offset at which each segment starts, in order.
 fn segments(folder: &Path) -> Vec<u64> {

@@ -15,13 +15,9 @@ mod sweep;
 mod threads;
 mod tool;
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use berth_controllers::{Controller, Hold};
+use berth_controllers::{ContainerName, Controller, Hold};
 use berth_image::install::Installed;
 use berth_specs::*;
 use parking_lot::Mutex;
@@ -39,7 +35,7 @@ use crate::{
     layout::Layout,
     links::Links,
     store::{Body, Resource, Store},
-    util::{digest, name_from, unique_name},
+    util::{Locks, digest, name_from, unique_name},
 };
 
 /// Where a run's output goes.
@@ -90,7 +86,7 @@ pub struct Runs {
     live: Mutex<HashMap<Name, Arc<Live>>>,
     /// Held while a keyed run is looked for and stored, so that a retry cannot slip between the two.
     keying: tokio::sync::Mutex<()>,
-    thread_locks: Mutex<HashMap<Name, Weak<tokio::sync::Mutex<()>>>>,
+    thread_locks: Locks,
 }
 
 impl Runs {
@@ -111,7 +107,7 @@ impl Runs {
             live: Mutex::default(),
             supervisor,
             keying: Default::default(),
-            thread_locks: Mutex::default(),
+            thread_locks: Locks::default(),
         })
     }
 
@@ -141,11 +137,14 @@ impl Runs {
     ) -> Result<Arc<Run>, RunError> {
         // A retry has to find the output again, so a keyed run keeps a log.
         let mode = if request.idempotency_key.is_some() { Mode::Detached } else { mode };
-        let run = Arc::new(queued(settings, &request, owner, mode));
+        let run = Arc::new(queued(settings, &self.store.folder_of(&settings.name), &request, owner, mode));
         let (lock, thread) = match thread {
             Some(((lock, thread), route)) => (
                 Some(lock),
-                Some((thread.metadata.name.clone(), self.route(thread, route, &run, &mut request).await?)),
+                Some((
+                    thread.metadata.name.clone(),
+                    self.route(settings, thread, route, &run, &mut request).await?,
+                )),
             ),
             None => {
                 request.context = None;
@@ -192,6 +191,18 @@ impl Runs {
         self.live.lock().get(name).cloned().ok_or_else(|| RunError::Ended(name.clone()))
     }
 
+    /// The runs that are going in any of the `containers`.
+    pub fn live_in(&self, containers: &[ContainerName]) -> Vec<Arc<Live>> {
+        let is_meant = |live: &&Arc<Live>| {
+            live.run()
+                .status
+                .container
+                .as_deref()
+                .is_some_and(|name| containers.iter().any(|it| *it.0 == *name))
+        };
+        self.live.lock().values().filter(is_meant).cloned().collect()
+    }
+
     /// Waits until `done` holds for the run, or it has ended.
     pub async fn wait(&self, run: Arc<Run>, done: impl Fn(&Run) -> bool) -> Arc<Run> {
         match self.live(&run.metadata.name) {
@@ -202,14 +213,14 @@ impl Runs {
 
     /// The offset of the last `bytes` that a detached run's log has.
     pub fn start_of_tail(&self, run: &Run, bytes: u64) -> Result<u64, RunError> {
-        log::start_of_tail(&log::folder(&self.layout, &run.metadata.name), bytes)
+        log::start_of_tail(&self.layout.run_log(&run.metadata.name), bytes)
     }
 
     /// A run's output from `offset` on. With none given, from the oldest byte that its log still has.
     pub fn output(&self, run: Arc<Run>, offset: Option<u64>) -> Result<Output, RunError> {
         let name = &run.metadata.name;
         match (self.live(name), run.spec.detached) {
-            (live, true) => Output::from_log(log::folder(&self.layout, name), run.clone(), live.ok(), offset),
+            (live, true) => Output::from_log(self.layout.run_log(name), run.clone(), live.ok(), offset),
             (Ok(live), false) if live.claim() => Ok(Output::from_supervisor(live, offset.unwrap_or(0))),
             (Ok(_), false) => Err(RunError::Claimed(name.clone())),
             (Err(_), false) => Output::after_the_end(run.clone(), offset.unwrap_or(0)),
@@ -217,14 +228,11 @@ impl Runs {
     }
 }
 
-/// The record of a run that has just been asked for. A key gives the same name each time.
-fn queued(settings: &Settings, request: &RunRequest, owner: Principal, mode: Mode) -> Run {
+/// The record of a run that has just been asked for. A key gives the same name each time, also after a rename.
+fn queued(settings: &Settings, folder: &Name, request: &RunRequest, owner: Principal, mode: Mode) -> Run {
     let conversation = &settings.name;
     let keyed = |key: &PlatformId| {
-        name_from(
-            conversation,
-            &digest(&[&owner.to_string(), conversation, &settings.identity.id, key])[..20],
-        )
+        name_from(folder, &digest(&[&owner.to_string(), folder, &settings.identity.id, key])[..20])
     };
     let name = request.idempotency_key.as_ref().map_or_else(|| unique_name(conversation), keyed);
     Run {

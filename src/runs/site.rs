@@ -117,7 +117,7 @@ impl Runs {
         self.store.audit(entry).await?;
 
         let (supervisor, directory) = (ContainerName::on_host(name), self.layout.thread(thread));
-        let artifacts = self.layout.artifacts(&run.spec.conversation, None);
+        let artifacts = self.layout.artifacts(&self.store.folder_of(&run.spec.conversation), None);
         [&directory, &artifacts]
             .into_iter()
             .try_for_each(|folder| private_folder(folder))

@@ -6,7 +6,7 @@ use berth_image::files;
 use berth_specs::{Kind, Reason, Refusal, Run, Timestamp};
 use tokio::time::{sleep, timeout};
 
-use super::{Runs, log};
+use super::Runs;
 use crate::{
     layout::unless_missing,
     store::{Body, Resource, storage_failed},
@@ -46,8 +46,12 @@ impl Runs {
     /// Removes a run's log and its artifacts on this host.
     pub(super) async fn remove_files_of(&self, run: &Run) -> Result<(), Refusal> {
         let name = &run.metadata.name;
-        let mut folders = vec![log::folder(&self.layout, name)];
-        folders.extend(self.layout.every_artifacts(&run.spec.conversation).map(|all| all.join(&**name)));
+        let mut folders = vec![self.layout.run_log(name)];
+        folders.extend(
+            self.layout
+                .every_artifacts(&self.store.folder_of(&run.spec.conversation))
+                .map(|all| all.join(&**name)),
+        );
         blocking(move || {
             for folder in folders {
                 unless_missing(files::remove(&folder))

@@ -3,7 +3,7 @@
 use std::{
     io::{self, Seek},
     path::Path,
-    sync::{Arc, Weak},
+    sync::Arc,
     time::Duration,
 };
 
@@ -16,7 +16,7 @@ use super::{Mode, Runs};
 use crate::{
     layout::private_folder,
     store::{Body, Resource},
-    util::{blocking, digest, name_from},
+    util::blocking,
 };
 
 /// The thread is locked meanwhile, and a process in the container can hold the carry up.
@@ -53,15 +53,14 @@ fn remember(thread: &mut Thread, given: Sessions) {
 impl Runs {
     /// The thread as it is stored, or as every thread starts.
     pub fn thread(&self, settings: &Settings, id: &PlatformId) -> Thread {
-        let Identity { platform, id: conversation_id } = &settings.identity;
-        let name = name_from(&settings.name, &digest(&[&settings.name, platform, conversation_id, id])[..20]);
+        let name = self.store.kept(&settings.name, &settings.identity).thread_name(id);
         match self.store.view.get(Resource::Threads, &name).as_deref().map(|object| &object.body) {
             Some(Body::Thread(thread)) => Thread::clone(thread),
             _ => Thread {
                 metadata: Metadata { creation_timestamp: Some(Timestamp::now()), ..Metadata::named(name) },
                 spec: ThreadSpec {
                     conversation: settings.name.clone(),
-                    platform: platform.clone(),
+                    platform: settings.identity.platform.clone(),
                     id: id.clone(),
                     sessions: Sessions::default(),
                 },
@@ -72,20 +71,14 @@ impl Runs {
 
     /// Held while a thread is switched, and while one of its runs is routed and queued.
     pub(super) async fn lock_thread(&self, settings: &Settings, id: &PlatformId) -> Locked {
-        let lock = {
-            let mut locks = self.thread_locks.lock();
-            locks.retain(|_, lock| lock.strong_count() > 0);
-            let known = locks.entry(self.thread(settings, id).metadata.name).or_default();
-            let lock = Weak::upgrade(known).unwrap_or_default();
-            *known = Arc::downgrade(&lock);
-            lock
-        };
+        let lock = self.thread_locks.of(&self.thread(settings, id).metadata.name);
         (lock.lock_owned().await, self.thread(settings, id))
     }
 
     /// Says where a run of a locked thread goes, and notes the sessions that it names.
     pub(super) async fn route(
         &self,
+        settings: &Settings,
         mut thread: Thread,
         route: Route,
         run: &Run,
@@ -108,9 +101,15 @@ impl Runs {
         remember(&mut thread, request.sessions.take().filter(|_| route == Route::Thread).unwrap_or_default());
         let place = if thread.status.sudo { Place::Host } else { Place::Container };
         if thread != before {
-            self.store.put_durably(Body::Thread(Arc::new(thread))).await?;
+            self.save_thread(settings, thread).await?;
         }
         Ok(place)
+    }
+
+    /// A thread is part of its conversation's storage, so that it follows a rename and goes with a purge.
+    async fn save_thread(&self, settings: &Settings, thread: Thread) -> Result<(), Refusal> {
+        self.store.update_kept(&self.store.kept(&settings.name, &settings.identity), |_| {}).await?;
+        self.store.put_durably(Body::Thread(Arc::new(thread))).await
     }
 
     /// A thread is no longer fresh once a run has started in it.
@@ -137,8 +136,9 @@ impl Runs {
             thread: Some(id.clone()),
             sender: Some(claim.sender.clone()),
         };
+        let kept = self.store.kept(&settings.name, &settings.identity);
         let in_thread =
-            |run: &Run| run.spec.conversation == settings.name && run.spec.thread.as_ref() == Some(&id);
+            |run: &Run| kept.goes_by(&run.spec.conversation) && run.spec.thread.as_ref() == Some(&id);
         let runs: Vec<_> = self.live.lock().values().filter(|live| in_thread(&live.run())).cloned().collect();
         let refusal = if self.store.catalog().policy().is_on_cluster() {
             Some(Refusal::new(Reason::Unsupported, "`engine: kubernetes` cannot give sudo threads"))
@@ -166,7 +166,7 @@ impl Runs {
         remember(&mut thread, sessions);
         thread.status =
             ThreadStatus { sudo, history: History::Fresh, reason: Some("the carry was interrupted".into()) };
-        self.store.put_durably(Body::Thread(Arc::new(thread.clone()))).await?;
+        self.save_thread(&settings, thread.clone()).await?;
         let carried = tokio::time::timeout(CARRY_TIMEOUT, self.carry(&settings, &thread, claim)).await;
         let failure = carried.unwrap_or_else(|_| Err(anyhow::anyhow!("the carry took too long"))).err();
         thread.status = ThreadStatus {

@@ -1,37 +1,36 @@
 //! The format of a backup: one tar archive, which the CLI compresses with zstd.
 //!
 //! ```text
-//! manifest.json                       the format's version, and the database's content
-//! conversations/NAME/home/            for each conversation, those of these that it has
+//! manifest.json                        the format's version, and the database's content
+//! conversations/NAME/home/             for each conversation, those of these that it has
 //! conversations/NAME/admin-home/
 //! conversations/NAME/workspace/        the one that Berth made
 //! conversations/NAME/shared-workspace/ the one that its spec names
-//! notes.json                          what the operator should know, such as who was busy
-//! sha256                              of every byte of the archive before this file's content
+//! notes.json                           what the backup lacks, a line each, as `NAME: WHAT`
+//! sha256                               of every byte of the archive before this file's content
 //! ```
+//!
+//! A conversation's trees are read in [two passes](berth_image::files::Pass), so a path can come twice, and the
+//! later entry holds. Format 1 has one pass, whole seconds, no holes, and notes in free form.
 
 use std::{
     collections::BTreeMap,
-    io::{self, Read, Write},
-    os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
+    io::{self, Read},
+    path::{Component, Path, PathBuf},
 };
 
-use berth_specs::*;
+use berth_image::files::ArchiveReader;
+use berth_specs::{Audited, Identity, Name, Thread, Timestamp, at_most};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tar::{Builder, Entry, EntryType, Header};
 
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 pub const MANIFEST: &str = "manifest.json";
 pub const NOTES: &str = "notes.json";
 pub const CHECKSUM: &str = "sha256";
-/// How the one note ends that is not about something that is left out.
-pub const WAS_BUSY: &str = "was busy, so its files may be from different moments";
-/// The most that a manifest may take, and hold.
+/// The most that a manifest, or the notes, may take, and the most records in a manifest.
 pub const MAX_MANIFEST: usize = 256 << 20;
 pub const MAX_RECORDS: usize = 200_000;
-pub const BUFFER: usize = 256 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
@@ -39,39 +38,42 @@ pub struct Manifest {
     pub created: Timestamp,
     /// The conversations whose storage follows, deleted ones too.
     pub conversations: BTreeMap<Name, Identity>,
+    /// What the folders of renamed conversations are called, so that their workspaces keep their paths.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub folders: BTreeMap<Name, Name>,
     #[serde(deserialize_with = "at_most::<MAX_RECORDS, _, _>")]
     pub records: Vec<Box<RawValue>>,
     pub threads: Vec<Thread>,
     pub audit: Vec<Audited>,
 }
 
-pub fn damaged(why: impl std::fmt::Display) -> io::Error {
+fn damaged(why: impl std::fmt::Display) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, why.to_string())
 }
 
 impl Manifest {
     /// Reads an archive's first entry.
-    pub fn read(entry: Option<io::Result<Entry<impl Read>>>) -> io::Result<Self> {
+    pub fn read(archive: &mut ArchiveReader<impl Read>) -> io::Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             format: u32,
         }
-        let is_manifest = |entry: &Entry<_>| {
-            entry.path().is_ok_and(|path| path == Path::new(MANIFEST)) && entry.size() <= MAX_MANIFEST as u64
-        };
-        let mut json = Vec::new();
-        entry
-            .transpose()?
-            .filter(is_manifest)
-            .ok_or_else(|| damaged("it is not a backup of Berth"))?
-            .read_to_end(&mut json)?;
+        if archive.next_entry()?.is_none_or(|entry| entry.path != Path::new(MANIFEST)) {
+            return Err(damaged("it is not a backup of Berth"));
+        }
+        let json = archive.read_content(MAX_MANIFEST as u64)?;
         match serde_json::from_slice::<Versioned>(&json)?.format {
-            FORMAT => Ok(serde_json::from_slice(&json)?),
+            1..=FORMAT => Ok(serde_json::from_slice(&json)?),
             other => Err(damaged(format!(
                 "a newer version of Berth wrote it (format {other}; this one knows {FORMAT})"
             ))),
         }
     }
+}
+
+/// Reads the content of [`NOTES`].
+pub fn read_notes(archive: &mut ArchiveReader<impl Read>) -> io::Result<Vec<String>> {
+    Ok(serde_json::from_slice(&archive.read_content(MAX_MANIFEST as u64)?)?)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,81 +85,28 @@ pub enum Part {
 }
 
 impl Part {
-    const ALL: [(Self, &str); 4] = [
-        (Self::Home, "home"),
-        (Self::AdminHome, "admin-home"),
-        (Self::Workspace, "workspace"),
-        (Self::SharedWorkspace, "shared-workspace"),
-    ];
+    const ALL: [Self; 4] = [Self::Home, Self::AdminHome, Self::Workspace, Self::SharedWorkspace];
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Home => "home",
+            Self::AdminHome => "admin-home",
+            Self::Workspace => "workspace",
+            Self::SharedWorkspace => "shared-workspace",
+        }
+    }
 
     pub fn path(self, conversation: &Name) -> PathBuf {
-        Path::new("conversations").join(&**conversation).join(Self::ALL[self as usize].1)
+        Path::new("conversations").join(&**conversation).join(self.word())
     }
 
     /// The part that an entry belongs to, and its path within that. `None` if it could lead elsewhere.
-    pub fn of(path: &Path) -> Option<(Name, Self, PathBuf)> {
+    pub fn of(path: &Path) -> Option<(Name, Self, &Path)> {
         let mut steps = path.strip_prefix("conversations").ok()?.iter();
-        let (name, part) = (steps.next()?.to_str()?.parse().ok()?, steps.next()?);
-        let inner: PathBuf = steps.collect();
-        let part = Self::ALL.iter().find(|(_, name)| part == *name)?.0;
-        inner
-            .components()
-            .all(|step| matches!(step, std::path::Component::Normal(_)))
-            .then_some((name, part, inner))
-    }
-}
-
-pub fn file_header(name: &str, size: usize) -> io::Result<Header> {
-    let mut header = Header::new_gnu();
-    header.set_path(name)?;
-    header.set_size(size as u64);
-    header.set_mode(0o600);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_mtime(Timestamp::now().since(Timestamp::EPOCH).as_secs());
-    header.set_cksum();
-    Ok(header)
-}
-
-/// Copies an entry to another archive under another name. `relink` renames the target of a hard link.
-/// Devices are left out, and nothing stays setuid or setgid but folders.
-pub fn copy_entry(
-    entry: &mut Entry<impl Read>,
-    to: &mut Builder<impl Write>,
-    path: &Path,
-    owner: (u32, u32),
-    relink: impl FnOnce(&Path) -> Option<PathBuf>,
-) -> io::Result<()> {
-    let (kind, mut header) = (entry.header().entry_type(), Header::new_gnu());
-    header.set_entry_type(kind);
-    header.set_mode(entry.header().mode()? & if kind.is_dir() { 0o3777 } else { 0o777 });
-    header.set_mtime(entry.header().mtime()?);
-    header.set_uid(owner.0.into());
-    header.set_gid(owner.1.into());
-    header.set_size(0);
-    let target = entry.link_name()?.unwrap_or_default().into_owned();
-    match kind {
-        EntryType::Symlink => {
-            berth_image::files::append_symlink(to, &mut header, path, target.as_os_str().as_bytes())
-        }
-        EntryType::Link => to.append_link(
-            &mut header,
-            path,
-            relink(&target).ok_or_else(|| damaged("a hard link leads out of its tree"))?,
-        ),
-        EntryType::Directory | EntryType::Fifo => to.append_data(&mut header, path, io::empty()),
-        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            header.set_entry_type(EntryType::Regular);
-            header.set_size(entry.size());
-            let mut content =
-                io::BufReader::with_capacity(BUFFER.min(entry.size() as usize), entry.take(u64::MAX));
-            to.append_data(&mut header, path, &mut content)?;
-            if u64::MAX - content.get_ref().limit() == header.size()? {
-                Ok(())
-            } else {
-                Err(io::ErrorKind::UnexpectedEof.into())
-            }
-        }
-        _ => Ok(()),
+        let name = steps.next()?.to_str()?.parse().ok()?;
+        let word = steps.next()?;
+        let part = Self::ALL.into_iter().find(|part| word == part.word())?;
+        let inner = steps.as_path();
+        inner.components().all(|step| matches!(step, Component::Normal(_))).then_some((name, part, inner))
     }
 }

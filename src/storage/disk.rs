@@ -29,8 +29,11 @@ pub fn disks<'a>(paths: impl IntoIterator<Item = (&'a str, &'a Path)>) -> Vec<Di
 }
 
 /// The disks that Berth writes to, with the engine's if it is on this host.
-pub fn of_install(Layout { state, database, workspaces, .. }: &Layout, engine: Option<&Path>) -> Vec<Disk> {
-    let own = [("state", &**state), ("database", database), ("workspaces", workspaces)];
+pub fn of_install(
+    Layout { state, database, workspaces, homes, .. }: &Layout,
+    engine: Option<&Path>,
+) -> Vec<Disk> {
+    let own = [("state", &**state), ("database", database), ("workspaces", workspaces), ("homes", homes)];
     disks(own.into_iter().chain(engine.map(|path| ("engine", path))))
 }
 
@@ -89,7 +92,8 @@ impl Storage {
     }
 
     /// An operator's work is always admitted, since it may be what frees the disk.
-    pub async fn admit(self: &Arc<Self>, who: &Principal) -> Result<(), Refusal> {
+    pub async fn admit(self: &Arc<Self>, who: &Principal, conversation: &Name) -> Result<(), Refusal> {
+        self.move_first(conversation);
         self.make_room_for(who);
         if *who == Principal::Operator {
             return Ok(());

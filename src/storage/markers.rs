@@ -1,4 +1,4 @@
-//! Ties the state folder, the database and the workspace root together, so that a changed path is noticed
+//! Ties the state folder, the database, the HOMEs and the workspace root together, so that a changed path is noticed
 //! before it becomes a second, empty install.
 
 use std::{
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    layout::{Layout, MARKER, replace_file},
+    layout::{Layout, MARKER, private_folder, replace_file},
     store::Offline,
     util::to_json,
 };
@@ -29,12 +29,14 @@ pub struct Marker {
     pub state: PathBuf,
     pub database: PathBuf,
     pub workspaces: PathBuf,
+    /// Version 0.1 had none.
+    pub homes: Option<PathBuf>,
 }
 
 impl Marker {
     pub fn of(layout: &Layout, install: &str) -> Self {
-        let Layout { state, database, workspaces, .. } = layout.clone();
-        Self { install: install.into(), state, database, workspaces }
+        let Layout { state, database, workspaces, homes, .. } = layout.clone();
+        Self { install: install.into(), state, database, workspaces, homes: Some(homes) }
     }
 
     pub fn read(folder: &Path) -> Option<Self> {
@@ -42,8 +44,12 @@ impl Marker {
     }
 
     pub fn write(&self) -> Result<()> {
+        if let Some(homes) = &self.homes {
+            private_folder(homes).with_context(|| format!("cannot create {}", homes.display()))?;
+        }
         for folder in [&self.state, &self.workspaces]
             .into_iter()
+            .chain(&self.homes)
             .filter(|folder| Self::read(folder).as_ref() != Some(self))
         {
             let written = fs::create_dir_all(folder)
@@ -55,9 +61,11 @@ impl Marker {
 
     /// The settings that lead to this install.
     pub fn settings(&self) -> String {
-        let Self { state, database, workspaces, .. } = self;
+        let Self { state, database, workspaces, homes, .. } = self;
+        let homes =
+            homes.as_ref().map(|homes| format!(" BERTH_HOMES_DIR={}", homes.display())).unwrap_or_default();
         format!(
-            "BERTH_DIR={} BERTH_DB={} BERTH_WORKSPACE_DIR={}",
+            "BERTH_DIR={} BERTH_DB={} BERTH_WORKSPACE_DIR={}{homes}",
             state.display(),
             database.display(),
             workspaces.display()
@@ -65,43 +73,57 @@ impl Marker {
     }
 }
 
-/// Refuses paths that do not belong to one install. Moving a whole part by hand is fine: it takes its marker.
-pub fn check(layout: &Layout) -> Result<()> {
-    let Layout { state, workspaces, .. } = layout;
-    if let Ok(to) = fs::read_to_string(state.join(MOVED)) {
-        bail!("{} has been moved. Set BERTH_DIR={}", state.display(), to.trim());
-    } else if state.join(JOURNAL).exists() {
+/// Refuses a state folder that has been moved, or is in the middle of a move.
+pub fn must_be_in_place(layout: &Layout) -> Result<()> {
+    if let Ok(to) = fs::read_to_string(layout.state.join(MOVED)) {
+        bail!("{} has been moved. Set BERTH_DIR={}", layout.state.display(), to.trim());
+    } else if layout.state.join(JOURNAL).exists() {
         bail!("a move was interrupted. Finish it with: berth storage move --resume");
     }
-    let Offline { facts, has_homes, catalog } = Offline::read(layout)?;
-    let last: Option<Marker> = facts.get(FACT).and_then(|json| serde_json::from_str(json).ok());
-    let stray = |marker: &Marker, what: String| {
-        bail!(
-            "{what}. That install last ran with:\n  {}\nStart with those, move it with `berth storage move`, or pass --new-install to start afresh",
-            marker.settings()
-        )
-    };
-    for folder in [state, workspaces] {
-        if let Some(marker) =
-            Marker::read(folder).filter(|marker| Some(&marker.install) != facts.get("install"))
-        {
-            return stray(
-                &marker,
-                format!(
-                    "{} belongs to an install whose database is not {}",
-                    folder.display(),
-                    layout.database.display()
-                ),
+    Ok(())
+}
+
+/// Refuses paths that do not belong to one install. Moving a whole part by hand is fine: it takes its marker.
+pub fn check(layout: &Layout) -> Result<()> {
+    must_be_in_place(layout)?;
+    let Layout { state, workspaces, homes, database, .. } = layout;
+    let facts = Offline::facts(layout)?;
+    for folder in [state, homes, workspaces] {
+        let Some(marker) = Marker::read(folder) else { continue };
+        if facts.is_empty() && marker.database == *database {
+            bail!(
+                "the database {} is missing or empty, and {} belongs to its install. If its disk is not mounted, mount it. If it \
+                 is lost, put a copy back, or run `berth serve --recover`, which adopts every HOME into a new one",
+                database.display(),
+                folder.display()
             );
+        } else if Some(&marker.install) != facts.get("install") {
+            let what = format!(
+                "{} belongs to an install whose database is not {}",
+                folder.display(),
+                database.display()
+            );
+            return Err(stray(&marker, &what));
         }
     }
-    let Some(last) = last else { return Ok(()) };
+    let Some(last) = facts.get(FACT).and_then(|json| serde_json::from_str::<Marker>(json).ok()) else {
+        return Ok(());
+    };
     if Marker::read(state).is_none() && Marker::read(&last.state).is_some() {
-        return stray(&last, format!("the database's state folder is not {}", state.display()));
-    } else if Marker::read(workspaces).is_none()
-        && (has_homes || catalog.of_kind(berth_specs::Kind::Conversation).next().is_some())
-    {
-        return stray(&last, format!("the workspaces are not in {}", workspaces.display()));
+        return Err(stray(&last, &format!("the database's state folder is not {}", state.display())));
+    }
+    let roots = [("workspaces", workspaces, true), ("HOMEs", homes, last.homes.is_some())];
+    for (what, root, was_made) in roots {
+        if was_made && Marker::read(root).is_none() && Offline::has_conversations(layout)? {
+            return Err(stray(&last, &format!("the {what} are not in {}", root.display())));
+        }
     }
     Ok(())
+}
+
+fn stray(marker: &Marker, what: &str) -> anyhow::Error {
+    anyhow::anyhow!(
+        "{what}. That install last ran with:\n  {}\nStart with those, move it with `berth storage move`, or pass --new-install to start afresh",
+        marker.settings()
+    )
 }

@@ -4,30 +4,37 @@ pub mod archive;
 mod backup;
 pub mod disk;
 pub mod markers;
+mod old_homes;
+mod pause;
 mod prune;
 mod purge;
+pub mod recovery;
 pub mod relocate;
 mod restore;
+mod tree;
 mod usage;
 
-use std::{sync::Arc, time::Duration};
-
-use berth_controllers::{ContainerName, Controller, Held, Hold, Request};
-use berth_image::protocol::{Control, Link};
-use berth_specs::*;
-
-use self::archive::Part;
-use crate::{
-    engine::{Engines, Volumes},
-    layout::{Layout, MARKER},
-    links::Links,
-    runs::Runs,
-    store::{Holds, Store},
-    wire::Removal,
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
 };
 
-/// The store's fact that names the volumes which restores have replaced, until they are removed.
-const REPLACED: &str = "replaced-volumes";
+use berth_controllers::{Controller, Held, Hold, Request};
+use berth_specs::{Kind, Name, Reason, Refusal, Timestamp};
+
+pub use self::{old_homes::HOMES_MOVED, restore::RestoreOptions};
+use crate::{
+    engine::Engines,
+    layout::{Layout, MARKER, mount_points},
+    leases::Leases,
+    links::Links,
+    runs::Runs,
+    store::{Discarded, Holds, Kept, Place, Store},
+    util::Locks,
+    wire::Removal,
+};
 
 pub struct Storage {
     pub layout: Layout,
@@ -36,122 +43,113 @@ pub struct Storage {
     pub engine: Arc<Engines>,
     pub links: Arc<Links>,
     pub runs: Arc<Runs>,
+    pub leases: Arc<Leases>,
     /// Who takes the most room, and when that was measured.
     pub largest: tokio::sync::Mutex<Option<(Timestamp, String)>>,
-    /// Held by a restore, a purge or a prune. Each must be the only one that adds or removes volumes.
+    /// Held by a restore, a purge or a prune. Each must be the only one that stages or discards trees.
     pub rearranging: tokio::sync::Mutex<()>,
-}
-
-impl From<Holds> for Part {
-    fn from(holds: Holds) -> Self {
-        match holds {
-            Holds::Home => Self::Home,
-            Holds::AdminHome => Self::AdminHome,
-            Holds::Workspace => Self::Workspace,
-        }
-    }
+    /// By folder. Held while a conversation's trees are copied or replaced. Whoever waits for one holds no lease
+    /// on that conversation.
+    pub in_use: Locks,
+    pub moves: parking_lot::Mutex<old_homes::Moves>,
 }
 
 fn removal(kind: &str, name: impl ToString, size: Option<u64>) -> Removal {
     Removal { kind: kind.into(), name: name.to_string(), size, kept: None }
 }
 
-/// A conversation in which nothing runs until this is dropped.
-struct Still {
-    _lease: Held,
-    frozen: Vec<Link>,
-}
+/// Leases on every name under which a conversation has containers.
+struct Holding(Vec<Held>);
 
-impl Drop for Still {
-    fn drop(&mut self) {
-        self.frozen.iter().for_each(|link| link.send(Control::Freeze { frozen: false }));
+impl Holding {
+    async fn granted(&mut self) -> Result<(), Refusal> {
+        for lease in &mut self.0 {
+            lease.granted().await?;
+        }
+        Ok(())
     }
 }
 
 impl Storage {
-    /// Waits until a conversation has no work, keeps new work out, and stops what finished runs left behind.
-    async fn hold_still(&self, name: &Name, purpose: &str, wait: Duration) -> Result<Still, Refusal> {
-        let mut lease = self
-            .controller
-            .request(Request { wait: Some(wait), ..Request::new(purpose, name, Hold::Exclusive) });
-        lease.granted().await.map_err(|refusal| match refusal.reason {
-            Reason::NoCapacity => Refusal::new(Reason::Busy, format!("{name} has work"))
-                .remedy(format!("Wait for it, or run: berth stop {name} --force")),
-            _ => refusal,
-        })?;
-        let frozen: Vec<Link> = self
-            .containers(name)
-            .await
-            .iter()
-            .filter_map(|(container, _)| self.links.link(container))
-            .collect();
-        frozen.iter().for_each(|link| link.send(Control::Freeze { frozen: true }));
-        Ok(Still { _lease: lease, frozen })
+    /// Asks for `hold` at once. A renamed conversation may still be draining under a former name.
+    fn hold(&self, kept: &Kept, hold: Hold, purpose: &str, wait: Duration) -> Holding {
+        let names = kept.names().filter(|name| **name == kept.name || self.store.is_active(name));
+        let request = |name| Request { wait: Some(wait), ..Request::new(purpose, name, hold) };
+        Holding(names.map(|name| self.controller.request(request(name))).collect())
     }
 
-    async fn containers(&self, name: &Name) -> Vec<(ContainerName, ContainerStatus)> {
-        self.controller.publish().await;
-        let containers = self.store.active(name).map(|active| active.status.containers).unwrap_or_default();
-        containers.into_iter().map(|it| (ContainerName(it.name.as_str().into()), it)).collect()
-    }
-
-    /// Stops and removes the containers of a conversation that is held still, so that its volumes can go.
-    async fn remove_containers(&self, name: &Name) -> Result<(), Refusal> {
-        self.controller.stop(name, false).await?;
-        for (container, _) in self.containers(name).await {
-            berth_controllers::Engine::remove(&*self.engine, &container).await?;
+    /// Every conversation that is declared or has storage, by name.
+    fn conversations(&self) -> BTreeMap<Name, Arc<Kept>> {
+        let mut all: BTreeMap<_, _> =
+            self.store.all_kept().into_iter().map(|kept| (kept.name.clone(), kept)).collect();
+        for record in self.store.catalog().of_kind(Kind::Conversation) {
+            if let Some(identity) = record.identity() {
+                let name = &record.metadata.name;
+                all.entry(name.clone()).or_insert_with(|| self.store.kept(name, &identity));
+            }
         }
-        self.controller.containers_changed();
-        Ok(())
+        all
     }
 
-    fn replaced_volumes(&self) -> Vec<String> {
-        self.store.json_fact(REPLACED).unwrap_or_default()
-    }
-
-    /// The volumes that a restore made and never put to use, or replaced and never removed.
-    async fn unfinished_volumes(&self) -> Result<Vec<String>, Refusal> {
-        let (mut restored, all) = (self.engine.restored().await?, self.store.all_volumes());
-        for replaced in self.replaced_volumes() {
-            restored.extend(
-                (!restored.contains(&replaced) && self.engine.is_ours(&replaced).await? == Some(true))
-                    .then_some(replaced),
-            );
+    /// The conversation that is declared or has storage under this name.
+    fn conversation(&self, name: &Name) -> Result<Option<Arc<Kept>>, Refusal> {
+        if let Some(settings) = self.store.catalog().settings(name) {
+            return Ok(Some(self.store.kept(name, &settings.identity)));
         }
-        let used: std::collections::HashSet<&String> = all.values().flatten().map(|it| &it.name).collect();
-        restored.retain(|name| !used.contains(name));
-        Ok(restored)
+        match self.store.kept_as(name) {
+            Some(kept) if kept.name != *name => {
+                Err(Refusal::new(Reason::NotFound, format!("{name} has been renamed to {}", kept.name)))
+            }
+            kept => Ok(kept),
+        }
     }
 
-    /// Every conversation that is declared or has a HOME, with its platform and id.
-    fn owners(&self) -> std::collections::BTreeMap<Name, Identity> {
-        let retained = self.store.owners().into_iter();
-        let catalog = self.store.catalog();
-        retained
-            .chain(
-                catalog
-                    .of_kind(Kind::Conversation)
-                    .filter_map(|it| Some((it.metadata.name.clone(), it.identity()?))),
-            )
-            .collect()
+    /// The same storage, as it is by now.
+    fn current(&self, kept: &Arc<Kept>) -> Arc<Kept> {
+        let stored = self.store.kept_in(&kept.folder).filter(|stored| stored.identity == kept.identity);
+        stored.unwrap_or_else(|| Arc::new(Kept { trees: Vec::new(), ..Kept::clone(kept) }))
+    }
+
+    /// Where one of a conversation's trees is when it is a folder on this host.
+    fn folder(&self, kept: &Kept, holds: Holds) -> PathBuf {
+        match holds {
+            Holds::Workspace => self.layout.own_workspace(&kept.folder, &kept.identity),
+            _ => self.layout.home_folder(&kept.folder, holds.word()),
+        }
+    }
+
+    /// Puts a tree's place on record. The volume that it was in is discarded, and returned.
+    async fn set_place(
+        &self,
+        kept: &Arc<Kept>,
+        holds: Holds,
+        place: Option<Place>,
+    ) -> Result<Option<Discarded>, Refusal> {
+        let left = self.current(kept).place(holds).and_then(Discarded::of);
+        if let Some(volume) = &left {
+            self.store.discard(&kept.folder, volume).await?;
+        }
+        self.store.update_kept(kept, |kept| kept.set_place(holds, place)).await?;
+        Ok(left)
+    }
+
+    /// Removes one thing from its engine, and says how that went.
+    async fn remove_discarded(&self, thing: &Discarded) -> Removal {
+        let kept = self.engine.remove_discarded(thing).await.err().map(|refusal| refusal.message);
+        Removal { kept, ..removal(thing.kind(), thing.name(), None) }
     }
 
     /// Whether removing `folder` would reach into something that is not Berth's.
-    fn holds_shared(&self, folder: &std::path::Path) -> bool {
+    fn holds_shared(&self, folder: &Path) -> bool {
         let Ok(folder) = folder.canonicalize() else { return false };
-        let shared = self
-            .store
-            .catalog()
-            .policy()
-            .shared_folders
-            .into_iter()
-            .filter_map(|it| it.expand(&self.layout.home).canonicalize().ok());
-        crate::layout::mount_points()
-            .map_or(true, |points| shared.chain(points).any(|other| other.starts_with(&folder)))
+        let policy = self.store.catalog().policy();
+        let shared =
+            policy.shared_folders.iter().filter_map(|it| it.expand(&self.layout.home).canonicalize().ok());
+        mount_points().map_or(true, |points| shared.chain(points).any(|other| other.starts_with(&folder)))
     }
 
     /// Fails if `own` may lie on a disk that is not mounted, where it would pass for a workspace never made.
-    fn must_see_workspace(&self, own: &std::path::Path) -> Result<(), Refusal> {
+    fn must_see_workspace(&self, own: &Path) -> Result<(), Refusal> {
         let root = &self.layout.workspaces;
         if self.engine.is_cluster() || own.exists() || root.join(MARKER).exists() {
             return Ok(());
@@ -161,7 +159,7 @@ impl Storage {
     }
 
     /// The workspace that the conversation's spec names. It may still have files in Berth's own too.
-    fn shared_workspace(&self, name: &Name) -> Option<std::path::PathBuf> {
+    fn shared_workspace(&self, name: &Name) -> Option<PathBuf> {
         Some(self.store.catalog().conversation(name)?.workspace.as_ref()?.expand(&self.layout.home))
     }
 }

@@ -1,13 +1,13 @@
 //! `prune`, which removes only what can be made again.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use berth_controllers::{ContainerName, Engine};
+use berth_controllers::{Hold, Request};
 use berth_image::files;
 use berth_specs::*;
 
 use super::{Storage, disk, removal};
-use crate::{engine::Volumes, store::storage_failed, util::blocking, wire::Removal};
+use crate::{store::storage_failed, util::blocking, wire::Removal};
 
 impl Storage {
     /// Lists what is no longer needed, and unless this is a `dry_run`, removes it.
@@ -25,7 +25,7 @@ impl Storage {
             if container.outdated && container.state == "Stopped" {
                 note(
                     removal("container", &container.name, None),
-                    if dry_run { Ok(()) } else { self.remove_if_outdated(name, &container.name).await },
+                    if dry_run { Ok(()) } else { self.remove_outdated(name).await },
                 );
             } else {
                 in_use.push(&container.image_id);
@@ -49,11 +49,9 @@ impl Storage {
                 }
             }
         }
-        for volume in self.unfinished_volumes().await? {
-            note(
-                removal("unfinished restore", &volume, None),
-                if dry_run { Ok(()) } else { self.engine.remove_volume(&volume).await },
-            );
+        for (_, thing) in self.store.discarded().await? {
+            let outcome = if dry_run { Ok(()) } else { self.engine.remove_discarded(&thing).await };
+            note(removal(thing.kind(), thing.name(), None), outcome);
         }
         let (runs, layout) = (self.runs.clone(), self.layout.clone());
         let removed = blocking(move || {
@@ -65,7 +63,7 @@ impl Storage {
             };
             runs.expired_files()
                 .into_iter()
-                .chain(Some(layout.staging()).filter(|it| it.exists()))
+                .chain(layout.staging().into_iter().filter(|it| it.exists()))
                 .map(remove)
                 .collect::<Vec<_>>()
         });
@@ -76,15 +74,8 @@ impl Storage {
         Ok(found)
     }
 
-    /// The spec may have changed back since the container was listed, so it is looked at again.
-    async fn remove_if_outdated(&self, conversation: &Name, container: &str) -> Result<(), Refusal> {
-        let _still = self.hold_still(conversation, "prune", Duration::from_secs(1)).await?;
-        let is_doomed =
-            |(_, it): &(_, ContainerStatus)| it.name == container && it.outdated && it.state == "Stopped";
-        if self.containers(conversation).await.iter().any(is_doomed) {
-            self.engine.remove(&ContainerName(container.into())).await?;
-            self.controller.containers_changed();
-        }
-        Ok(())
+    /// The loop removes them, since the spec may have changed back since they were listed.
+    async fn remove_outdated(&self, conversation: &Name) -> Result<(), Refusal> {
+        self.controller.request(Request::new("prune", conversation, Hold::Prune)).granted().await.map(drop)
     }
 }

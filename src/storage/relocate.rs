@@ -1,29 +1,28 @@
-//! Moves the state folder, the database or the workspace root, with the daemon stopped.
+//! Moves the state folder, the database, the HOMEs or the workspace root, with the daemon stopped.
 //!
 //! The destination appears in one step, whole and verified, and only then is the source removed. A journal
 //! keeps the daemon from starting in between, and every step can be repeated.
 
 use std::{
     fs::{self, File},
-    io::{self, BufReader, BufWriter, Write},
+    io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_image::files::{self, Packer, Unpacker, open_root, split};
+use berth_image::files::{self, Owner, split};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    archive::BUFFER,
     disk::disks,
     markers::{self, JOURNAL, MOVED, Marker},
+    tree::OpenTree,
 };
 use crate::{
-    hashed::{Hashed, checksum},
-    layout::{Layout, replace_file, unless_missing},
+    layout::{Layout, private_folder, replace_file, unless_missing},
     links::{Links, News},
     store::{Lock, Offline, with_suffix},
     util::{human_size, to_json},
@@ -37,6 +36,7 @@ pub enum Part {
     State,
     Database,
     Workspaces,
+    Homes,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,24 +62,10 @@ fn partial(to: &Path) -> PathBuf {
     with_suffix(to, ".partial")
 }
 
-/// Writes a tree as an archive. Without owners, two trees give the same bytes if they are the same.
-fn pack(path: &Path, with_owners: bool, to: impl Write) -> io::Result<()> {
-    let ((parent, name), mut packer) = (split(path)?, Packer::new(BufWriter::with_capacity(BUFFER, to)));
-    packer.with_owners = with_owners;
-    packer.add(&open_root(parent)?, name, "top".as_ref())?;
-    packer.archive.into_inner()?.flush()
-}
-
-fn fingerprint(path: &Path) -> io::Result<String> {
-    let mut hashed = Hashed::new(io::sink());
-    pack(path, false, &mut hashed).map(|()| checksum(&hashed.1))
-}
-
 impl Move {
     pub fn plan(layout: &Layout, part: Part, to: &Path) -> Result<Self> {
         markers::check(layout)?;
-        let install = Offline::read(layout)?
-            .facts
+        let install = Offline::facts(layout)?
             .remove("install")
             .with_context(|| format!("there is no install at {}", layout.state.display()))?;
         let (mut after, to) =
@@ -88,10 +74,15 @@ impl Move {
             Part::State => &layout.state,
             Part::Database => &layout.database,
             Part::Workspaces => &layout.workspaces,
+            Part::Homes => &layout.homes,
         };
-        for path in [&mut after.state, &mut after.database, &mut after.workspaces] {
+        for path in
+            [&mut after.state, &mut after.database, &mut after.workspaces].into_iter().chain(&mut after.homes)
+        {
             *path = path.strip_prefix(from).map_or(path.clone(), |inner| to.iter().chain(inner).collect());
         }
+        // An install of version 0.1 has none yet.
+        private_folder(&layout.homes)?;
         ensure!(
             is_vacant(&to) && !(part == Part::Database && to.exists()),
             "{} already exists, and is not an empty folder",
@@ -196,27 +187,13 @@ impl Move {
         ensure!(is_vacant(&self.to), "{} is no longer empty", self.to.display());
         fs::remove_file(self.to.join(MOVED)).ok();
         let partial = partial(&self.to);
-        let (parent, name) = split(&partial)?;
+        let (parent, _) = split(&partial)?;
         fs::create_dir_all(parent)?;
         match fs::rename(&self.from, &self.to) {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
             renamed => return Ok(renamed?),
         }
-        unless_missing(files::remove(&partial))?;
-        let (reader, writer) = io::pipe()?;
-        std::thread::scope(|scope| {
-            let packed = scope.spawn(|| pack(&self.from, true, writer));
-            let mut reader = BufReader::with_capacity(BUFFER, reader);
-            let unpacked = Unpacker::new(open_root(parent)?, name, 1).keeping_owners().unpack(&mut reader);
-            let unpacked = unpacked.and_then(|()| io::copy(&mut reader, &mut io::sink()));
-            drop(reader);
-            unpacked.and(packed.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into())))
-        })?;
-        rustix::fs::syncfs(File::open(parent)?)?;
-        ensure!(
-            fingerprint(&self.from)? == fingerprint(&partial)?,
-            "the copy differs from the original, which may have changed meanwhile"
-        );
+        OpenTree::at(self.from.clone()).copy_and_verify(&partial, Owner::Original)?;
         self.arrival = partial.metadata()?.ino();
         if self.part == Part::State {
             self.note(&partial.join(JOURNAL))?;
@@ -230,7 +207,7 @@ impl Move {
 /// Containers outlive the daemon, and have the old paths mounted. Idle ones are stopped; work is not.
 async fn stop_containers(layout: &Layout) -> Result<()> {
     let (tell, mut news) = tokio::sync::mpsc::unbounded_channel();
-    let links = Links::open(layout, &Offline::read(layout)?.facts["secret"], tell)?;
+    let links = Links::open(layout, &Offline::facts(layout)?["secret"], tell)?;
     let (up, deadline) = (links.alive(|_| true)?, Instant::now() + ROLL_CALL);
     let mut silent = up.clone();
     while let Some(awaited) = silent.iter().next() {

@@ -5,9 +5,10 @@ use std::{
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::Arc,
+    time::UNIX_EPOCH,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rusqlite::{Connection, Transaction};
 use rusqlite_migration::{M, Migrations};
@@ -18,7 +19,7 @@ use crate::{
 };
 
 /// Entry N takes a database from version N to N + 1. A released entry never changes.
-const MIGRATIONS: &[&str] = &[include_str!("schema.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 
 #[derive(Clone)]
 pub struct Database(Arc<Mutex<Connection>>);
@@ -57,7 +58,7 @@ impl Database {
         let context = || format!("cannot open the database {}", path.display());
         private_file(path).with_context(context)?;
         let lock = Lock::take(&with_suffix(&path.canonicalize()?, ".lock"), path)?;
-        let connection = open(path, MIGRATIONS).with_context(context)?;
+        let connection = open(path, MIGRATIONS).map_err(|error| cannot_read(path, error))?;
         Ok((Self(Arc::new(Mutex::new(connection))), lock))
     }
 
@@ -80,6 +81,67 @@ impl Database {
         })
         .await
     }
+
+    /// Moves all of the write-ahead log into the database, and empties the log.
+    pub async fn checkpoint(&self) -> Result<()> {
+        let database = self.clone();
+        blocking(move || {
+            let is_blocked: bool =
+                database.0.lock().query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
+            ensure!(!is_blocked, "another program is reading the database");
+            Ok(())
+        })
+        .await
+    }
+
+    /// Writes the database anew, with only what it holds now.
+    pub async fn vacuum(&self) -> Result<()> {
+        let database = self.clone();
+        blocking(move || database.0.lock().execute_batch("VACUUM")).await?;
+        self.checkpoint().await
+    }
+}
+
+/// Whether the error says that the database's content is damaged, and not that it is out of reach.
+pub fn is_damage(error: &anyhow::Error) -> bool {
+    use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase};
+    let is_corrupt =
+        |error: &rusqlite::Error| matches!(error.sqlite_error_code(), Some(DatabaseCorrupt | NotADatabase));
+    error.chain().any(|cause| cause.is::<serde_json::Error>() || cause.downcast_ref().is_some_and(is_corrupt))
+}
+
+pub(super) fn cannot_read(path: &Path, error: anyhow::Error) -> anyhow::Error {
+    let path = path.display();
+    if is_damage(&error) {
+        error.context(format!(
+            "the database {path} is damaged. Put a copy of it back, or run `berth serve --recover`, which sets it aside \
+             and adopts every HOME into a new one. SQLite says"
+        ))
+    } else {
+        error.context(format!("cannot read the database {path}"))
+    }
+}
+
+/// Renames a damaged database with its log, and returns its new path.
+pub fn set_aside(path: &Path) -> Result<PathBuf> {
+    let _lock = Lock::take(&with_suffix(&path.canonicalize()?, ".lock"), path)?;
+    let aside = with_suffix(path, &format!(".damaged-{}", UNIX_EPOCH.elapsed()?.as_secs()));
+    for part in ["-shm", "-wal", ""] {
+        unless_missing(fs::rename(with_suffix(path, part), with_suffix(&aside, part)))?;
+    }
+    Ok(aside)
+}
+
+/// The earlier states of the database that Berth has left beside it: before a migration, or as damaged.
+pub fn copies_of(path: &Path) -> Vec<PathBuf> {
+    let is_copy = |other: &PathBuf| {
+        let suffix = other.to_str()?.strip_prefix(path.to_str()?)?;
+        let number = suffix.strip_prefix(".v").or(suffix.strip_prefix(".damaged-"))?;
+        let rest = number.trim_start_matches(|it: char| it.is_ascii_digit());
+        Some(rest != number && ["", "-wal", "-shm", ".partial"].contains(&rest))
+    };
+    let beside = path.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
+    beside.map(|entry| entry.path()).filter(|other| is_copy(other) == Some(true)).collect()
 }
 
 /// The database's format version, unless that is above `known`.
@@ -108,6 +170,9 @@ fn open(path: &Path, migrations: &[&'static str]) -> Result<Connection> {
     let version = version(&connection, migrations.len())?;
     connection.pragma_update(None, "journal_mode", "WAL")?;
     connection.pragma_update(None, "synchronous", "FULL")?;
+    // What is deleted is overwritten, and no temporary file ever holds it.
+    connection.pragma_update(None, "secure_delete", true)?;
+    connection.pragma_update(None, "temp_store", "MEMORY")?;
     let steps = Migrations::new(migrations.iter().map(|sql| M::up(sql)).collect());
     for from in version..migrations.len() {
         if from > 0 {

@@ -121,7 +121,7 @@ impl Store {
             state.detached.retain(|earlier| *earlier != name);
         }
         let kept = match &body {
-            Body::Event(_) => Some((&mut state.events, KEEP_EVENTS)),
+            Body::Event(_) if before.is_none() => Some((&mut state.events, KEEP_EVENTS)),
             _ if was_final || !is_final(&body) => None,
             Body::Run(run) if run.spec.detached => Some((&mut state.detached, KEEP_DETACHED)),
             _ => Some((&mut state.attached, KEEP_ATTACHED)),

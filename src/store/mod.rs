@@ -5,14 +5,15 @@
 
 mod audit;
 mod database;
+mod discarded;
 mod history;
+mod kept;
 mod object;
 mod offline;
 mod records;
 mod statuses;
 mod tokens;
 mod view;
-mod volumes;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -25,17 +26,18 @@ use serde::de::DeserializeOwned;
 
 use self::{database::Database, history::History, statuses::Statuses, tokens::Tokens};
 pub use self::{
-    database::{Lock, with_suffix},
+    database::{Lock, copies_of, is_damage, set_aside, with_suffix},
+    discarded::Discarded,
+    kept::{Holds, Kept, Place, Tree, other_name},
     object::{Body, Object, Resource, Status},
     offline::Offline,
     records::{Edit, Manager, Outcome, Write, WriteError},
     view::{Change, View},
-    volumes::{Holds, Volume},
 };
 use crate::{layout::Layout, metrics::Metrics, util};
 
 pub struct Store {
-    /// A random id that every container and volume of this install carries.
+    /// A random id that every container and claim of this install carries.
     pub install: String,
     /// What the keys of supervisors are derived from.
     pub secret: String,
@@ -47,11 +49,17 @@ pub struct Store {
     /// Held from the first look at a write until it has been committed and shown.
     writing: tokio::sync::Mutex<()>,
     facts: Mutex<BTreeMap<String, String>>,
-    kept: Mutex<BTreeMap<Name, volumes::Kept>>,
+    kept: Mutex<kept::KeptIndex>,
     statuses: Mutex<Statuses>,
     history: History,
     tokens: Tokens,
     _locks: [Lock; 2],
+}
+
+/// What is still known of an install whose database is lost.
+pub struct LostInstall {
+    pub install: String,
+    pub secret: Option<String>,
 }
 
 /// Every row of a query, each column as text.
@@ -98,12 +106,18 @@ pub fn storage_failed(error: impl std::fmt::Display) -> Refusal {
 }
 
 impl Store {
-    pub fn open(layout: &Layout, controller: Controller) -> Result<Arc<Self>> {
+    /// A new database takes the place of `lost`, if that is given.
+    pub fn open(layout: &Layout, controller: Controller, lost: Option<&LostInstall>) -> Result<Arc<Self>> {
         let state_lock = Lock::take(&layout.state.join("daemon.lock"), &layout.state)?;
         let (database, database_lock) = Database::open(&layout.database)?;
         let store = database.read(|connection| {
-            let add = "INSERT OR IGNORE INTO facts VALUES ('install', ?1), ('secret', ?2)";
-            connection.execute(add, [&util::secret()[..12], &util::secret()])?;
+            if !facts(connection)?.contains_key("install") {
+                let install =
+                    lost.map_or_else(|| util::secret()[..12].to_owned(), |lost| lost.install.clone());
+                let secret = lost.and_then(|lost| lost.secret.clone()).unwrap_or_else(util::secret);
+                let add = "INSERT INTO facts VALUES ('install', ?1), ('secret', ?2), ('recovered', ?3)";
+                connection.execute(add, [install, secret, lost.is_some().to_string()])?;
+            }
             let facts = facts(connection)?;
             let catalog = records::load(connection)?;
             let store = Self {
@@ -118,7 +132,7 @@ impl Store {
                 catalog: Mutex::new(catalog),
                 writing: tokio::sync::Mutex::new(()),
                 facts: Mutex::new(facts),
-                kept: Mutex::new(volumes::load(connection)?),
+                kept: Mutex::new(kept::KeptIndex::load(connection)?),
                 statuses: Mutex::default(),
                 history: History::default(),
                 tokens: Tokens::load(connection)?,
@@ -127,10 +141,28 @@ impl Store {
             store.load_history(connection)?;
             Ok(store)
         });
-        let store =
-            store.with_context(|| format!("cannot read the database {}", layout.database.display()))?;
+        let store = store.map_err(|error| database::cannot_read(&layout.database, error))?;
         store.show_all();
         Ok(Arc::new(store))
+    }
+
+    /// Leaves all that is stored in the database's one file, so that a copy of that is complete.
+    pub async fn close(&self) -> Result<(), Refusal> {
+        self.flush().await?;
+        self.database.checkpoint().await.map_err(storage_failed)
+    }
+
+    /// Leaves no trace of what has been deleted: not in the database's free pages, its log, or what watches
+    /// resume from.
+    pub async fn scrub(&self) -> Result<(), Refusal> {
+        self.flush().await?;
+        self.view.forget_changes();
+        self.database.vacuum().await.map_err(storage_failed)
+    }
+
+    /// Whether this database took the place of one that was lost.
+    pub fn is_recovered(&self) -> bool {
+        self.json_fact("recovered").unwrap_or_default()
     }
 
     pub fn catalog(&self) -> Catalog {

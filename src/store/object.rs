@@ -100,6 +100,33 @@ impl Body {
         }
     }
 
+    /// The name of the conversation whose history this is part of.
+    pub fn conversation(&self) -> Option<&str> {
+        match self {
+            Self::Record(..) => None,
+            Self::Run(run) => Some(&run.spec.conversation),
+            Self::Lease(lease) => Some(&lease.spec.conversation),
+            Self::Thread(thread) => Some(&thread.spec.conversation),
+            Self::Event(record) => record.event.object.strip_prefix("conversation/"),
+        }
+    }
+
+    /// The same under a conversation's new name, unless it is still going.
+    pub fn moved_to(&self, conversation: &Name) -> Option<Self> {
+        let mut moved = self.clone();
+        match &mut moved {
+            Self::Run(run) if run.status.phase.is_final() => {
+                Arc::make_mut(run).spec.conversation = conversation.clone()
+            }
+            Self::Thread(thread) => Arc::make_mut(thread).spec.conversation = conversation.clone(),
+            Self::Event(record) => {
+                Arc::make_mut(record).event.object = Key::new(Kind::Conversation, conversation).to_string();
+            }
+            _ => return None,
+        }
+        Some(moved)
+    }
+
     /// The platform of the conversation that this is, or belongs to.
     pub fn platform(&self) -> Option<&Name> {
         match self {

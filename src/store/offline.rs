@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use berth_specs::Catalog;
+use rusqlite::Connection;
 
 use super::{database, facts, records};
 use crate::layout::Layout;
@@ -12,7 +13,6 @@ use crate::layout::Layout;
 pub struct Offline {
     pub catalog: Catalog,
     pub facts: BTreeMap<String, String>,
-    pub has_homes: bool,
 }
 
 impl Offline {
@@ -27,14 +27,36 @@ impl Offline {
 
     /// Empty if no daemon has run yet.
     pub fn read(layout: &Layout) -> Result<Self> {
-        let read = || match database::open_to_read(&layout.database)? {
-            Some(connection) => anyhow::Ok(Self {
-                catalog: records::load(&connection)?,
-                facts: facts(&connection)?,
-                has_homes: !super::volumes::load(&connection)?.is_empty(),
-            }),
-            None => Ok(Self::default()),
-        };
-        read().with_context(|| format!("cannot read the database {}", layout.database.display()))
+        query(layout, |connection| {
+            Ok(Self { catalog: records::load(connection)?, facts: facts(connection)? })
+        })
     }
+
+    /// The facts alone, which is quick however many records there are.
+    pub fn facts(layout: &Layout) -> Result<BTreeMap<String, String>> {
+        query(layout, facts)
+    }
+
+    /// Whether any conversation is declared or has storage.
+    pub fn has_conversations(layout: &Layout) -> Result<bool> {
+        let any = "SELECT EXISTS (SELECT 1 FROM owners UNION ALL SELECT 1 FROM objects WHERE resource = 'conversations')";
+        query(layout, |connection| Ok(connection.query_row(any, [], |row| row.get(0))?))
+    }
+
+    /// Whether SQLite finds any page out of order.
+    pub fn is_damaged(layout: &Layout) -> bool {
+        let check = |db: &Connection| {
+            Ok(db.query_row("PRAGMA quick_check", [], |row| row.get::<_, String>(0))? != "ok")
+        };
+        query(layout, check).unwrap_or_else(|error| database::is_damage(&error))
+    }
+}
+
+/// Gives the default if no daemon has run yet.
+fn query<T: Default>(layout: &Layout, read: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+    let answer = database::open_to_read(&layout.database).and_then(|opened| match opened {
+        Some(connection) => read(&connection),
+        None => Ok(T::default()),
+    });
+    answer.map_err(|error| database::cannot_read(&layout.database, error))
 }

@@ -1,11 +1,15 @@
 //! Writing records: who may, all or nothing, and on disk before anyone is told.
 
-use std::{collections::HashSet, fmt, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    sync::Arc,
+};
 
 use berth_specs::*;
 use rusqlite::Connection;
 
-use super::{Resource, Store, bodies, save, storage_failed};
+use super::{Resource, Store, bodies, kept::KeptChange, save, storage_failed};
 use crate::util::{blocking, to_json};
 
 /// Who writes a record. Each record has one manager.
@@ -202,11 +206,21 @@ impl Store {
         }
     }
 
-    /// A name's storage belongs to one platform and id, also after the record is deleted.
+    /// A name stands for one platform and id until its storage is purged, or has followed a rename.
     fn identity_fault(&self, new: &Record, old: Option<&Record>) -> Option<Fault> {
         let (name, identity) = (&new.metadata.name, new.identity()?);
-        let kept = old.and_then(Record::identity).or_else(|| self.owner(name));
-        let Identity { platform, id } = kept.filter(|kept| *kept != identity)?;
+        let kept = self.kept_as(name).filter(|kept| kept.identity != identity);
+        if let Some(renamed) = kept.as_ref().filter(|kept| kept.name != *name) {
+            let why = || {
+                format!(
+                    "{} still has a container under this former name; try again once it has gone",
+                    renamed.name
+                )
+            };
+            return self.is_active(name).then(|| Fault::at("metadata.name", why()));
+        }
+        let other = old.and_then(Record::identity).or(kept.map(|kept| kept.identity.clone()));
+        let Identity { platform, id } = other.filter(|other| *other != identity)?;
         let field = if platform == identity.platform { "spec.id" } else { "spec.platform" };
         Some(Fault::at(
             field,
@@ -217,6 +231,25 @@ impl Store {
                 ),
             },
         ))
+    }
+
+    /// Moves the finished runs, the threads and the events of renamed storage to the name that it has now.
+    fn gather_history(&self, renames: &[KeptChange]) {
+        let mut new_names = HashMap::new();
+        for kept in renames.iter().filter_map(|change| self.kept_as(&change.name)) {
+            new_names.extend(kept.former_names.iter().map(|former| (former.to_string(), kept.name.clone())));
+        }
+        if new_names.is_empty() {
+            return;
+        }
+        for resource in [Resource::Runs, Resource::Threads, Resource::Events] {
+            for object in self.view.all(resource) {
+                let new_name = object.body.conversation().and_then(|name| new_names.get(name));
+                if let Some(moved) = new_name.and_then(|name| object.body.moved_to(name)) {
+                    self.put(moved);
+                }
+            }
+        }
     }
 
     /// Fills in what the daemon sets.
@@ -246,8 +279,16 @@ impl Store {
         let revoked: Vec<_> =
             changed.iter().filter(gone).map(|key| Principal::Connector(key.name.clone())).collect();
         let principals = revoked.clone();
+        let renames = self.renames(after, changed);
+        if !renames.is_empty() {
+            // Nothing may be left under a name that is about to be another conversation's.
+            self.gather_history(&renames);
+            self.flush().await?;
+        }
+        let saved_renames = renames.clone();
         let saved = self.database.commit(move |db| {
             principals.iter().try_for_each(|principal| super::tokens::delete(db, principal))?;
+            saved_renames.iter().try_for_each(|change| change.save(db))?;
             keys.iter().try_for_each(|key| {
                 save(db, Resource::Records(key.kind), &key.name, records.get(key).map(to_json))
             })
@@ -255,6 +296,10 @@ impl Store {
         saved.await.map_err(storage_failed)?;
 
         *self.catalog.lock() = after.clone();
+        for change in &renames {
+            self.kept.lock().apply(change);
+        }
+        self.gather_history(&renames);
         self.tokens.forget(&revoked);
         self.controller.records_changed(changed.clone());
         self.show(changed);

@@ -23,6 +23,10 @@ impl Store {
         self.show_runtime();
     }
 
+    pub fn engine(&self) -> Option<EngineInfo> {
+        self.statuses.lock().engine.clone()
+    }
+
     /// Sets a condition of the Runtime, and says whether that changed it.
     pub fn set_condition(&self, condition: Condition) -> bool {
         let before = self.statuses.lock().conditions.insert(condition.r#type.clone(), condition.clone());
@@ -32,10 +36,6 @@ impl Store {
 
     pub fn is_failing(&self, condition: &str) -> bool {
         self.statuses.lock().conditions.get(condition).is_some_and(|it| it.status == Truth::False)
-    }
-
-    pub fn active(&self, conversation: &Name) -> Option<berth_controllers::Active> {
-        self.statuses.lock().report.active.get(conversation).cloned()
     }
 
     /// What the loop last published.

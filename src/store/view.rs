@@ -128,6 +128,16 @@ impl View {
         self.0.lock().shelves[&resource].changed.subscribe()
     }
 
+    /// Empties the journals. A watcher that has not read all of its own is told to list again.
+    pub(super) fn forget_changes(&self) {
+        for shelf in self.0.lock().shelves.values_mut() {
+            if let Some((last, _)) = shelf.journal.back() {
+                shelf.complete_after = last.version;
+            }
+            (shelf.journal, shelf.weight) = (VecDeque::new(), 0);
+        }
+    }
+
     pub(super) fn put(&self, body: Body) {
         let (resource, name) = (body.resource(), body.metadata().name.clone());
         let mut all = self.0.lock();

@@ -7,7 +7,7 @@ use crate::support::*;
 on_every_engine!(
     a_backup_restores_identically_on_the_other_engine,
     a_damaged_archive_is_refused_and_changes_nothing,
-    busy_conversations_are_waited_for_or_named_and_leftovers_held_still;
+    busy_conversations_are_paused_or_waited_for_and_leftovers_too;
     host_only:
     restore_overwrites_only_when_told_and_only_what_it_is_told,
     locked_files_and_an_earlier_workspace_are_kept_and_a_missing_one_is_named,
@@ -62,7 +62,7 @@ fn a_damaged_archive_is_refused_and_changes_nothing(engine: &Engine) {
     berth.sh("one", "head -c 2000000 /dev/urandom | tee data > ~/data; echo ORIGINAL > ~/note").ok();
     berth.cli("backup -").stdout(fs::File::create(berth.path("backup")).unwrap()).ok();
     berth.sh("one", "echo newer | tee note > ~/note").ok();
-    let volumes = berth.volumes();
+    let homes = berth.homes();
     let plain = "zstd -dc backup";
     let damages = [
         ("head -c 1000000 backup".to_owned(), "cut short"),
@@ -70,7 +70,7 @@ fn a_damaged_archive_is_refused_and_changes_nothing(engine: &Engine) {
         (format!("{plain} | head -c 3000000 | zstd"), "not restored"),
         (format!("{plain} | head -c -2048 | zstd"), "checksum"),
         (format!("{plain} | sed s/ORIGINAL/TAMPERED/ | zstd"), "checksum does not match"),
-        (format!("{plain} | sed 's/\"format\":1/\"format\":9/' | zstd"), "newer version"),
+        (format!("{plain} | sed 's/\"format\":2/\"format\":9/' | zstd"), "newer version"),
         ("tar -c daemon.log | zstd".into(), "not a backup"),
     ];
     for (damage, cause) in damages {
@@ -78,7 +78,10 @@ fn a_damaged_archive_is_refused_and_changes_nothing(engine: &Engine) {
         let outcome = berth.cli("restore damaged --yes").outcome();
         assert!(outcome.code == 1 && outcome.stderr.contains(cause), "{damage}: {outcome:?}");
         eventually("what was staged is gone", || {
-            berth.volumes() == volumes && !berth.path("Berth/.berth-restore").exists()
+            berth.homes() == homes
+                && ["Berth", ".berth/homes"]
+                    .iter()
+                    .all(|root| !berth.path(root).join(".berth-restore").exists())
         });
     }
     assert_eq!(berth.sh("one", "cat note ~/note").ok(), "newer\nnewer");
@@ -150,7 +153,7 @@ fn restore_overwrites_only_when_told_and_only_what_it_is_told(engine: &Engine) {
         "not in the shared folder",
         "not empty"
     );
-    assert_eq!((read("two"), berth.volumes().len()), ("new old new note old".into(), 2));
+    assert_eq!((read("two"), berth.homes().len()), ("new old new note old".into(), 2));
 
     ["new", "note", "old"]
         .iter()
@@ -159,18 +162,18 @@ fn restore_overwrites_only_when_told_and_only_what_it_is_told(engine: &Engine) {
     assert_eq!(read("two"), "old old note old");
 }
 
-fn busy_conversations_are_waited_for_or_named_and_leftovers_held_still(engine: &Engine) {
+fn busy_conversations_are_paused_or_waited_for_and_leftovers_too(engine: &Engine) {
     let berth = Berth::start(engine);
     let job = Job::start(
         &berth,
         "one",
         "i=0; while :; do i=$((i+1)); echo $i >> ~/count; echo $i >> count; usleep 1000; done >/dev/null 2>&1 & until [ -s count ]; do usleep 1000; done; touch finished",
     );
-    assert_contains!(berth.cli("backup impatient --wait 200ms").outcome().stderr, "one was busy");
-    let mut patient = Job::spawn(&mut berth.cli("backup patient"));
+    berth.cli("backup impatient").ok();
+    let mut patient = Job::spawn(&mut berth.cli("backup patient --wait 10m"));
     eventually("the backup waits", || berth.status("one")["leases"][1]["name"] == "backup");
     job.finish();
-    assert!(!patient.outcome().stderr.contains("busy"));
+    patient.ok();
 
     let lines = |file: &str| {
         berth
@@ -191,7 +194,7 @@ fn busy_conversations_are_waited_for_or_named_and_leftovers_held_still(engine: &
 fn a_backup_that_is_terminated_leaves_no_file() {
     let berth = Berth::start(Engine::shared(Kind::Docker));
     let (_job, folder) = (Job::start(&berth, "one", "true"), berth.shared("backups"));
-    let mut backup = Job::spawn(&mut berth.cli("backup shared/backups/backup"));
+    let mut backup = Job::spawn(&mut berth.cli("backup shared/backups/backup --wait 10m"));
     eventually("it has begun", || fs::read_dir(&folder).unwrap().count() == 1);
     backup.signal("TERM");
     assert_ne!(backup.outcome().code, 0);
@@ -223,7 +226,7 @@ fn locked_files_and_an_earlier_workspace_are_kept_and_a_missing_one_is_named(eng
     berth.cli("restore backup --yes").ok();
 
     fs::rename(berth.shared("project"), berth.path("unplugged")).unwrap();
-    assert_contains!(berth.cli("backup later").fails(3), "the workspace of one is left out");
+    assert_contains!(berth.cli("backup later").fails(3), "conversations/one/shared-workspace is left out");
     berth.declare("one", json!({}));
     assert_eq!(
         berth.sh("one", "stat -c %a vault; chmod -R u+rx vault; cat vault/note; ls restored-*").ok(),

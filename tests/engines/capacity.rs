@@ -23,10 +23,10 @@ fn queued(berth: &Berth) -> u64 {
 fn a_declared_conversation_costs_the_engine_nothing_until_it_is_used(engine: &Engine) {
     let berth = Berth::start(engine);
     eventually("the image has been looked at", || berth.condition("one", "ImageReady")["status"] == "True");
-    assert_eq!((berth.all_containers(), berth.volumes()), (vec![], vec![]));
+    assert_eq!((berth.all_containers(), berth.homes()), (vec![], vec![]));
     berth.cli("wake one").ok();
     berth.cli("wait conversation one --for Idle").ok();
-    assert_eq!((berth.all_containers().len(), berth.volumes().len()), (1, 1));
+    assert_eq!((berth.all_containers().len(), berth.homes().len()), (1, 1));
     assert_contains!(berth.cli("wait conversation one --for Stopped --timeout 100ms").fails(1), "still Idle");
 }
 

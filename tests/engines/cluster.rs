@@ -309,5 +309,5 @@ fn conversations_spread_over_two_nodes_under_a_quota_and_one_is_lost() {
     eventually("status says why", || berth.condition("two", "Ready")["reason"] == "NodeLost");
     assert_contains!(berth.refusal("two"), "NodeLost", "kubectl delete node node-2");
     assert_eq!(stays.finish(), "shared");
-    assert_eq!(berth.volumes().len(), 2, "no empty HOME stands in for the one that cannot be reached");
+    assert_eq!(berth.homes().len(), 2, "no empty HOME stands in for the one that cannot be reached");
 }

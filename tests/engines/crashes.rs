@@ -104,7 +104,7 @@ fn create_wake_drain_evict_and_delete(engine: &Engine) {
         let files = berth.sh("one", "cat ~/note ~/job ~/second").ok();
         eventually("one container is left", || berth.all_containers().len() == 1);
         berth.declare("two", json!({}));
-        ((files, berth.sh("two", "cat ~/note").ok(), berth.volumes().len()), has_crashed)
+        ((files, berth.sh("two", "cat ~/note").ok(), berth.homes().len()), has_crashed)
     });
 }
 
@@ -123,7 +123,7 @@ fn a_restore(engine: &Engine) {
                 "{found} at step {step}"
             );
         });
-        ((read(&berth), berth.volumes().len(), berth.path("Berth/.berth-restore").exists()), has_crashed)
+        ((read(&berth), berth.homes().len(), berth.path("Berth/.berth-restore").exists()), has_crashed)
     });
 }
 

@@ -11,14 +11,12 @@ on_both_engines!(
     an_engine_that_appears_later_is_picked_up,
     a_failing_engine_refuses_work_and_loses_nothing,
     a_failed_listing_removes_nothing,
-    a_volume_that_was_made_without_its_labels_is_passed_over,
     an_unknown_state_affects_no_other_container,
     lost_events_only_delay_healing,
     an_event_stream_that_keeps_closing_is_retried_slowly,
     a_create_that_outlasts_its_timeout_is_adopted,
     a_container_stuck_in_stopping_is_recovered,
     a_warm_turn_makes_no_call_to_the_container,
-    the_engine_that_holds_the_volumes_is_not_left_unasked,
     containers_left_on_the_old_engine_are_still_looked_after,
 );
 
@@ -74,16 +72,6 @@ fn a_failed_listing_removes_nothing(engine: &Engine) {
         berth.status("one")["phase"] == "Blocked" || berth.all_containers().is_empty()
     });
     assert_eq!(berth.all_containers().len(), 1);
-}
-
-fn a_volume_that_was_made_without_its_labels_is_passed_over(engine: &Engine) {
-    let berth = Berth::start(engine);
-    let unlabelled = format!("berth-one-home-{}", berth.install);
-    engine.cli(&format!("volume create {unlabelled}")).ok();
-    assert_contains!(berth.refusal("one"), "is taken", "Try again");
-    berth.once_served("one", "touch ~/note");
-    assert_eq!(berth.volumes(), [format!("{unlabelled}.2")]);
-    engine.cli(&format!("volume inspect {unlabelled}")).ok();
 }
 
 fn an_unknown_state_affects_no_other_container(engine: &Engine) {
@@ -165,16 +153,6 @@ fn a_warm_turn_makes_no_call_to_the_container(engine: &Engine) {
     let before = relay.count("POST");
     (0..5).for_each(|_| drop(berth.sh("one", "true").ok()));
     assert_eq!(relay.count("POST"), before);
-}
-
-fn the_engine_that_holds_the_volumes_is_not_left_unasked(engine: &Engine) {
-    let mut berth = Berth::start(engine);
-    berth.sh("one", "true").ok();
-    berth.cli("stop one").ok();
-    let relay = Relay::to(engine.other(), &mut berth).open();
-    berth.restart();
-    assert_contains!(berth.refusal("one"), "EngineUnavailable", "holds the HOME volumes");
-    assert_eq!(relay.count("POST"), 0);
 }
 
 fn containers_left_on_the_old_engine_are_still_looked_after(engine: &Engine) {

@@ -58,7 +58,7 @@ fn a_download_that_fails_half_way_names_the_cause(engine: &Engine) {
     berth.sh("one", "for it in a b c; do mkdir $it; head -c 1m /dev/zero >$it/large; touch $it/locked; chmod 0 $it/locked; done").ok();
     let copies = trees.map(|tree| Job::spawn(&mut berth.cli(&format!("cp one:{tree} ."))));
     for (tree, mut copy) in trees.into_iter().zip(copies) {
-        assert_contains!(copy.fails(1), format!("{tree}/locked: Permission denied"));
+        assert_contains!(copy.fails(1), format!("{tree}/locked is left out: Permission denied"));
     }
 }
 

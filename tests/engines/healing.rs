@@ -55,12 +55,11 @@ fn a_paused_container_is_unpaused() {
 }
 
 #[test]
-fn a_home_that_was_not_handed_over_is_mended() {
+fn a_home_that_root_has_taken_over_is_given_back() {
     let berth = Berth::start(Engine::shared(Kind::Docker));
     berth.sh("one", "echo kept > ~/note").ok();
     berth.cli("stop one").ok();
-    let home = text(&berth.engine.api().get(&format!("/volumes/{}", berth.volumes()[0]))["Mountpoint"]);
-    std::os::unix::fs::chown(home, Some(0), Some(0)).unwrap();
+    std::os::unix::fs::chown(&berth.homes()[0], Some(0), Some(0)).unwrap();
     assert_eq!(berth.sh("one", "touch ~/new && cat ~/note").ok(), "kept");
 }
 

@@ -15,9 +15,12 @@ fn each_part_moves_and_everything_is_found(engine: &Engine) {
     // Rootless Podman does not see what is mounted after it has started, so this is a disk that was there.
     let disk = tempfile::tempdir_in("/dev/shm").unwrap();
     std::os::unix::fs::chown(disk.path(), Some(engine.uid), None).unwrap();
-    for (part, variable) in
-        [("workspaces", "BERTH_WORKSPACE_DIR"), ("database", "BERTH_DB"), ("state", "BERTH_DIR")]
-    {
+    for (part, variable) in [
+        ("workspaces", "BERTH_WORKSPACE_DIR"),
+        ("homes", "BERTH_HOMES_DIR"),
+        ("database", "BERTH_DB"),
+        ("state", "BERTH_DIR"),
+    ] {
         let path = if part == "state" { berth.path("moved") } else { disk.path().join(part) };
         let command = format!("storage move --{part} {}", path.display());
         assert_contains!(berth.cli(&command).fails(1), "stop the daemon");
@@ -85,6 +88,7 @@ fn changed_paths_never_make_a_second_install_unnoticed() {
         vec![("BERTH_DIR", "elsewhere")],
         vec![("BERTH_DB", "other.db")],
         vec![("BERTH_WORKSPACE_DIR", "other")],
+        vec![("BERTH_HOMES_DIR", "other")],
         vec![("BERTH_DIR", "elsewhere"), ("BERTH_DB", database.to_str().unwrap())],
     ] {
         assert_contains!(
@@ -100,7 +104,7 @@ fn changed_paths_never_make_a_second_install_unnoticed() {
     fs::rename(berth.path("Berth"), berth.path("unplugged")).unwrap();
     sleep(1.0);
     assert_contains!(berth.refusal("one"), "workspace root", "is gone");
-    assert_contains!(berth.cli("backup backup").fails(3), "the workspace of one is left out");
+    assert_contains!(berth.cli("backup backup").fails(3), "conversations/one/workspace is left out");
     berth.cli("delete conversation one").ok();
     assert_contains!(berth.cli("storage purge one --yes").fails(1), "is gone");
     fs::rename(berth.path("unplugged"), berth.path("Berth")).unwrap();

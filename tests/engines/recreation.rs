@@ -111,21 +111,23 @@ fn a_vanished_home_is_never_replaced(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.sh("one", "true").ok();
     berth.cli("stop one").ok();
-    let volume = berth.volumes().remove(0);
-    berth.containers("one", "").iter().for_each(|stopped| engine.remove(stopped));
-    engine
-        .cli(&format!("{} {volume}", if engine.is_cluster() { "delete pvc" } else { "volume rm --force" }))
-        .ok();
+    let home = berth.homes().remove(0);
+    if engine.is_cluster() {
+        engine.cli(&format!("delete pvc {home}")).ok();
+    } else {
+        fs::remove_dir_all(&home).unwrap();
+    }
     assert_contains!(berth.refusal("one"), "HomeMissing", "berth storage purge one");
-    assert_eq!(berth.volumes(), [""; 0]);
+    assert_eq!(berth.homes(), [""; 0]);
 
     if engine.is_cluster() {
         let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
-        engine.api().post("persistentvolumeclaims", json!({"metadata": {"name": volume}, "spec": spec}));
+        engine.api().post("persistentvolumeclaims", json!({"metadata": {"name": home}, "spec": spec}));
+        eventually("the stranger is refused", || berth.refusal("one").contains("did not make"));
     } else {
-        engine.cli(&format!("volume create {volume}")).ok();
+        std::os::unix::fs::symlink(berth.shared("elsewhere"), &home).unwrap();
+        eventually("the link is refused", || berth.refusal("one").contains("no longer a folder"));
     }
-    eventually("the stranger is refused", || berth.refusal("one").contains("did not make"));
 }
 
 fn diff_says_what_the_planner_would_do(engine: &Engine) {

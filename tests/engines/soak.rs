@@ -215,7 +215,7 @@ fn soak(kind: Kind) {
     eventually("no descriptor is left", || {
         fs::read_dir(format!("/proc/{}/fd", berth.pid())).unwrap().count() < 40
     });
-    assert_eq!(berth.volumes().len(), ledgers.len());
+    assert_eq!(berth.homes().len(), ledgers.len());
     let database = rusqlite::Connection::open(berth.state.join("berth.db")).unwrap();
     let rows = |table: &str| {
         database.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get::<_, u32>(0)).unwrap()
@@ -224,7 +224,7 @@ fn soak(kind: Kind) {
         "activity",
         "objects WHERE resource NOT IN ('runs', 'events')",
         "objects WHERE body ->> '$.status.phase' IN ('Queued', 'Running')",
-        "volumes",
+        "owners WHERE trees != '[]'",
     ];
     eventually("no row is left but those of the Runtime, `one`, the HOMEs and a bounded history", || {
         tables.map(rows) == [0, 2, 0, ledgers.len() as u32] && rows("objects") <= 3002

@@ -121,7 +121,7 @@ fn purge_deletes_or_resets_and_spares_shared_folders(engine: &Engine) {
     berth.sh("one", &format!("ln -s {} link", berth.shared("project").display())).ok();
     berth.cli("delete conversation one two").ok();
     ["one", "two"].iter().for_each(|name| drop(berth.cli(&format!("storage purge {name} --yes")).ok()));
-    assert_eq!(berth.volumes(), [""; 0]);
+    assert_eq!(berth.homes(), [""; 0]);
     assert_eq!(
         [berth.workspace("one"), berth.state.join("artifacts/one"), berth.shared("project").join("note")]
             .map(|path| path.exists()),

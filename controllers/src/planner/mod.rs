@@ -4,10 +4,11 @@
 //! that nobody is waiting for ([`tidy`]). Work whose turn has come but whose facts are too old keeps its
 //! share in reserve while they are renewed ([`facts`]), so renewing never changes the order.
 
-mod bare;
 mod facts;
+mod host;
 mod serve;
 mod slots;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod tidy;
@@ -19,7 +20,7 @@ use std::{
 
 use berth_specs::*;
 
-pub use self::bare::not_an_admin;
+pub use self::host::not_an_admin;
 pub(crate) use self::{serve::stopped, slots::outdated};
 use crate::*;
 
@@ -31,7 +32,7 @@ pub fn plan(world: &World, now: Timestamp) -> Plan {
         planner.serve_all();
         planner.tidy_all();
     } else {
-        planner.serve_host_runs();
+        planner.serve_without_engine();
     }
     planner.plan
 }
@@ -47,7 +48,11 @@ struct Planner<'a> {
     /// Run permits that are left, if they are limited.
     permits: Option<usize>,
     pinned: HashSet<&'a ContainerName>,
-    held_still: HashSet<&'a Name>,
+    /// The conversations that take no new work, because someone copies or replaces their files.
+    paused: HashSet<&'a Name>,
+    vacated: HashSet<&'a Name>,
+    /// The same, and those for which someone waits to do so.
+    wanted_for_storage: HashSet<&'a Name>,
     /// The conversations to keep warm, each with the claim of its latest warm lease.
     warm: HashMap<&'a Name, Option<&'a Claim>>,
     /// Those that have a container or a slot in this pass. It cannot be taken from them.
@@ -84,7 +89,14 @@ impl<'a> Planner<'a> {
                 .map(|name| (name, None))
                 .chain(leased.map(|it| (&it.conversation, it.claim.as_ref())))
                 .collect(),
-            held_still: world.held_still().collect(),
+            paused: world.held(Hold::Pause).collect(),
+            vacated: world.held(Hold::Exclusive).collect(),
+            wanted_for_storage: world
+                .leases
+                .values()
+                .filter(|it| it.request.hold.is_for_storage())
+                .map(|it| &it.request.conversation)
+                .collect(),
             served: HashSet::new(),
             victims: HashMap::new(),
             idle: OnceCell::new(),
@@ -107,7 +119,11 @@ impl<'a> Planner<'a> {
     }
 
     fn can_operate(&self, name: &Name, conversation: &Conversation) -> bool {
-        !conversation.operating && !self.operating.contains(name)
+        !conversation.operating && !self.operating.contains(name) && !self.paused.contains(name)
+    }
+
+    fn is_held_for_storage(&self, name: &Name) -> bool {
+        self.paused.contains(name) || self.vacated.contains(name)
     }
 
     fn operate(&mut self, name: &'a Name, action: Action) {
@@ -142,7 +158,7 @@ impl<'a> Planner<'a> {
         let engine = &self.world.engine;
         let mut ask = engine.valid().is_none();
         if let Some(Seen { asked, result: Err(refusal), .. }) = engine.latest() {
-            for (id, lease) in self.world.queue().into_iter().filter(|(_, it)| it.request.hold != Hold::Host)
+            for (id, lease) in self.world.queue().into_iter().filter(|(_, it)| it.request.hold.needs_engine())
             {
                 match *asked >= lease.arrived {
                     true => self.act(Action::Refuse(id, refusal.clone())),

@@ -1,14 +1,11 @@
 //! Gives containers and run permits to those who ask, in order.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use berth_specs::*;
 
 use super::{Planner, facts::Facts, slots::Slot};
 use crate::*;
-
-const SLOT: &str = "a slot";
-pub(super) const PERMIT: &str = "a run permit";
 
 /// Someone's need for a running container.
 struct Demand<'a> {
@@ -24,8 +21,40 @@ struct Demand<'a> {
 pub(super) enum Progress {
     /// It has what it needs, or will have without waiting for other work.
     Moving,
-    Waiting(&'static str),
+    Waiting(Wait),
     Refused(Refusal),
+}
+
+/// What work waits for.
+#[derive(Clone, Copy)]
+pub(super) enum Wait {
+    Slot,
+    Permit,
+    Storage,
+    Restart,
+    CrashLoop,
+    Supervisor,
+    Drain,
+}
+
+impl Wait {
+    fn refusal(self, waited: Duration) -> Refusal {
+        let what = match self {
+            Self::Slot => "a slot",
+            Self::Permit => "a run permit",
+            Self::Storage => "its files to be copied",
+            Self::Restart => "its container to restart",
+            Self::CrashLoop => "its container to stop dying",
+            Self::Supervisor => "its container to answer",
+            Self::Drain => "its standard container to drain",
+        };
+        let remedy = match self {
+            Self::Slot => "Try again later, or raise maxRunning or waitTimeout in the Runtime",
+            Self::Permit => "Try again later, or raise maxConcurrentRuns or waitTimeout in the Runtime",
+            _ => "Try again later",
+        };
+        Refusal::new(Reason::NoCapacity, format!("waited {} for {what}", Span(waited))).remedy(remedy)
+    }
 }
 
 impl<'a> Planner<'a> {
@@ -45,18 +74,19 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// These need no engine, so they go on without one.
-    pub(super) fn serve_host_runs(&mut self) {
-        for (id, lease) in self.world.queue().into_iter().filter(|(_, it)| it.request.hold == Hold::Host) {
+    pub(super) fn serve_without_engine(&mut self) {
+        for (id, lease) in self.world.queue().into_iter().filter(|(_, it)| !it.request.hold.needs_engine()) {
             self.serve_lease(id, lease, &HashSet::new());
         }
     }
 
     fn serve_lease(&mut self, id: LeaseId, lease: &'a Lease, wanted: &HashSet<&Name>) {
         let Request { conversation: name, hold, claim, wait, .. } = &lease.request;
+        if hold.is_for_storage() {
+            return self.serve_storage(id, lease);
+        }
         let conversation = self.world.conversations.get(name);
         let progress = match conversation.and_then(|it| Some((it, it.settings.as_deref()?))) {
-            _ if *hold == Hold::Exclusive => self.serve_exclusive(id, name),
             None => {
                 Progress::Refused(Refusal::new(Reason::NotFound, format!("there is no conversation {name}")))
             }
@@ -80,13 +110,7 @@ impl<'a> Planner<'a> {
             }
             Progress::Moving => {}
             Progress::Waiting(what) if self.is_due(lease.arrived + wait) => {
-                let refusal = Refusal::new(Reason::NoCapacity, format!("waited {} for {what}", Span(wait)));
-                let remedy = match what {
-                    SLOT => "Try again later, or raise maxRunning or waitTimeout in the Runtime",
-                    PERMIT => "Try again later, or raise maxConcurrentRuns or waitTimeout in the Runtime",
-                    _ => "Try again later",
-                };
-                self.act(Action::Refuse(id, refusal.remedy(remedy)));
+                self.act(Action::Refuse(id, what.refusal(wait)));
             }
             Progress::Waiting(_) => self.plan.waiting.push(id),
             Progress::Refused(refusal) => self.act(Action::Refuse(id, refusal)),
@@ -136,8 +160,8 @@ impl<'a> Planner<'a> {
 
     fn serve(&mut self, demand: &Demand<'a>, wanted: &HashSet<&Name>) -> Progress {
         let &Demand { name, conversation, settings, role, lease, .. } = demand;
-        if self.held_still.contains(name) {
-            return Progress::Waiting("its storage to be copied");
+        if self.is_held_for_storage(name) {
+            return Progress::Waiting(Wait::Storage);
         }
         let since = lease.map_or(Timestamp::EPOCH, |(_, lease)| lease.arrived);
         let fresh = match self.facts(conversation, settings, since) {
@@ -150,7 +174,7 @@ impl<'a> Planner<'a> {
             }
         };
         if self.permits == Some(0) && lease.is_some_and(|(_, lease)| lease.request.hold == Hold::Run) {
-            return Progress::Waiting(PERMIT);
+            return Progress::Waiting(Wait::Permit);
         }
         let progress = self.provide(demand, fresh, wanted);
         if matches!(progress, Progress::Moving) {
@@ -175,7 +199,7 @@ impl<'a> Planner<'a> {
         match conversation.containers.iter().find(current).map(|container| (container, container.state)) {
             Some((container, ContainerState::Up)) if self.victims.get(&container.name) != Some(&true) => {
                 if container.dismissed || self.must_restart(conversation, container) {
-                    return Progress::Waiting("its container to restart");
+                    return Progress::Waiting(Wait::Restart);
                 }
                 if let Some(((id, _), blueprint)) = lease.zip(fresh) {
                     self.pinned.insert(&container.name);
@@ -193,12 +217,12 @@ impl<'a> Planner<'a> {
                 // The spec may have been mended since, which only a fresh blueprint can show.
                 return fresh.map_or(Progress::Moving, |_| Progress::Refused(trouble.refusal.clone()));
             } else if backing_off {
-                return Progress::Waiting("its container to stop dying");
+                return Progress::Waiting(Wait::CrashLoop);
             }
         }
         let is_settling = |it: &Container| !matches!(it.state, ContainerState::Up | ContainerState::Stopping);
         if conversation.containers.iter().filter(current).any(is_settling) {
-            return Progress::Waiting("its container to answer");
+            return Progress::Waiting(Wait::Supervisor);
         }
         if self.served.contains(&(name, role)) {
             return Progress::Moving;
@@ -207,9 +231,9 @@ impl<'a> Planner<'a> {
         if role == Role::Admin
             && conversation.containers.iter().any(|it| it.role == Role::Standard && it.state.holds_slot())
         {
-            return Progress::Waiting("its standard container to drain");
+            return Progress::Waiting(Wait::Drain);
         }
-        let Some(slot) = self.claim_slot(name, wanted) else { return Progress::Waiting(SLOT) };
+        let Some(slot) = self.claim_slot(name, wanted) else { return Progress::Waiting(Wait::Slot) };
         let Some(blueprint) = fresh else { return Progress::Moving };
         match slot {
             Slot::Free if self.can_operate(name, conversation) => {

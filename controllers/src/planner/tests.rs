@@ -1,5 +1,7 @@
 //! Each row changes one thing in the [`healthy`] world, and gives the whole plan that must follow.
 
+use std::time::Duration;
+
 use berth_specs::*;
 
 use crate::{ContainerState::*, fixture::*, *};
@@ -263,12 +265,48 @@ table! {
         ask_as(w, "c", "slack:BOSS", Principal::Operator);
         w.leases.get_mut(&LeaseId(2)).unwrap().request.hold = Hold::Host
     } => "permit 2";
-    a_backup_waits_for_work: |w| { fill(w); w.ask("a").request.hold = Hold::Exclusive } => "2 waits, wake in 300";
-    work_waits_for_a_backup: |w| {
-        let backup = w.ask("a");
-        (backup.request.hold, backup.stage) = (Hold::Exclusive, Stage::Granted(None));
-        w.ask("a")
-    } => "1 waits, wake in 300";
+}
+
+fn hold(world: &mut World, conversation: &str, hold: Hold, stage: Stage) {
+    let lease = world.ask(conversation);
+    (lease.request.hold, lease.request.wait, lease.stage) = (hold, Some(Duration::from_secs(5)), stage);
+}
+
+// Holds on a conversation's files.
+table! {
+    a_pause_gives_live_work_its_wait: |w| { fill(w); hold(w, "a", Hold::Pause, Stage::Queued) } => "wake in 5";
+    a_pause_then_takes_a_busy_conversation: |w| {
+        fill(w);
+        hold(w, "a", Hold::Pause, Stage::Queued);
+        w.leases.get_mut(&LeaseId(2)).unwrap().arrived = at(NOW - 5)
+    } => "permit 2";
+    a_pause_waits_for_a_silent_container: |w| {
+        w.set_state("a", Silent(at(NOW + 100)));
+        hold(w, "a", Hold::Pause, Stage::Queued)
+    } => "wake in 25";
+    a_pause_needs_no_engine:
+        |w| { w.engine = refused(Reason::EngineUnavailable, NOW); hold(w, "a", Hold::Pause, Stage::Queued) }
+        => "permit 0";
+    work_waits_for_a_pause: |w| { hold(w, "a", Hold::Pause, Stage::Granted(None)); w.ask("a") } => "1 waits, wake in 300";
+    a_paused_container_is_neither_stopped_nor_evicted: |w| {
+        hold(w, "a", Hold::Pause, Stage::Granted(None));
+        w.first("a").dismissed = true;
+        w.ask("c")
+    } => "evict b-v1 for c, place 1";
+    an_exclusive_hold_waits_for_work: |w| { fill(w); hold(w, "a", Hold::Exclusive, Stage::Queued) } => "wake in 5";
+    later_work_waits_once_an_exclusive_hold_has_its_turn:
+        |w| { hold(w, "a", Hold::Exclusive, Stage::Queued); w.ask("a") } => "place 0, 1 waits, wake in 300";
+    an_exclusive_hold_stops_the_container:
+        |w| hold(w, "a", Hold::Exclusive, Stage::Placed) => "stop a-v1 (Vacated(\"work\")), wake in 590";
+    an_exclusive_hold_then_removes_it:
+        |w| { w.set_state("a", Stopped); hold(w, "a", Hold::Exclusive, Stage::Placed) } => "remove a-v1, wake in 590";
+    an_exclusive_hold_is_granted_with_no_container:
+        |w| hold(w, "c", Hold::Exclusive, Stage::Placed) => "permit 0, wake in 580";
+    a_prune_removes_an_outdated_stopped_container:
+        |w| { w.set_state("a", Stopped); w.design("a", "v2"); hold(w, "a", Hold::Prune, Stage::Queued) }
+        => "remove a-v1, wake in 590";
+    a_prune_spares_a_current_one:
+        |w| { w.set_state("a", Stopped); hold(w, "a", Hold::Prune, Stage::Queued) } => "permit 0, wake in 590";
 }
 
 // Refusals, which remove nothing.

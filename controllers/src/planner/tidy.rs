@@ -23,6 +23,12 @@ impl<'a> Planner<'a> {
     /// Whether the conversation's blueprints are known to be in order. Nothing is replaced before then.
     fn confirm(&mut self, name: &'a Name, conversation: &'a Conversation) -> bool {
         let Some(settings) = conversation.settings.as_deref() else { return false };
+        // Designing makes the conversation's folders, which a backup must not bring about, nor a purge meet.
+        if self.is_held_for_storage(name)
+            || (conversation.containers.is_empty() && self.wanted_for_storage.contains(name))
+        {
+            return false;
+        }
         match self.facts(conversation, settings, Timestamp::EPOCH) {
             Facts::Known(..) => true,
             Facts::Refused(_) => false,

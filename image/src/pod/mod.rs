@@ -2,9 +2,9 @@
 //!
 //! A Pod shares no folder with the daemon. So an init container from Berth's image [prepares](prepare) what
 //! a local engine would mount, and the daemon calls the supervisor over [TLS](tls). Helper Pods describe
-//! an image, or are a [hatch] into a claim.
+//! an image, or [serve the files](helper) in a claim.
 
-mod hatch;
+mod helper;
 mod prepare;
 pub mod tls;
 
@@ -37,7 +37,7 @@ pub mod mount {
     pub const LINK: &str = "/pod/link";
     pub const HOME: &str = "/pod/home";
     pub const WORKSPACE: &str = "/pod/workspace";
-    pub const HATCH: &str = "/pod/hatch";
+    pub const CLAIM: &str = "/pod/claim";
 }
 
 /// Folders in a claim. Runs see only these, so the top stays as the cluster made it, and the kubelet has
@@ -60,8 +60,7 @@ pub fn main(arguments: &[String]) -> io::Result<()> {
         "install" => Installed::copy_to(mount::BINARY.as_ref()).map(drop),
         "prepare" => prepare::prepare(serde_json::from_str(&read(variable::SETUP)?)?),
         "describe" => describe(),
-        "read" => hatch::serve(hatch::read),
-        "fill" => hatch::serve(hatch::fill),
+        "serve-claim" => helper::serve(),
         _ => Err(io::Error::other("no such errand")),
     }
 }

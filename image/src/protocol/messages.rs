@@ -33,8 +33,8 @@ pub struct Ticket {
     pub limits: KernelLimits,
     /// The folders that the daemon checked, and where each should have been mounted.
     pub mounts: Vec<Inode>,
-    /// A HOME that the engine was asked to give to the container's user.
-    pub home: Option<PathBuf>,
+    /// The same for the folder that is HOME.
+    pub home: Option<Inode>,
     /// The host's time zone, such as `Europe/Zurich`.
     pub zone: Option<String>,
     /// Whether [`PROXY_PORT`] is to lead to the daemon's proxy.
@@ -93,7 +93,8 @@ pub enum Control {
     Release {
         run: String,
     },
-    /// Stops every process, or lets them go on, as losing the connection also does.
+    /// Stops every process, or lets them go on, as losing the connection also does. The supervisor reads its
+    /// next message only once they have stopped.
     Freeze {
         frozen: bool,
     },
@@ -113,8 +114,6 @@ pub struct Hello {
     pub limits: KernelLimits,
     /// Mount targets that do not hold the folder that the ticket names.
     pub wrong_mounts: Vec<PathBuf>,
-    /// Whether the ticket's `home` belongs to someone else.
-    pub has_foreign_home: bool,
     /// Why runs cannot be kept from writing to FIFOs in the mounts, if the ticket asks for that.
     pub landlock_failure: Option<String>,
     /// The note of every run that has not been released, by name.

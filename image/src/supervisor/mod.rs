@@ -3,6 +3,7 @@
 //! One thread runs the loop below, which talks to the daemon and reaps children, and one task for each
 //! run. Runs share the supervisor's uid, so it first puts itself out of their reach: see [`shield`].
 
+mod freeze;
 mod kernel;
 mod landlock;
 mod pipe;
@@ -30,8 +31,11 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use self::run::{Order, Run};
 pub use self::tree::may_be_a_run;
+use self::{
+    freeze::Frozen,
+    run::{Order, Run},
+};
 use crate::protocol::{self, *};
 
 /// The argument that makes the `berth` binary a supervisor.
@@ -103,7 +107,9 @@ struct Supervisor {
     filter: Option<shield::Filter>,
     runs: HashMap<String, Run>,
     link: watch::Sender<Option<Link>>,
-    is_frozen: bool,
+    frozen: Option<Frozen>,
+    /// What the daemon has asked of runs while they were frozen, in order.
+    postponed: Vec<Request>,
     census_due: Option<Instant>,
 }
 
@@ -113,15 +119,18 @@ impl Supervisor {
             !fs::metadata(&mount.target)
                 .is_ok_and(|found| (found.dev(), found.ino()) == (mount.device, mount.inode))
         };
-        let is_own =
-            |home| fs::metadata(home).is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw());
         let limits = kernel::limits(Path::new("/"));
         let hello = Hello {
             wanted: ticket.limits,
             version: protocol::VERSION,
             limits: KernelLimits { pids: limits.pids.into_iter().chain(ticket.pod_pids).min(), ..limits },
-            wrong_mounts: ticket.mounts.into_iter().filter(is_wrong).map(|mount| mount.target).collect(),
-            has_foreign_home: !ticket.home.is_none_or(is_own),
+            wrong_mounts: ticket
+                .mounts
+                .into_iter()
+                .chain(ticket.home)
+                .filter(is_wrong)
+                .map(|mount| mount.target)
+                .collect(),
             landlock_failure,
             ..Hello::default()
         };
@@ -143,7 +152,8 @@ impl Supervisor {
             filter: ticket.no_unix_sockets.then(shield::without_unix_sockets),
             runs: HashMap::new(),
             link,
-            is_frozen: false,
+            frozen: None,
+            postponed: Vec::new(),
             census_due: None,
         })
     }
@@ -159,8 +169,7 @@ impl Supervisor {
                 () = sleep_until(self.census_due.unwrap_or(dial_at)), if self.census_due.is_some() => self.count(),
                 request = async { incoming.as_mut()?.next().await.ok()? }, if incoming.is_some() => match request {
                     Some(Request::Control(Control::Shutdown)) => break,
-                    Some(Request::Control(control)) => self.obey(control),
-                    Some(Request::Open(purpose, stream)) => self.attach(purpose, stream),
+                    Some(request) => self.take(request),
                     None => {
                         incoming = None;
                         self.link.send_replace(None);
@@ -202,6 +211,17 @@ impl Supervisor {
         incoming
     }
 
+    fn take(&mut self, request: Request) {
+        match request {
+            Request::Control(Control::Freeze { frozen }) => self.freeze(frozen),
+            Request::Open(Purpose::Usage, stream) => self.attach(Purpose::Usage, stream),
+            // A launch or a signal would set a process going.
+            _ if self.frozen.is_some() => self.postponed.push(request),
+            Request::Control(control) => self.obey(control),
+            Request::Open(purpose, stream) => self.attach(purpose, stream),
+        }
+    }
+
     fn obey(&mut self, control: Control) {
         match control {
             Control::Launch(mut launch) => {
@@ -223,8 +243,7 @@ impl Supervisor {
                 self.runs.remove(&run);
                 self.count_soon(CENSUS_DELAY);
             }
-            Control::Freeze { frozen } => self.freeze(frozen),
-            Control::Hello(_) | Control::Census(_) | Control::Shutdown => {}
+            Control::Freeze { .. } | Control::Hello(_) | Control::Census(_) | Control::Shutdown => {}
         }
     }
 
@@ -247,8 +266,13 @@ impl Supervisor {
     }
 
     fn freeze(&mut self, frozen: bool) {
-        if std::mem::replace(&mut self.is_frozen, frozen) != frozen {
-            signal_all(if frozen { Signal::STOP } else { Signal::CONT });
+        if !frozen {
+            self.frozen = None;
+            for request in std::mem::take(&mut self.postponed) {
+                self.take(request);
+            }
+        } else if self.frozen.is_none() && is_init() {
+            self.frozen = Some(Frozen::new());
         }
     }
 
@@ -284,7 +308,7 @@ impl Supervisor {
     async fn shut_down(&mut self) {
         let deadline = Instant::now() + SHUTDOWN_GRACE;
         signal_all(Signal::TERM);
-        self.freeze(false);
+        self.frozen = None;
         while Instant::now() < deadline {
             match rustix::process::wait(WaitOptions::NOHANG) {
                 Ok(Some(_)) => {}

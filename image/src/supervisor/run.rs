@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::{
-    kernel,
+    freeze, kernel,
     pipe::{self, Reader, Writer},
     shield::Filter,
     spawn::{self, Ends},
@@ -145,7 +145,9 @@ impl Life {
             if !self.tree.signal(signal) || signal == Some(Signal::KILL) {
                 signal.map(|signal| rustix::process::kill_process(self.pid, signal));
             }
-            self.tree.signal(Some(Signal::CONT));
+            if !freeze::is_frozen() {
+                self.tree.signal(Some(Signal::CONT));
+            }
             if cause == Cause::Itself {
                 (cause, deadline) = (why, Some(Instant::now() + KILL_GRACE));
             } else if why == Cause::TimedOut {

@@ -4,7 +4,7 @@
 //! limits, though, so each run is marked with a number of its own in `RLIMIT_LOCKS`, a limit that Linux
 //! has not enforced since 2.4.25.
 
-use std::{fs, io, time::Duration};
+use std::{fs, io, path::Path, time::Duration};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 
@@ -48,7 +48,7 @@ pub fn may_be_a_run(pid: i32) -> bool {
     Pid::from_raw(pid).is_none_or(|pid| tree_of(pid).is_some() || threads(pid).is_none())
 }
 
-fn processes() -> impl Iterator<Item = Pid> {
+pub fn processes() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
@@ -61,7 +61,11 @@ fn tree_of(pid: Pid) -> Option<Tree> {
 
 /// The fields of `/proc/PID/stat` from the third on, which is the first after the name.
 fn stat(pid: Pid) -> Option<Vec<String>> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    stat_at(Path::new(&format!("/proc/{pid}")))
+}
+
+fn stat_at(folder: &Path) -> Option<Vec<String>> {
+    let stat = fs::read(folder.join("stat")).ok()?;
     let after_name = String::from_utf8_lossy(stat.rsplit(|&byte| byte == b')').next()?);
     Some(after_name.split_whitespace().map(str::to_owned).collect())
 }
@@ -70,6 +74,25 @@ fn stat(pid: Pid) -> Option<Vec<String>> {
 fn threads(pid: Pid) -> Option<u32> {
     let stat = stat(pid)?;
     stat.get(17)?.parse().ok().filter(|threads| stat[0] != "Z" || *threads > 1)
+}
+
+/// In ticks since the host started.
+pub fn start_time(pid: Pid) -> Option<u64> {
+    stat(pid)?.get(19)?.parse().ok()
+}
+
+/// Whether none of a process's threads can do anything.
+pub fn has_stopped(pid: Pid) -> bool {
+    let is_stopped = |stat: Vec<String>| stat.first().is_none_or(|state| "TtZX".contains(state.as_str()));
+    let mut threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads
+        .all(|thread| stat_at(&thread.path()).is_none_or(is_stopped) || waits_for_its_child(&thread.path()))
+}
+
+/// A thread in `vfork` cannot stop before its child has gone on, and does nothing until then either.
+fn waits_for_its_child(thread: &Path) -> bool {
+    fs::read_to_string(thread.join("wchan"))
+        .is_ok_and(|place| place.contains("vfork") || place == "kernel_clone")
 }
 
 pub fn usage() -> Usage {

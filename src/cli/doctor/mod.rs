@@ -23,7 +23,7 @@ use crate::{
     },
     images::{Hasher, Recipe},
     layout::Layout,
-    storage::{disk, markers},
+    storage::{HOMES_MOVED, disk, markers},
     store::Offline,
     util::human_size,
     wire::Items,
@@ -45,12 +45,19 @@ impl Doctor {
         let mut findings = vec![match &stored {
             Ok(_) => ok(
                 "paths",
-                format!("state in {}, workspaces in {}", layout.state.display(), layout.workspaces.display()),
+                format!(
+                    "state in {}, HOMEs in {}, workspaces in {}",
+                    layout.state.display(),
+                    layout.homes.display(),
+                    layout.workspaces.display()
+                ),
             ),
             Err(error) => {
                 let fix = match layout.state.join(markers::JOURNAL).exists() {
                     true => "Run: berth storage move --resume",
-                    false => "Correct BERTH_DIR, BERTH_DB or BERTH_WORKSPACE_DIR",
+                    false => {
+                        "Correct BERTH_DIR, BERTH_DB, BERTH_HOMES_DIR or BERTH_WORKSPACE_DIR, or do as the message says"
+                    }
                 };
                 fail("paths", format!("{error:#}"), fix)
             }
@@ -145,7 +152,13 @@ async fn blocked() -> Result<Vec<Finding>> {
             ready.remedy.unwrap_or_default(),
         ));
     }
-    Ok(findings.into_values().collect())
+    let runtime: Value = client.get("runtimes/default").await?;
+    let conditions: Vec<Condition> = serde_json::from_value(runtime["status"]["conditions"].clone())?;
+    let moving = conditions.into_iter().find(|it| it.r#type == HOMES_MOVED && it.status == Truth::False);
+    let moving = moving.map(|it| {
+        warn("homes", it.message, it.remedy.unwrap_or_else(|| "Nothing: it goes on by itself".into()))
+    });
+    Ok(findings.into_values().chain(moving).collect())
 }
 
 fn permissions(layout: &Layout) -> Vec<Finding> {
@@ -178,7 +191,12 @@ fn permissions(layout: &Layout) -> Vec<Finding> {
             "Run: berth storage move --state DIR",
         )
     });
-    let paths = [(&*layout.state, true), (&layout.database, true), (&layout.workspaces, false)];
+    let paths = [
+        (&*layout.state, true),
+        (&layout.database, true),
+        (&layout.homes, true),
+        (&layout.workspaces, false),
+    ];
     let faults: Vec<Finding> = paths.into_iter().filter_map(check).chain(no_exec).collect();
     if faults.is_empty() {
         vec![ok("permissions", "Berth's state is private to this account")]

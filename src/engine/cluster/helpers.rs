@@ -48,27 +48,31 @@ impl Cluster {
         self.client().await?.delete(Kind::Pod, &pod, true).await.and(outcome)
     }
 
-    /// A helper that does `errand` in the first of `claims`. The others only decide where it can run.
-    pub(super) fn hatch(&self, errand: &str, claims: &[&str], more: Value) -> Result<Value, Refusal> {
+    /// A helper that serves the files in the first of `claims`. The others only decide where it can run, so that
+    /// any that is still unbound lands with the rest.
+    pub(super) fn claim_helper(&self, claims: &[String], group: &str) -> Result<Value, Refusal> {
         let volumes: Vec<_> = claims
             .iter()
             .zip(0..)
             .map(|(claim, index)| claim_volume(&format!("claim-{index}"), claim))
             .collect();
-        let container = self.errand(errand, vec![mounted("claim-0", mount::HATCH)])?;
-        Ok(merged(json!({"spec": {"containers": [container], "volumes": volumes}}), more))
+        let container = self.errand("serve-claim", vec![mounted("claim-0", mount::CLAIM)])?;
+        Ok(merged(
+            json!({"spec": {"containers": [container], "volumes": volumes}}),
+            self.beside_its_claims(group),
+        ))
     }
 
-    pub(super) async fn call(&self, hatch: &Pod) -> Result<tls::Call, Refusal> {
-        let address = self.follow(hatch, |pod| Ok(pod.address())).await?;
-        let (dialer, mut exposed_since) = (self.links.dialer(&hatch.name(), address), None);
+    pub(super) async fn call(&self, helper: &Pod) -> Result<tls::Call, Refusal> {
+        let address = self.follow(helper, |pod| Ok(pod.address())).await?;
+        let (dialer, mut exposed_since) = (self.links.dialer(&helper.name(), address), None);
         let called = dialer.call(|| {
             let is_overdue = exposed_since.get_or_insert_with(Instant::now).elapsed() > POLICY_DELAY;
             if is_overdue { Err(not_isolated()) } else { Ok(()) }
         });
         tokio::select! {
             called = called => called.map(tls::patient),
-            failed = self.follow(hatch, |_| Ok(None)) => failed,
+            failed = self.follow(helper, |_| Ok(None)) => failed,
         }
     }
 }

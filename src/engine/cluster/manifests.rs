@@ -12,9 +12,9 @@ use crate::{
     engine::{
         User,
         container::{self, ARTIFACTS, BINARY, LINK, VARIABLES},
-        home, label,
+        label,
     },
-    store::{Body, Holds, Resource, Volume},
+    store::{Body, Holds, Kept, Place, Resource},
     util::to_json,
 };
 
@@ -24,6 +24,8 @@ const NETWORK: &str = "berth.network";
 const CLAIMS: &str = "berth.claims";
 /// The annotation that says what a claim was made to ask for. The cluster fills in defaults.
 pub const ASKED: &str = "berth.asked";
+/// The annotation from which a new database learns whose a claim is.
+pub const IDENTITY: &str = "berth.identity";
 const SETUP: &str = "berth.setup";
 
 const ETC: [&str; 2] = ["passwd", "group"];
@@ -57,6 +59,11 @@ fn read_only(mount: Value) -> Value {
     merged(mount, json!({"readOnly": true}))
 }
 
+/// The claims of HOME and the workspace.
+fn claims_of(kept: &Kept) -> [&str; 2] {
+    [Holds::Home, Holds::Workspace].map(|holds| kept.place(holds).and_then(Place::volume).unwrap_or_default())
+}
+
 impl Cluster {
     fn own_name(&self, what: &str) -> String {
         format!("berth-{what}-{}", self.store.install)
@@ -85,14 +92,25 @@ impl Cluster {
         })
     }
 
-    pub(super) fn claim(&self, conversation: &Name, volume: &Volume, is_restored: bool) -> Value {
+    /// The class and the size that the Runtime asks for.
+    fn class_and_size(&self, holds: Holds) -> (Option<impl serde::Serialize>, Option<Size>) {
         let ClusterSpec { storage_class, home_size, workspace_size, .. } =
             self.store.catalog().policy().cluster;
-        let size = if volume.holds == Holds::Workspace { workspace_size } else { home_size };
-        let labels = json!({label::INSTALL: self.store.install, label::CONVERSATION: conversation});
-        let labels = merged(labels, json!({label::RESTORED: is_restored.then_some("true")}));
+        (storage_class, if holds == Holds::Workspace { workspace_size } else { home_size })
+    }
+
+    pub(super) fn asked(&self, holds: Holds) -> String {
+        to_json(&self.class_and_size(holds))
+    }
+
+    pub(super) fn claim(&self, kept: &Kept, holds: Holds, name: &str) -> Value {
+        let (storage_class, size) = self.class_and_size(holds);
         json!({
-            "metadata": {"name": volume.name, "labels": labels, "annotations": {ASKED: to_json(&(&storage_class, size))}},
+            "metadata": {
+                "name": name,
+                "labels": {label::INSTALL: self.store.install, label::CONVERSATION: kept.folder},
+                "annotations": {ASKED: self.asked(holds), IDENTITY: to_json(&kept.identity)},
+            },
             "spec": {
                 "accessModes": ["ReadWriteOnce"],
                 "storageClassName": storage_class,
@@ -130,12 +148,12 @@ impl Cluster {
         merged(base, more)
     }
 
-    /// Keeps a Pod on the node of any other that has the conversation's claims, as ReadWriteOnce demands.
-    pub(super) fn beside_its_claims(&self, conversation: &Name) -> Value {
-        let selector = json!({"matchLabels": {label::INSTALL: self.store.install, CLAIMS: conversation}});
+    /// Keeps a Pod on the node of any other that has the same `group` of claims, as ReadWriteOnce demands.
+    pub(super) fn beside_its_claims(&self, group: &str) -> Value {
+        let selector = json!({"matchLabels": {label::INSTALL: self.store.install, CLAIMS: group}});
         let together = json!([{"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}]);
         json!({
-            "metadata": {"labels": {CLAIMS: conversation}},
+            "metadata": {"labels": {CLAIMS: group}},
             "spec": {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": together}}},
         })
     }
@@ -182,14 +200,10 @@ impl Cluster {
         }))
     }
 
-    pub(super) fn claims_of(&self, settings: &Settings) -> [Volume; 2] {
-        [Holds::Home, Holds::Workspace].map(|holds| home::volume(&self.store, settings, holds))
-    }
-
     /// The part of a conversation's Pod that its fingerprint is taken of. Berth's own image is not in it.
-    fn shape(&self, settings: &Settings, image: &ImageId) -> Value {
+    fn shape(&self, settings: &Settings, image: &ImageId, kept: &Kept) -> Value {
         let ([home, workspace], folder) =
-            (self.claims_of(settings), self.layout.own_workspace(&settings.name, &settings.identity));
+            (claims_of(kept), self.layout.own_workspace(&kept.folder, &kept.identity));
         let mut mounts = vec![
             mounted("link", LINK),
             part_of("home", pod::FILES, HOME),
@@ -206,8 +220,8 @@ impl Cluster {
             "hostname": settings.name,
             "containers": [merged(agent, json!({"resources": {"limits": limits}}))],
             "volumes": [
-                claim_volume("home", &home.name),
-                claim_volume("workspace", &workspace.name),
+                claim_volume("home", home),
+                claim_volume("workspace", workspace),
                 {"name": "bin", "emptyDir": {}},
                 {"name": "root", "emptyDir": {}},
                 // The ticket holds the Pod's key, so it never touches a disk.
@@ -216,16 +230,21 @@ impl Cluster {
         })
     }
 
-    pub(super) fn blueprint(&self, settings: Arc<Settings>, image: &ImageId) -> Result<Blueprint, Refusal> {
-        let (role, workspace) =
-            (Role::Standard, self.layout.own_workspace(&settings.name, &settings.identity));
+    pub fn blueprint(
+        &self,
+        settings: Arc<Settings>,
+        image: &ImageId,
+        kept: &Kept,
+    ) -> Result<Blueprint, Refusal> {
+        let (role, workspace) = (Role::Standard, self.layout.own_workspace(&kept.folder, &kept.identity));
         let volumes = self.pins.describe(image)?.volumes;
         container::refuse_volumes_within(volumes.iter().map(AsRef::as_ref), &[&workspace, HOME.as_ref()])?;
-        let fingerprint = container::fingerprint(&self.shape(&settings, image), &settings, image, role, &[]);
-        let [home, claim] = self.claims_of(&settings);
+        let fingerprint =
+            container::fingerprint(&self.shape(&settings, image, kept), &settings, image, role, &[]);
+        let [home, claim] = claims_of(kept);
         let mounts = [(&home, HOME.as_ref()), (&claim, &*workspace), (&claim, ARTIFACTS.as_ref())].map(
             |(volume, target)| MountFact {
-                source: volume.name.clone().into(),
+                source: volume.into(),
                 target: target.into(),
                 mode: Grant::ReadWrite,
             },
@@ -239,6 +258,7 @@ impl Cluster {
     pub(super) fn conversation_pod(
         &self,
         blueprint: &Blueprint,
+        kept: &Kept,
         beside: Vec<ContainerName>,
     ) -> Result<Value, Refusal> {
         let Blueprint { name, role, fingerprint, settings, .. } = blueprint;
@@ -253,7 +273,7 @@ impl Cluster {
                 .pids
                 .and(self.store.catalog().policy().cluster.pod_pids_limit)
                 .map(|it| it.0.into()),
-            kept_runs: self.kept_runs(&settings.name),
+            kept_runs: self.kept_runs(kept),
         };
         let mounts = [
             ("bin", mount::BINARY),
@@ -261,7 +281,7 @@ impl Cluster {
             ("home", mount::HOME),
             ("workspace", mount::WORKSPACE),
         ];
-        let mut spec = self.shape(settings, &fingerprint.image);
+        let mut spec = self.shape(settings, &fingerprint.image, kept);
         spec["initContainers"] =
             json!([self.errand("prepare", mounts.map(|(volume, at)| mounted(volume, at)).into())?]);
         let tmp = part_of("workspace", &format!("{}/{name}", pod::TMP), "/tmp");
@@ -274,20 +294,20 @@ impl Cluster {
             "annotations": {label::FINGERPRINT: to_json(fingerprint), SETUP: to_json(&setup)},
         });
         let pod = self.pod(&name.0, settings.network.mode, json!({"metadata": metadata, "spec": spec}));
-        Ok(merged(pod, self.beside_its_claims(&settings.name)))
+        Ok(merged(pod, self.beside_its_claims(&kept.folder)))
     }
 
     /// The conversation's runs that may have artifacts, and have been neither deleted nor swept.
-    fn kept_runs(&self, conversation: &Name) -> Vec<String> {
-        let mut kept = Vec::new();
+    fn kept_runs(&self, kept: &Kept) -> Vec<String> {
+        let mut runs = Vec::new();
         for object in self.store.view.all(Resource::Runs) {
             if let Body::Run(run) = &object.body
-                && run.spec.conversation == *conversation
+                && kept.goes_by(&run.spec.conversation)
                 && run.status.started_at.is_some()
             {
-                kept.push(Setup::run_suffix(&run.metadata.name).to_owned());
+                runs.push(Setup::run_suffix(&run.metadata.name).to_owned());
             }
         }
-        kept
+        runs
     }
 }

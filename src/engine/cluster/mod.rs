@@ -97,48 +97,29 @@ pub async fn examine() -> Result<EngineInfo, Refusal> {
     own_image().map(|_| client.info)
 }
 
-impl Engine for Cluster {
-    async fn list(&self) -> Result<Vec<Listed>, Refusal> {
+impl Cluster {
+    pub async fn list(&self) -> Result<Vec<Listed>, Refusal> {
         self.list_pods().await
     }
 
-    async fn resolve(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
+    pub async fn resolve(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
         self.pinned(reference).await
     }
 
-    async fn design(
-        &self,
-        settings: Arc<Settings>,
-        image: ImageId,
-        _: &'static [Role],
-    ) -> Result<Vec<Blueprint>, Refusal> {
-        let blueprint = self.blueprint(settings, &image)?;
-        // The cluster keeps a claim for as long as a Pod uses it, so a warm turn has nothing to ask.
-        if self.links.link(&blueprint.name).is_none() {
-            self.refuse_lost_node(&blueprint.settings.name)?;
-            self.survey_claims(&blueprint.settings).await?;
-        }
-        Ok(vec![blueprint])
-    }
-
-    async fn start(&self, blueprint: &Blueprint) -> Result<(), Refusal> {
-        self.start_pod(blueprint).await
-    }
-
-    async fn stop(&self, container: &ContainerName) -> Result<Halted, Refusal> {
+    pub async fn stop(&self, container: &ContainerName) -> Result<Halted, Refusal> {
         let has_ended = self.links.shut_down(container).await;
         self.delete_pod(container, has_ended).await.map(|()| Halted::Removed)
     }
 
-    async fn unpause(&self, _: &ContainerName) -> Result<(), Refusal> {
+    pub async fn unpause(&self, _: &ContainerName) -> Result<(), Refusal> {
         Err(Refusal::new(Reason::Unsupported, "a Pod cannot be paused"))
     }
 
-    async fn remove(&self, container: &ContainerName) -> Result<(), Refusal> {
+    pub async fn remove(&self, container: &ContainerName) -> Result<(), Refusal> {
         self.delete_pod(container, true).await
     }
 
-    async fn post_mortem(&self, container: &ContainerName) -> Result<String, Refusal> {
+    pub async fn post_mortem(&self, container: &ContainerName) -> Result<String, Refusal> {
         Ok(self.last_seen(container).map_or_else(|| "its Pod was deleted".into(), |pod| pod.cause_of_death()))
     }
 }

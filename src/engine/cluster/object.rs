@@ -21,6 +21,7 @@ pub struct Metadata {
     pub uid: String,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
+    pub creation_timestamp: Option<Timestamp>,
     pub deletion_timestamp: Option<Timestamp>,
 }
 

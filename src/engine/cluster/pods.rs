@@ -14,7 +14,7 @@ use super::{
 use crate::{
     engine::label,
     links::{Presence, not_isolated},
-    store::storage_failed,
+    store::{Kept, storage_failed},
 };
 
 /// How long a new Pod's NetworkPolicy gets to take hold.
@@ -112,7 +112,7 @@ impl Cluster {
         }
     }
 
-    pub(super) fn refuse_lost_node(&self, conversation: &Name) -> Result<(), Refusal> {
+    pub fn refuse_lost_node(&self, conversation: &Name) -> Result<(), Refusal> {
         let is_lost = |pod: &Pod| pod.is_on_lost_node() && self.links.link(&pod.name()).is_none();
         self.pods_of(conversation).into_iter().find(is_lost).map_or(Ok(()), |pod| Err(pod.node_lost()))
     }
@@ -161,18 +161,13 @@ impl Cluster {
         }
     }
 
-    pub(super) async fn start_pod(&self, blueprint: &Blueprint) -> Result<(), Refusal> {
+    pub async fn start_pod(&self, blueprint: &Blueprint, kept: &Kept) -> Result<(), Refusal> {
         let Blueprint { name, settings, .. } = blueprint;
-        // Neither is cut short when the other fails, since a claim is recorded on disk and then in memory.
-        let (claims, rest) = tokio::join!(
-            self.provide_claims(settings),
-            self.provide_secret_and_policy(settings.network.mode)
-        );
-        claims.and(rest)?;
+        self.provide_secret_and_policy(settings.network.mode).await?;
         // A Pod that has ended keeps its name until it is deleted.
         self.delete_pod(name, true).await?;
-        let beside = self.pods_of(&settings.name).iter().map(Pod::name).collect();
-        let pod = self.create_pod(&name.0, self.conversation_pod(blueprint, beside)?).await?;
+        let beside = kept.names().flat_map(|name| self.pods_of(name)).map(|pod| pod.name()).collect();
+        let pod = self.create_pod(&name.0, self.conversation_pod(blueprint, kept, beside)?).await?;
         let mut presence = self.links.presence(name);
         let arrived = async {
             presence.wait_for(|it| !matches!(it, Presence::Absent)).await.ok();

@@ -71,13 +71,38 @@ impl Chooser {
         Self { service_socket, timeout, service: None }
     }
 
-    /// `holder` is the engine that holds the HOME volumes. Only an explicit `choice` moves away from it.
-    pub async fn connect(&mut self, choice: EngineChoice, holder: Option<Known>) -> Result<Client, Refusal> {
-        let holder = holder.filter(|holder| [EngineChoice::Auto, holder.name].contains(&choice));
+    /// Connects to this very engine, whatever the environment names.
+    pub async fn connect_to(&mut self, engine: &Known) -> Result<Client, Refusal> {
+        let mut socket = engine.socket.clone();
+        if engine.name == EngineChoice::Podman && !answers(&socket).await {
+            self.start_service().await?;
+            socket.clone_from(&self.service_socket);
+        }
+        let client = Client::connect(&socket, self.timeout).await?;
+        if client.info.name != engine.name {
+            let message = format!("{} no longer answers at {}", engine.name, socket.display());
+            return Err(Refusal::new(Reason::EngineUnavailable, message));
+        }
+        Ok(client)
+    }
+
+    /// `holder` is an engine that holds HOMEs. Only an explicit `choice` moves away from it. The `last` one in
+    /// use has the images, so it stays unless the environment names a socket.
+    pub async fn connect(
+        &mut self,
+        choice: EngineChoice,
+        holder: Option<Known>,
+        last: Option<Known>,
+    ) -> Result<Client, Refusal> {
+        let is_named = ["CONTAINER_HOST", "DOCKER_HOST"]
+            .iter()
+            .any(|name| env::var(name).is_ok_and(|it| !it.is_empty()));
+        let last = last.filter(|last| !is_named && last.name != EngineChoice::Kubernetes);
+        let holder = holder.or(last).filter(|holder| [EngineChoice::Auto, holder.name].contains(&choice));
         let wanted = holder.as_ref().map_or(choice, |holder| holder.name);
         if wanted == EngineChoice::Kubernetes {
             let remedy = "Set engine: kubernetes in the Runtime, or name another engine there to change over";
-            return Err(unavailable("a Kubernetes cluster holds the HOME volumes", remedy));
+            return Err(unavailable("a Kubernetes cluster holds the HOMEs", remedy));
         }
         let socket = self.socket(choice, wanted, holder.map(|holder| holder.socket)).await?;
         let client = Client::connect(&socket, self.timeout).await?;
@@ -95,7 +120,12 @@ impl Chooser {
             let remedy = format!(
                 "Point CONTAINER_HOST or DOCKER_HOST at {wanted}, or set engine: {name} in the Runtime to change over"
             );
-            Err(unavailable(format!("{socket} is {name}, but {wanted} holds the HOME volumes"), &remedy))
+            Err(unavailable(
+                format!(
+                    "{socket} is {name}, but {wanted} holds HOMEs that have not been moved out of their volumes yet"
+                ),
+                &remedy,
+            ))
         } else {
             Err(unavailable(
                 format!("{socket} is {name}, but the Runtime asks for {wanted}"),

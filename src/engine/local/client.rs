@@ -226,6 +226,10 @@ impl Client {
             .map(drop)
     }
 
+    pub async fn delete(&self, step: &str, path: &str) -> Result<(), Failure> {
+        self.call(step, self.request(Method::DELETE, path, String::new())).await.map(drop)
+    }
+
     async fn request(&self, method: Method, path: &str, body: String) -> Result<Response<Incoming>, Error> {
         let request = Request::builder().method(method).uri(hyperlocal::Uri::new(&self.info.socket, path));
         let request = request.body(bollard::body_full(body.into()))?;
@@ -262,7 +266,7 @@ pub fn filter(name: &str, values: &[&str]) -> String {
         .unwrap_or_default()
 }
 
-/// Removes a container with its anonymous volumes. A named volume, such as a HOME, is never removed.
+/// Removes a container with its anonymous volumes. A named volume is never removed.
 pub async fn remove_by_force(client: &Client, id: &str) -> Result<(), Failure> {
     let options = RemoveContainerOptions { force: true, v: true, link: false };
     Failure::allow_missing(

@@ -19,7 +19,7 @@ use crate::{
     engine::container,
     layout::{readable_folder, replace_file},
     links::{Presence, unenforceable},
-    store::storage_failed,
+    store::{Kept, storage_failed},
 };
 
 /// How long a started container's supervisor gets to dial in.
@@ -39,6 +39,10 @@ pub struct Summary {
 impl Summary {
     fn label(&self, name: &str) -> Option<&str> {
         self.labels.as_ref()?.get(name).map(String::as_str)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.listed().is_some_and(|listed| listed.state == EngineState::Stopped)
     }
 
     fn listed(&self) -> Option<Listed> {
@@ -95,7 +99,7 @@ async fn has_health_check(client: &Client, image: &ImageId) -> Result<bool, Fail
 }
 
 /// Whether the engine came to count the container as stopped in time. Podman's own `wait` polls slowly.
-pub async fn has_stopped(client: &Client, id: &str, patience: Duration) -> Result<bool, Failure> {
+async fn has_stopped(client: &Client, id: &str, patience: Duration) -> Result<bool, Failure> {
     let began = Instant::now();
     while !inspect(client, id).await?.is_none_or(|state| state.is_stopped()) {
         if began.elapsed() > patience {
@@ -154,14 +158,16 @@ impl Local {
         &self,
         client: &Arc<Client>,
         wanted: &Blueprint,
+        kept: &Arc<Kept>,
     ) -> Result<(), Refusal> {
-        let request =
-            self.request(client, wanted.settings.clone(), &wanted.fingerprint.image, wanted.role).await?;
+        let request = self
+            .request(client, wanted.settings.clone(), &wanted.fingerprint.image, wanted.role, kept)
+            .await?;
         if request.blueprint.name != wanted.name {
             let message = "a mounted folder changed while the container was being started";
             return Err(Refusal::new(Reason::UnsafeMount, message).remedy("Try again"));
         }
-        if let Some(id) = self.id(&wanted.name).filter(|_| self.is_home_recorded(wanted)) {
+        if let Some(id) = self.id(&wanted.name) {
             match self.launch(client, &id, &request).await {
                 // It was removed or damaged from outside. Only /tmp is lost by making another.
                 Err(refusal) if refusal.reason == Reason::StartFailed => {
@@ -191,7 +197,6 @@ impl Local {
                 replace_file(point, b"", 0o644).map_err(storage_failed)?;
             }
         }
-        self.provide_home(client, blueprint).await?;
         if blueprint.settings.network.mode == NetworkMode::Bridge {
             self.provide_network(client, &blueprint.settings.name).await?;
         }
@@ -212,10 +217,6 @@ impl Local {
             },
         };
         self.ids.lock().insert(blueprint.name.clone(), id.clone());
-        if let Err(refusal) = self.finish_home(client, blueprint, &id).await {
-            self.remove_container(client, &blueprint.name).await?;
-            return Err(refusal);
-        }
         Ok(id)
     }
 

@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use berth_specs::{EngineChoice, Refusal};
 
-use super::{Chooser, Client, LAST_ENGINE};
+use super::{Chooser, Client};
 use crate::{
-    engine::{HOME_ENGINE, Known},
+    engine::{Known, LAST_ENGINE},
     layout::Layout,
     store::storage_failed,
 };
@@ -40,7 +40,7 @@ impl Direct {
         let folder = tempfile::tempdir().map_err(storage_failed)?;
         let mut chooser = Chooser::new(folder.path().join("podman.sock"), timeout);
         Ok(Self {
-            client: chooser.connect(choice, known(HOME_ENGINE)).await?,
+            client: chooser.connect(choice, None, known(LAST_ENGINE)).await?,
             _service: Some((chooser, folder)),
         })
     }

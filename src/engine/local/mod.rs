@@ -8,8 +8,6 @@ mod client;
 mod containers;
 mod direct;
 mod events;
-mod helpers;
-mod home;
 mod mounts;
 mod network;
 mod request;
@@ -31,25 +29,24 @@ pub use self::{
     direct::Direct,
     resolve::{built, present},
 };
-use super::{HOME_ENGINE, Known};
+use super::{HOME_ENGINE, Known, LAST_ENGINE};
 use crate::{
     images::{Hasher, Recipe},
     layout::Layout,
     links::Links,
-    store::Store,
-    util::to_json,
+    store::{Kept, Place, Store, storage_failed},
 };
 
 mod label {
     pub use crate::engine::label::*;
 
     pub const CONTAINER: &str = "berth.container";
-    /// On a container that only keeps this volume from being pruned.
+    /// On a container with which version 0.1 kept this volume from being pruned.
     pub const KEEPS: &str = "berth.keeps";
 }
 
-/// The store's fact that names the last engine used.
-const LAST_ENGINE: &str = "last-engine";
+/// How long an engine that is no longer in use gets to answer.
+const OTHER_ENGINE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);
 
 /// An engine on this host.
 pub struct Local {
@@ -67,8 +64,6 @@ pub struct Local {
     creating_shared: tokio::sync::Mutex<()>,
     /// Read by whoever uses a helper container, so that it is not taken for one that a crash left.
     helpers: tokio::sync::RwLock<()>,
-    /// Read while volumes are measured. That would keep one from being removed, or make it again.
-    measuring: tokio::sync::RwLock<()>,
     marked: Mutex<std::collections::HashSet<String>>,
 }
 
@@ -92,7 +87,6 @@ impl Local {
             preparing: Default::default(),
             creating_shared: Default::default(),
             helpers: Default::default(),
-            measuring: Default::default(),
             marked: Mutex::default(),
         }
     }
@@ -103,7 +97,7 @@ impl Local {
     }
 
     /// A conversation's workspace, as a container would get it. A run may have swapped a shared one for a link.
-    pub fn checked_workspace(&self, name: &Name, identity: &Identity) -> Result<PathBuf, Refusal> {
+    pub fn checked_workspace(&self, kept: &Kept) -> Result<PathBuf, Refusal> {
         let (catalog, client) = (self.store.catalog(), self.client.lock().clone());
         let (socket, storage) =
             client.map(|it| (it.info.socket.clone(), it.host.storage.clone())).unwrap_or_default();
@@ -114,8 +108,8 @@ impl Local {
             engine_storage: &storage,
         };
         policy.workspace(
-            catalog.conversation(name).and_then(|spec| spec.workspace.as_ref()),
-            &self.layout.own_workspace(name, identity),
+            catalog.conversation(&kept.name).and_then(|spec| spec.workspace.as_ref()),
+            &self.layout.own_workspace(&kept.folder, &kept.identity),
         )
     }
 
@@ -143,22 +137,45 @@ impl Local {
         if let Some(client) = usable() {
             return Ok(client);
         }
-        let holder = self.store.json_fact(HOME_ENGINE).filter(|_| self.store.has_homes());
-        let client = Arc::new(chooser.connect(choice, holder).await?);
+        let holder = if self.store.has_tree(|place| matches!(place, Place::Claim(_))) {
+            Some(Known { name: EngineChoice::Kubernetes, socket: PathBuf::new() })
+        } else {
+            self.store.json_fact(HOME_ENGINE).filter(|_| self.store.has_tree(|place| *place != Place::Folder))
+        };
+        let last = self.store.json_fact(LAST_ENGINE).filter(|_| self.store.has_tree(|_| true));
+        let client = Arc::new(chooser.connect(choice, holder, last).await?);
         self.remove_helpers(&client).await;
-        // Only `berth image` reads this, so a full disk need not keep the engine from being used.
-        self.store.set_fact(LAST_ENGINE, to_json(&Known::from(&client.info))).await.ok();
         *self.client.lock() = Some(client.clone());
         Ok(client)
     }
-}
 
-impl Engine for Local {
-    async fn list(&self) -> Result<Vec<Listed>, Refusal> {
+    /// Removes a stopped container of this install from an engine that is no longer in use.
+    pub async fn remove_from_other_engine(&self, engine: Known, container: &str) -> Result<(), Refusal> {
+        // The Runtime may name it again, and the loop then looks after its containers.
+        if self.store.engine().is_some_and(|current| current.name == engine.name) {
+            return Ok(());
+        }
+        let folder = tempfile::tempdir().map_err(storage_failed)?;
+        let mut chooser = Chooser::new(folder.path().join("podman.sock"), OTHER_ENGINE_TIMEOUT);
+        let client = chooser.connect_to(&engine).await?;
+        for found in self.summaries(&client, label::CONTAINER, container).await? {
+            if !found.is_stopped() {
+                return Err(Refusal::new(Reason::Busy, format!("it is still up on {}", engine.name)));
+            }
+            client::remove_by_force(&client, &found.id).await?;
+        }
+        Ok(())
+    }
+
+    pub fn has_container(&self, container: &ContainerName) -> bool {
+        self.id(container).is_some()
+    }
+
+    pub async fn list(&self) -> Result<Vec<Listed>, Refusal> {
         self.list_containers(&*self.client().await?).await
     }
 
-    async fn resolve(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
+    pub async fn resolve(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
         let client = self.client().await?;
         let image = match Recipe::find(&self.store.catalog(), reference) {
             Some(recipe) => {
@@ -174,44 +191,44 @@ impl Engine for Local {
         Ok(image)
     }
 
-    async fn design(
+    pub async fn design(
         &self,
         settings: Arc<Settings>,
         image: ImageId,
         roles: &'static [Role],
+        kept: &Arc<Kept>,
     ) -> Result<Vec<Blueprint>, Refusal> {
         let client = self.client().await?;
         let mut blueprints = Vec::new();
         for role in roles {
-            blueprints.push(self.request(&client, settings.clone(), &image, *role).await?.blueprint);
+            blueprints.push(self.request(&client, settings.clone(), &image, *role, kept).await?.blueprint);
         }
-        self.check_homes(&blueprints).await?;
         Ok(blueprints)
     }
 
-    fn still_holds(&self, blueprint: &Blueprint) -> bool {
+    pub fn still_holds(&self, blueprint: &Blueprint) -> bool {
         let is_same = |(path, found): &(PathBuf, _)| mounts::glance_at(path).as_ref() == Some(found);
         blueprint.footing.as_ref().is_some_and(|footing| footing.iter().all(is_same))
     }
 
-    async fn start(&self, blueprint: &Blueprint) -> Result<(), Refusal> {
-        self.start_container(&self.client().await?, blueprint).await
+    pub async fn start(&self, blueprint: &Blueprint, kept: &Arc<Kept>) -> Result<(), Refusal> {
+        self.start_container(&self.client().await?, blueprint, kept).await
     }
 
-    async fn stop(&self, container: &ContainerName) -> Result<Halted, Refusal> {
+    pub async fn stop(&self, container: &ContainerName) -> Result<Halted, Refusal> {
         self.stop_container(&*self.client().await?, container).await.map(|()| Halted::Kept)
     }
 
-    async fn unpause(&self, container: &ContainerName) -> Result<(), Refusal> {
+    pub async fn unpause(&self, container: &ContainerName) -> Result<(), Refusal> {
         let (client, Some(id)) = (self.client().await?, self.id(container)) else { return Ok(()) };
         Ok(client.call("unpause a container", client.api.unpause_container(&id)).await?)
     }
 
-    async fn remove(&self, container: &ContainerName) -> Result<(), Refusal> {
+    pub async fn remove(&self, container: &ContainerName) -> Result<(), Refusal> {
         self.remove_container(&*self.client().await?, container).await
     }
 
-    async fn post_mortem(&self, container: &ContainerName) -> Result<String, Refusal> {
+    pub async fn post_mortem(&self, container: &ContainerName) -> Result<String, Refusal> {
         Ok(self.cause_of_death(&*self.client().await?, container).await)
     }
 }

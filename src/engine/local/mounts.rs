@@ -7,15 +7,15 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use berth_image::protocol::Inode;
+use berth_image::{files, protocol::Inode};
 use berth_specs::*;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, makedev, openat2, statx};
 
 use super::choose::usual_sockets;
 use crate::{
-    engine::User,
+    engine::{User, home},
     layout::{Layout, MARKER, mount_points, private_folder, readable_folder},
-    store::storage_failed,
+    store::{Holds, Kept, Place, storage_failed},
 };
 
 /// A host path that has passed the policy, with links resolved. Only this module makes one.
@@ -112,9 +112,33 @@ pub struct Policy<'a> {
     pub engine_storage: &'a Path,
 }
 
+#[derive(Debug)]
+pub enum Home {
+    Folder(Checked),
+    /// Until it has been moved.
+    Volume(String),
+}
+
+impl Home {
+    pub fn folder(&self) -> Option<&Checked> {
+        match self {
+            Self::Folder(folder) => Some(folder),
+            Self::Volume(_) => None,
+        }
+    }
+
+    pub fn source(&self) -> &Path {
+        match self {
+            Self::Folder(folder) => folder.source(),
+            Self::Volume(name) => name.as_ref(),
+        }
+    }
+}
+
 /// What one container gets from the host.
 #[derive(Debug)]
 pub struct Folders {
+    pub home: Home,
     pub workspace: Checked,
     pub artifacts: PathBuf,
     pub gateway: Option<PathBuf>,
@@ -132,10 +156,11 @@ impl Folders {
 
 impl Policy<'_> {
     /// Checks a conversation's folders, and makes those that are Berth's to make.
-    pub fn check(&self, settings: &Settings, role: Role) -> Result<Folders, Refusal> {
-        let own = self.layout.own_workspace(&settings.name, &settings.identity);
+    pub fn check(&self, settings: &Settings, role: Role, kept: &Kept) -> Result<Folders, Refusal> {
+        let own = self.layout.own_workspace(&kept.folder, &kept.identity);
+        let home = self.home(kept, home::holds_for(role))?;
         // Taken first, so that what changes during the check shows at the next glance.
-        let footing = self.footing(settings, &own).filter(|_| role == Role::Standard);
+        let footing = self.footing(settings, &own, &home).filter(|_| role == Role::Standard);
         let source = self.workspace(settings.workspace.as_ref(), &own)?;
         let failed = |path: &Path, why: io::Error| {
             unsafe_mount(path.display(), why, "Correct the spec, or the folder")
@@ -151,6 +176,10 @@ impl Policy<'_> {
             Checked::new(source.clone(), source.clone(), reads_only).map_err(|why| failed(&source, why))?;
         if !source.is_dir() {
             return Err(failed(&source, io::ErrorKind::NotADirectory.into()));
+        }
+        // The engine would make the mount point as root, and nobody could then remove it.
+        if let (Some(home), Ok(inner)) = (home.folder(), workspace.target().strip_prefix(HOME)) {
+            files::open_root(home.source()).and_then(|home| files::make_beneath(home, inner)).ok();
         }
         let mut mounts = if role == Role::Standard { Vec::new() } else { self.host_home(reads_only)? };
         let host_home = mounts.first().map(|home| home.target().to_owned());
@@ -177,20 +206,50 @@ impl Policy<'_> {
             mounts.extend(checked.and_then(|it| it.with_submounts(&[])).map_err(|why| failed(&source, why))?);
         }
         let artifacts =
-            give_to_user(&self.layout.artifacts(&settings.name, Some(role))).map_err(storage_failed)?;
+            give_to_user(&self.layout.artifacts(&kept.folder, Some(role))).map_err(storage_failed)?;
 
         let mut targets = std::collections::HashSet::from([workspace.target().to_owned()]);
         mounts.retain(|mount| targets.insert(mount.target().to_owned()));
-        Ok(Folders { workspace, artifacts, gateway, mounts, footing })
+        Ok(Folders { home, workspace, artifacts, gateway, mounts, footing })
+    }
+
+    /// The HOME that has been made for the conversation. It is never made again here.
+    fn home(&self, kept: &Kept, holds: Holds) -> Result<Home, Refusal> {
+        if let Some(Place::Volume(volume)) = kept.place(holds) {
+            return Ok(Home::Volume(volume.clone()));
+        }
+        let path = self.layout.home_folder(&kept.folder, holds.word());
+        let unusable = |problem: &str| home::missing(kept, holds, format!("at {} {problem}", path.display()));
+        let found = match fs::symlink_metadata(&path) {
+            Ok(found) if found.is_dir() => found,
+            Ok(_) => return Err(unusable("is no longer a folder")),
+            Err(_) => {
+                return Err(home::must_see_root(self.layout)
+                    .err()
+                    .unwrap_or_else(|| unusable("has vanished")));
+            }
+        };
+        let User { uid, gid } = User::current();
+        if found.uid() != uid && std::os::unix::fs::lchown(&path, Some(uid), Some(gid)).is_err() {
+            return Err(unusable("belongs to another account")
+                .remedy(format!("Run: sudo chown -R {uid}:{gid} {}", path.display())));
+        }
+        let checked = path.canonicalize().and_then(|source| Checked::new(source, HOME.into(), false));
+        checked.map(Home::Folder).map_err(|why| unusable(&format!("cannot be mounted: {why}")))
     }
 
     /// The paths that the settings name, as they spell them, and where each leads.
-    fn footing(&self, settings: &Settings, own: &Path) -> Option<Vec<(PathBuf, (u64, u64))>> {
+    fn footing(&self, settings: &Settings, own: &Path, home: &Home) -> Option<Vec<(PathBuf, (u64, u64))>> {
         let expand = |path: &HostPath| path.expand(&self.layout.home);
         let workspace = settings.workspace.as_ref().map_or_else(|| own.to_owned(), expand);
         let gateway = settings.gateway_sockets.as_ref().map(|all| expand(all).join(&*settings.name));
-        let paths =
-            settings.mounts.iter().map(|mount| expand(&mount.source)).chain([workspace]).chain(gateway);
+        let paths = settings
+            .mounts
+            .iter()
+            .map(|mount| expand(&mount.source))
+            .chain([workspace])
+            .chain(gateway)
+            .chain(home.folder().map(|home| home.source.clone()));
         paths.map(|path| fs::metadata(&path).ok().map(|found| (path, (found.dev(), found.ino())))).collect()
     }
 
@@ -328,7 +387,7 @@ impl Policy<'_> {
 
     /// What no container may see, with links resolved.
     fn protected(&self) -> Vec<(PathBuf, &'static str)> {
-        let Layout { home, state, database, specs, tls_key, .. } = self.layout;
+        let Layout { home, state, database, homes, specs, tls_key, .. } = self.layout;
         let contexts = self
             .catalog
             .images()
@@ -336,26 +395,30 @@ impl Policy<'_> {
         let sockets = usual_sockets().into_iter().chain([self.engine_socket.to_owned()]);
         let usual_storage =
             ["/var/lib/docker", "/var/lib/containers", ".local/share/containers"].map(|path| home.join(path));
-        let all = [(state.clone(), "Berth's state"), (database.clone(), "Berth's database")]
-            .into_iter()
-            .chain(std::env::current_exe().ok().map(|path| (path, "Berth's binary")))
-            .chain(specs.clone().map(|path| (path, "the spec folder")))
-            .chain(tls_key.clone().map(|path| (path, "the TLS key")))
-            .chain(
-                self.catalog
-                    .runtime()
-                    .and_then(|it| it.gateway_sockets.as_ref())
-                    .map(|path| (path.expand(home), GATEWAYS)),
-            )
-            .chain(contexts.map(|path| (path, "a build context")))
-            .chain(sockets.map(|path| (path, "an engine's socket")))
-            .chain(
-                usual_storage
-                    .into_iter()
-                    .chain([self.engine_storage.to_owned()])
-                    .map(|path| (path, "an engine's storage")),
-            )
-            .chain(["/proc", "/sys"].map(|path| (path.into(), "the kernel's own files")));
+        let all = [
+            (state.clone(), "Berth's state"),
+            (database.clone(), "Berth's database"),
+            (homes.clone(), "every conversation's HOME"),
+        ]
+        .into_iter()
+        .chain(std::env::current_exe().ok().map(|path| (path, "Berth's binary")))
+        .chain(specs.clone().map(|path| (path, "the spec folder")))
+        .chain(tls_key.clone().map(|path| (path, "the TLS key")))
+        .chain(
+            self.catalog
+                .runtime()
+                .and_then(|it| it.gateway_sockets.as_ref())
+                .map(|path| (path.expand(home), GATEWAYS)),
+        )
+        .chain(contexts.map(|path| (path, "a build context")))
+        .chain(sockets.map(|path| (path, "an engine's socket")))
+        .chain(
+            usual_storage
+                .into_iter()
+                .chain([self.engine_storage.to_owned()])
+                .map(|path| (path, "an engine's storage")),
+        )
+        .chain(["/proc", "/sys"].map(|path| (path.into(), "the kernel's own files")));
         all.filter(|(path, _)| path.is_absolute()).map(|(path, what)| (resolved(&path), what)).collect()
     }
 }

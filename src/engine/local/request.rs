@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::{
     Client, Local, label,
-    mounts::{self, Checked, Folders},
+    mounts::{self, Checked, Folders, Home},
 };
 use crate::{
     engine::{
@@ -23,6 +23,7 @@ use crate::{
         container::{self, *},
     },
     links::unenforceable,
+    store::Kept,
     util::{blocking, digest, to_json},
 };
 
@@ -85,9 +86,11 @@ impl Local {
         settings: Arc<Settings>,
         image: &ImageId,
         role: Role,
+        kept: &Arc<Kept>,
     ) -> Result<CreateRequest, Refusal> {
         let (layout, catalog, checked) = (self.layout.clone(), self.store.catalog(), settings.clone());
         let (socket, storage) = (client.info.socket.clone(), client.host.storage.clone());
+        let kept = kept.clone();
         let folders = blocking(move || {
             mounts::Policy {
                 layout: &layout,
@@ -95,7 +98,7 @@ impl Local {
                 engine_socket: socket.as_ref(),
                 engine_storage: &storage,
             }
-            .check(&checked, role)
+            .check(&checked, role, &kept)
         })
         .await?;
         let kept: Vec<&Path> = folders.shared().map(Checked::target).chain([HOME.as_ref()]).collect();
@@ -105,16 +108,20 @@ impl Local {
             return Err(refusal.remedy("Lower limits.cpus"));
         }
 
-        let mut body = self.body(client, &settings, image, role);
+        let mut body = self.body(client, &settings, image);
         let host = &mut body["HostConfig"];
-        bind(client, host, &self.layout.supervisor(), BINARY.as_ref(), true)?;
+        match &folders.home {
+            Home::Folder(home) => bind(client, host, home.source(), home.target(), false)?,
+            Home::Volume(volume) => host["Binds"] = json!([format!("{volume}:{HOME}:nocopy")]),
+        }
         bind(client, host, &folders.artifacts, ARTIFACTS.as_ref(), false)?;
+        bind(client, host, &self.layout.supervisor(), BINARY.as_ref(), true)?;
         folders.gateway.iter().try_for_each(|folder| bind(client, host, folder, GATEWAY.as_ref(), true))?;
         folders
             .shared()
             .try_for_each(|it| bind(client, host, it.source(), it.target(), it.is_read_only()))?;
         let admins = if role == Role::Admin { &settings.admins } else { &BTreeSet::new() };
-        let fingerprint = fingerprint(&body, &settings, image, role, &host_fields(&folders, admins));
+        let fingerprint = fingerprint(&body, &settings, image, role, &host_fields(client, &folders, admins));
         let name = ContainerName::new(&settings.name, &fingerprint, &self.store.install);
 
         // The rest follows from the fingerprint, or from how the daemon happened to be started.
@@ -150,7 +157,7 @@ impl Local {
                 ..usual.limits
             },
             mounts: folders.shared().map(|mount| mount.expected().clone()).collect(),
-            home: Some(HOME.into()),
+            home: folders.home.folder().map(|home| home.expected().clone()),
             gateway: folders.gateway.as_ref().filter(|_| no_unix_sockets).map(|_| GATEWAY_SOCKET.into()),
             no_unix_sockets,
             ..usual
@@ -195,7 +202,7 @@ impl Local {
             ),
         };
         let own = [
-            fact(self.home(settings, role).name.as_ref(), HOME.as_ref(), Grant::ReadWrite),
+            fact(folders.home.source(), HOME.as_ref(), Grant::ReadWrite),
             fact(&folders.artifacts, ARTIFACTS.as_ref(), Grant::ReadWrite),
         ];
         let gateway = folders.gateway.iter().map(|folder| fact(folder, GATEWAY.as_ref(), Grant::ReadOnly));
@@ -206,7 +213,7 @@ impl Local {
         }
     }
 
-    fn body(&self, client: &Client, settings: &Settings, image: &ImageId, role: Role) -> Value {
+    fn body(&self, client: &Client, settings: &Settings, image: &ImageId) -> Value {
         let User { uid, gid } = User::current();
         let Limits { memory, cpus, pids } = settings.limits;
         // Without a delegated cgroup, rootless Podman cannot even be asked for a process limit.
@@ -241,7 +248,7 @@ impl Local {
                 "CpuPeriod": cpus.map(|_| 100_000),
                 "CpuQuota": cpus.map(|cpus| cpus.0 * 100),
                 "PidsLimit": has_cgroup.then(|| pids.map_or(no_limit, |pids| i64::from(pids.0))),
-                "Binds": [format!("{}:{HOME}:nocopy", self.home(settings, role).name)],
+                "Binds": [],
                 "Mounts": [],
             },
         })
@@ -270,7 +277,7 @@ pub fn ulimits(client: &Client) -> Option<Value> {
 }
 
 /// The parts of a fingerprint that only a container on this host has.
-fn host_fields(folders: &Folders, admins: &BTreeSet<Sender>) -> [(&'static str, String); 4] {
+fn host_fields(client: &Client, folders: &Folders, admins: &BTreeSet<Sender>) -> [(&'static str, String); 6] {
     // A folder that was deleted and made again is another folder, which a running container would not see.
     let folder = |mounts: &[Checked]| {
         let each: Vec<_> =
@@ -283,6 +290,8 @@ fn host_fields(folders: &Folders, admins: &BTreeSet<Sender>) -> [(&'static str, 
             "gatewaySockets",
             or_unlimited(folders.gateway.as_ref().and_then(|it| it.metadata().ok()).map(|it| it.ino())),
         ),
+        ("engine", client.info.name.to_string()),
+        ("HOME", folder(folders.home.folder().cloned().as_slice())),
         ("mounts", folder(&folders.mounts)),
         ("workspace", folder(std::slice::from_ref(&folders.workspace))),
     ]

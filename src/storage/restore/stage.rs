@@ -1,170 +1,217 @@
-//! Unpacks a backup's parts beside what is there.
+//! Unpacks a backup's trees beside what is there: into folders on this host, or into new claims on a cluster.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
-    fs,
-    io::{self, BufWriter, Read, Write},
-    iter::Peekable,
+    collections::BTreeMap,
+    io::{self, Read},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use berth_image::files::{self, Unpacker, open_root};
-use berth_specs::*;
+use anyhow::{Context, Result, ensure};
+use berth_image::files::{self, ArchiveReader, Entry, Kind, Owner, Problems, RemoteTree, Sink, TreeWriter};
+use berth_specs::Name;
 use tokio::runtime::Handle;
-use tokio_util::io::SyncIoBridge;
 
-use super::{Staged, restored_folder};
+use super::restored_folder;
 use crate::{
-    engine::{User, Volumes},
+    engine::{User, claim_name, home},
     layout::{private_folder, unless_missing},
-    storage::{Storage, archive::*},
-    store::{Holds, Volume},
+    storage::{
+        Storage,
+        archive::{Manifest, NOTES, Part, read_notes},
+        tree::Helper,
+    },
+    store::{Discarded, Holds, Kept},
     util::secret,
 };
 
-impl Storage {
-    /// Unpacks each part, and returns the backup's notes.
-    pub(super) fn stage<R: Read>(
-        &self,
-        entries: &mut Peekable<tar::Entries<R>>,
-        manifest: &Manifest,
-        staged: &mut BTreeMap<Name, Staged>,
-    ) -> Result<Vec<String>> {
-        let (mut seen, mut notes) = (BTreeSet::new(), Vec::new());
-        loop {
-            let path = match entries.peek() {
-                Some(Ok(entry)) => entry.path()?.into_owned(),
-                _ => {
-                    return Err(entries
-                        .next()
-                        .and_then(Result::err)
-                        .map_or_else(|| anyhow::anyhow!("it ends early"), Into::into));
-                }
-            };
-            if path == Path::new(NOTES) {
-                let archived =
-                    serde_json::from_reader(entries.next().context("it ends early")??.take(16 << 20))?;
-                return Ok([archived, notes].concat());
-            }
-            let (name, part, _) = Part::of(&path)
-                .with_context(|| format!("it holds {}, which belongs to no conversation", path.display()))?;
-            ensure!(seen.insert((name.clone(), part)), "it holds {} twice", part.path(&name).display());
-            let inner = |path: &Path| {
-                Part::of(path).filter(|it| (&it.0, it.1) == (&name, part)).map(|(.., inner)| inner)
-            };
-            let is_in_part = |entry: &io::Result<tar::Entry<R>>| {
-                entry.as_ref().is_ok_and(|it| it.path().is_ok_and(|path| inner(&path).is_some()))
-            };
-            let mut tree = std::iter::from_fn(|| entries.next_if(is_in_part)).flatten();
-            let Some(identity) = manifest.conversations.get(&name) else {
-                tree.for_each(drop);
-                continue;
-            };
-            let staged = staged.entry(name.clone()).or_default();
-            let holds = match part {
-                Part::Home => Holds::Home,
-                Part::AdminHome => Holds::AdminHome,
-                Part::Workspace | Part::SharedWorkspace => Holds::Workspace,
-            };
-            let what = || format!("the {holds} of {name}");
-            if holds == Holds::Workspace && !self.engine.is_cluster() {
-                let folder =
-                    self.stage_workspace(&format!("{name}.{part:?}"), &mut tree).with_context(what)?;
-                staged.workspaces.insert(part, folder);
-                continue;
-            }
-            let (same, beside): (Vec<_>, Vec<_>) = staged.volumes.drain(..).partition(|it| it.holds == holds);
-            let volume = same.into_iter().next().unwrap_or_else(|| Volume {
-                name: format!("berth-{name}-{:.8}-{}-{}", secret(), holds.word(), self.store.install),
-                holds,
-                identity: identity.clone(),
-            });
-            let aside = PathBuf::from_iter((part == Part::SharedWorkspace).then(restored_folder));
-            if part == Part::SharedWorkspace {
-                notes.push(format!("the shared workspace of {name} is in {} in its own", aside.display()));
-            }
-            let placed = |path: &Path| inner(path).map(|inner| aside.iter().chain(&inner).collect());
-            self.stage_volume(&name, &volume, &beside, &mut tree, placed).with_context(what)?;
-            staged.volumes = [beside, vec![volume]].concat();
+/// All that has been unpacked.
+#[derive(Default)]
+pub struct Staged {
+    pub conversations: BTreeMap<Name, Vec<(Part, StagedTree)>>,
+    /// What the backup lacks, or could not be written here.
+    pub lacks: Vec<String>,
+    pub notes: Vec<String>,
+}
+
+pub enum StagedTree {
+    Folder(PathBuf),
+    Claim(String),
+}
+
+pub fn holds(part: Part) -> Holds {
+    match part {
+        Part::Home => Holds::Home,
+        Part::AdminHome => Holds::AdminHome,
+        Part::Workspace | Part::SharedWorkspace => Holds::Workspace,
+    }
+}
+
+enum Writer {
+    Folder(Box<TreeWriter>),
+    Claim(Box<Helper>),
+}
+
+impl Writer {
+    fn add(&mut self, entry: &Entry, content: &mut dyn Read) -> io::Result<()> {
+        match self {
+            Self::Folder(writer) => writer.add(entry, content),
+            Self::Claim(helper) => helper.call(|remote| remote.add(entry, content)),
         }
     }
 
-    fn stage_workspace<'a, R: Read + 'a>(
-        &self,
-        folder: &str,
-        tree: &mut dyn Iterator<Item = tar::Entry<'a, R>>,
-    ) -> Result<PathBuf> {
-        let (staging, User { uid, gid }) = (self.layout.staging(), User::current());
-        let path = staging.join(folder);
-        private_folder(&staging).and_then(|()| unless_missing(files::remove(&path)))?;
-        let mut unpacker = Unpacker::new(open_root(&staging)?, folder, 3).owned_by(uid, gid);
-        for mut entry in tree {
-            unpacker.add(&mut entry)?;
+    fn finish(self) -> io::Result<Problems> {
+        match self {
+            Self::Folder(writer) => writer.finish(),
+            Self::Claim(mut helper) => helper.call(RemoteTree::finish_writing),
         }
-        unpacker.finish()?;
-        ensure!(fs::symlink_metadata(&path)?.is_dir(), "it is no folder");
-        Ok(path)
     }
+}
 
-    /// Fills a new volume. The engine unpacks as root, so nothing is passed on that lies behind a link.
-    fn stage_volume<'a, R: Read + 'a>(
-        &self,
-        name: &Name,
-        volume: &Volume,
-        beside: &[Volume],
-        tree: &mut dyn Iterator<Item = tar::Entry<'a, R>>,
-        inner: impl Fn(&Path) -> Option<PathBuf>,
-    ) -> Result<()> {
-        let (daemon, (reader, writer)) = (Handle::current(), tokio::io::duplex(4 * BUFFER));
-        let top = daemon.block_on(self.engine.top())?;
-        let (engine, name, volume, beside) =
-            (self.engine.clone(), name.clone(), volume.clone(), beside.to_vec());
-        let filled = daemon.spawn(async move { engine.fill(&name, &volume, &beside, reader).await });
-        let (mut to, User { uid, gid }) =
-            (tar::Builder::new(BufWriter::with_capacity(BUFFER, SyncIoBridge::new(writer))), User::current());
-        let mut links = HashSet::new();
-        let mut send = || {
-            for mut entry in &mut *tree {
-                let confined =
-                    |path: &Path| inner(path).filter(|inner| !inner.ancestors().any(|it| links.contains(it)));
-                let Some(path) = confined(&entry.path()?) else {
-                    bail!("{} lies behind a link", entry.path()?.display())
-                };
-                if !path.as_os_str().is_empty() {
-                    copy_entry(&mut entry, &mut to, &top.join(&path), (uid, gid), |target| {
-                        Some(
-                            top.join(
-                                inner(target)
-                                    .filter(|it| !it.ancestors().skip(1).any(|it| links.contains(it)))?,
-                            ),
-                        )
-                    })?;
-                    let is_link = |entry: &tar::Entry<R>| {
-                        entry
-                            .link_name()
-                            .ok()
-                            .flatten()
-                            .and_then(|target| inner(&target))
-                            .is_some_and(|it| links.contains(&it))
-                    };
-                    if entry.header().entry_type().is_symlink() || is_link(&entry) {
-                        links.insert(path);
-                    }
-                }
+/// One conversation while it is unpacked. Its trees' entries may come in any order.
+struct Unpacking<'a> {
+    storage: &'a Storage,
+    name: Name,
+    kept: Arc<Kept>,
+    is_format_1: bool,
+    /// Sets this restore's claims apart from those that the conversation has.
+    tag: String,
+    /// A cluster has no shared folders, so a shared workspace goes to this folder in the conversation's own.
+    aside: Option<String>,
+    trees: Vec<(Part, StagedTree)>,
+    writers: BTreeMap<Part, Writer>,
+}
+
+impl Unpacking<'_> {
+    /// `inner` is the entry's path within its part.
+    fn add(&mut self, part: Part, inner: &Path, mut entry: Entry, content: &mut dyn Read) -> Result<()> {
+        if inner.as_os_str().is_empty() {
+            ensure!(matches!(entry.kind, Kind::Folder { .. }), "it is no folder");
+            // The engines' archives gave HOME itself any mode.
+            if self.is_format_1 && holds(part) != Holds::Workspace {
+                entry.mode = 0o700;
             }
-            to.finish().and_then(|()| to.get_mut().flush()).map_err(Into::into)
+        }
+        let (tree, top) = if part == Part::SharedWorkspace && self.storage.engine.is_cluster() {
+            (Part::Workspace, PathBuf::from(&*self.aside.get_or_insert_with(restored_folder)))
+        } else {
+            (part, PathBuf::from("."))
         };
-        let sent: Result<()> = send();
-        drop(to);
-        // If the engine gave up, that is why sending failed.
-        match (daemon.block_on(filled)?, sent) {
-            (_, Err(error))
-                if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) =>
-            {
-                Err(error)
-            }
-            (filled, sent) => filled.map_err(Into::into).and(sent),
+        entry.path = top.join(inner);
+        if let Kind::HardLink { first } = &mut entry.kind {
+            let inner = Part::of(first).filter(|(name, other, _)| (name, *other) == (&self.name, part));
+            *first = top.join(inner.context("a hard link leads out of its tree")?.2);
         }
+        let mut writer = match self.writers.remove(&tree) {
+            Some(writer) => writer,
+            None if self.storage.engine.is_cluster() => self.open_claim(tree)?,
+            None => self.open_folder(tree)?,
+        };
+        writer.add(&entry, content)?;
+        self.writers.insert(tree, writer);
+        Ok(())
+    }
+
+    fn open_folder(&mut self, part: Part) -> Result<Writer> {
+        let layout = &self.storage.layout;
+        let [for_homes, for_workspaces] = layout.staging();
+        let staging = if holds(part) == Holds::Workspace {
+            self.storage.must_see_workspace(&self.storage.folder(&self.kept, Holds::Workspace))?;
+            for_workspaces
+        } else {
+            home::must_see_root(layout)?;
+            for_homes
+        };
+        let folder = staging.join(format!("{}.{}", self.name, part.word()));
+        private_folder(&staging)?;
+        unless_missing(files::remove(&folder))?;
+        let User { uid, gid } = User::current();
+        let mut writer = TreeWriter::exact(&folder, 0, Owner::User { uid, gid })?;
+        if self.is_format_1 {
+            writer.find_holes();
+        }
+        self.trees.push((part, StagedTree::Folder(folder)));
+        Ok(Writer::Folder(Box::new(writer)))
+    }
+
+    fn open_claim(&mut self, part: Part) -> Result<Writer> {
+        let (daemon, Storage { store, engine, .. }) = (Handle::current(), self.storage);
+        let claim = claim_name(&self.kept.folder, Some(&self.tag), holds(part), &store.install);
+        daemon.block_on(store.discard(&self.kept.folder, &Discarded::Claim(claim.clone())))?;
+        daemon.block_on(engine.create_claim(&self.kept, holds(part), &claim))?;
+        // One Pod has to be able to mount all of them.
+        let mut claims = vec![claim.clone()];
+        for (_, tree) in &self.trees {
+            if let StagedTree::Claim(earlier) = tree {
+                claims.push(earlier.clone());
+            }
+        }
+        self.trees.push((part, StagedTree::Claim(claim)));
+        let mut helper = Helper::start(engine, claims, format!("restore-{}", self.tag));
+        helper.call(|remote| remote.begin_writing(self.is_format_1))?;
+        Ok(Writer::Claim(Box::new(helper)))
+    }
+
+    fn finish(self, staged: &mut Staged) -> Result<()> {
+        let name = self.name;
+        for (part, writer) in self.writers {
+            let problems = writer.finish().with_context(|| format!("the {} of {name}", holds(part)))?;
+            let note = |problem| format!("{name}: in its {}, {problem}", holds(part));
+            staged.lacks.extend(problems.into_lines().into_iter().map(note));
+        }
+        if let Some(aside) = self.aside {
+            staged.notes.push(format!("the shared workspace of {name} is in {aside} in its own"));
+        }
+        staged.conversations.insert(name, self.trees);
+        Ok(())
+    }
+}
+
+impl Storage {
+    /// Unpacks the conversations that have `targets`, and reads on to the end of the backup's notes.
+    pub(super) fn stage(
+        &self,
+        archive: &mut ArchiveReader<impl Read>,
+        manifest: &Manifest,
+        targets: &BTreeMap<Name, Arc<Kept>>,
+        only: Option<&Name>,
+    ) -> Result<Staged> {
+        let mut staged = Staged::default();
+        let mut current: Option<Unpacking> = None;
+        loop {
+            let entry = archive.next_entry()?.context("it ends early")?;
+            if entry.path == Path::new(NOTES) {
+                break;
+            }
+            let path = entry.path.clone();
+            let (name, part, inner) = Part::of(&path)
+                .with_context(|| format!("it holds {}, which belongs to no conversation", path.display()))?;
+            let Some(kept) = targets.get(&name) else { continue };
+            if let Some(done) = current.take_if(|current| current.name != name) {
+                done.finish(&mut staged)?;
+            }
+            ensure!(!staged.conversations.contains_key(&name), "it holds {name} twice");
+            let unpacking = current.get_or_insert_with(|| Unpacking {
+                storage: self,
+                name: name.clone(),
+                kept: kept.clone(),
+                is_format_1: manifest.format == 1,
+                tag: format!("{:.8}", secret()),
+                aside: None,
+                trees: Vec::new(),
+                writers: BTreeMap::new(),
+            });
+            unpacking
+                .add(part, inner, entry, archive)
+                .with_context(|| format!("the {} of {name}", holds(part)))?;
+        }
+        if let Some(done) = current {
+            done.finish(&mut staged)?;
+        }
+        let concerns_it = |note: &String| {
+            manifest.format == 1 || only.is_none_or(|only| note.starts_with(&format!("{only}: ")))
+        };
+        staged.lacks.extend(read_notes(archive)?.into_iter().filter(concerns_it));
+        Ok(staged)
     }
 }

@@ -402,8 +402,8 @@ impl<'a> Berth<'a> {
         eventually("it has no running container", || self.containers(conversation, "running").is_empty());
     }
 
-    /// The HOME volumes.
-    pub fn volumes(&self) -> Vec<String> {
+    /// The HOMEs that there are: the names of claims, or the paths of folders.
+    pub fn homes(&self) -> Vec<String> {
         if let Some(cluster) = &self.engine.cluster {
             let claims = cluster.list("persistentvolumeclaims", &format!("berth.install={}", self.install));
             return claims
@@ -412,8 +412,9 @@ impl<'a> Berth<'a> {
                 .filter(|it| it.contains("-home-"))
                 .collect();
         }
-        let listed = self.engine.api().get(&format!("/volumes?{}", self.filter()));
-        listed["Volumes"].as_array().into_iter().flatten().map(|volume| text(&volume["Name"])).collect()
+        let folders = fs::read_dir(self.state.join("homes")).unwrap().flatten();
+        let homes = folders.flat_map(|folder| ["home", "admin"].map(|name| folder.path().join(name)));
+        homes.filter(|home| home.exists()).map(|home| home.display().to_string()).collect()
     }
 
     /// Ticks of processor time that the daemon has used.

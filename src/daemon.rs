@@ -4,29 +4,29 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use berth_controllers::{ContainerName, Controller, Leftovers, Timing};
-use berth_image::{install::Installed, protocol::Census};
 use berth_specs::Timestamp;
+use berth_supervisor::{install::Installed, protocol::Census};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
 };
 
 use crate::{
-    api::{self, Api, Listen},
+    data::{
+        Storage, disk,
+        recovery::{Start, open_store},
+    },
+    egress::Proxy,
     engine::{
         Engines,
         local::{Chooser, Local},
     },
-    folder,
+    http::{self, Api, Listen},
     layout::{Layout, readable_folder},
-    leases::Leases,
     links::{Links, News},
-    proxy::Proxy,
-    runs::Runs,
-    storage::{
-        Storage, disk,
-        recovery::{Start, open_store},
-    },
+    state::folder,
+    work::leases::Leases,
+    work::runs::Runs,
 };
 
 pub struct Options {
@@ -40,7 +40,10 @@ pub struct Options {
 
 /// Returns only on a signal or a failure to start. Containers and their runs are left as they are.
 pub async fn serve(layout: Layout, options: Options) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     raise_file_limit();
     disk::make_room(&layout);
     let (controller, mailbox) = Controller::new();
@@ -49,13 +52,21 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         .and_then(|()| Installed::copy_to(&layout.supervisor()))
         .context("cannot install the supervisor")?;
     let (news, supervisors) = mpsc::unbounded_channel();
-    let links = Arc::new(Links::open(&layout, &store.secret, news).context("cannot listen for supervisors")?);
+    let links = Arc::new(
+        Links::open(&layout, &store.secret, news).context("cannot listen for supervisors")?,
+    );
     let chooser = Chooser::new(layout.podman_socket(), options.engine_timeout);
     let engine = Arc::new(Engines {
         layout: layout.clone(),
         store: store.clone(),
         links: links.clone(),
-        local: Local::new(&layout, store.clone(), links.clone(), supervisor.clone(), chooser),
+        local: Local::new(
+            &layout,
+            store.clone(),
+            links.clone(),
+            supervisor.clone(),
+            chooser,
+        ),
         #[cfg(feature = "kubernetes")]
         cluster: crate::engine::Cluster::new(
             &layout,
@@ -66,8 +77,14 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         ),
         listed_cluster: Default::default(),
     });
-    let runs =
-        Runs::new(&layout, store.clone(), controller.clone(), links.clone(), supervisor, options.grace);
+    let runs = Runs::new(
+        &layout,
+        store.clone(),
+        controller.clone(),
+        links.clone(),
+        supervisor,
+        options.grace,
+    );
     runs.refuse_queued();
     let leases = Leases::restore(store.clone(), controller.clone(), options.grace);
     let (has_recovered, recovered) = watch::channel(false);
@@ -96,16 +113,27 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         listening: Default::default(),
     };
 
-    tokio::spawn(pass_on(supervisors, runs.clone(), Proxy::new(store.clone()), controller.clone()));
+    tokio::spawn(pass_on(
+        supervisors,
+        runs.clone(),
+        Proxy::new(store.clone()),
+        controller.clone(),
+    ));
     // The folder's records come first, so that no turn is admitted on what it said before.
     let follower = match &layout.specs {
         Some(specs) => Some(folder::Follower::start(specs, store.clone()).await?),
         None => None,
     };
-    let servers = api::bind(api, options.listen).await?;
-    let timing = Timing { resync: options.resync, grace: options.grace, start: Timestamp::now() };
+    let servers = http::bind(api, options.listen).await?;
+    let timing = Timing {
+        resync: options.resync,
+        grace: options.grace,
+        start: Timestamp::now(),
+    };
     let recover = async {
-        tokio::time::timeout(options.grace, controller.recovered()).await.ok();
+        tokio::time::timeout(options.grace, controller.recovered())
+            .await
+            .ok();
         runs.lose_unclaimed();
         has_recovered.send_replace(true);
         runs.keep_sweeping().await;
@@ -142,7 +170,10 @@ async fn pass_on(
     proxy: Proxy,
     controller: Controller,
 ) {
-    let leftovers = |census: Census| Leftovers { processes: census.leftovers, tasks: census.leftover_tasks };
+    let leftovers = |census: Census| Leftovers {
+        processes: census.leftovers,
+        tasks: census.leftover_tasks,
+    };
     while let Some((container, news)) = supervisors.recv().await {
         let census = match news {
             News::Hello(hello) => {
@@ -168,5 +199,12 @@ async fn pass_on(
 fn raise_file_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    )
+    .ok();
 }

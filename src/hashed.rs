@@ -14,7 +14,10 @@ impl<T> Hashed<T> {
     pub const LINE_LENGTH: usize = 65;
 
     pub fn new(inner: T) -> Self {
-        Self { inner, hash: Sha256::new() }
+        Self {
+            inner,
+            hash: Sha256::new(),
+        }
     }
 
     pub fn into_hash(self) -> Sha256 {

@@ -36,11 +36,18 @@ impl Layout {
     pub fn from_env() -> Result<Self> {
         let home = std::env::home_dir().context("this account has no home folder; set HOME")?;
         let setting = |name: &str, default: PathBuf| {
-            let given =
-                std::env::var_os(name).filter(|value| !value.is_empty()).map_or(default, PathBuf::from);
+            let given = std::env::var_os(name)
+                .filter(|value| !value.is_empty())
+                .map_or(default, PathBuf::from);
             // A systemd unit or an env file passes `~` on as it is.
-            let path = given.strip_prefix("~").map_or_else(|_| given.clone(), |rest| home.join(rest));
-            ensure!(path.to_str().is_some(), "{name} is not UTF-8: {}", path.display());
+            let path = given
+                .strip_prefix("~")
+                .map_or_else(|_| given.clone(), |rest| home.join(rest));
+            ensure!(
+                path.to_str().is_some(),
+                "{name} is not UTF-8: {}",
+                path.display()
+            );
             Ok(std::path::absolute(path)?)
         };
         let state = setting("BERTH_DIR", home.join(".berth"))?;
@@ -57,8 +64,13 @@ impl Layout {
     }
 
     pub fn check_length(&self) -> Result<()> {
-        let (excess, state) =
-            (self.podman_socket().as_os_str().len().saturating_sub(SOCKET_PATH), self.state.display());
+        let (excess, state) = (
+            self.podman_socket()
+                .as_os_str()
+                .len()
+                .saturating_sub(SOCKET_PATH),
+            self.state.display(),
+        );
         ensure!(
             excess == 0,
             "BERTH_DIR ({state}) is {excess} bytes too long to hold a Unix socket; choose a shorter path"
@@ -168,20 +180,33 @@ pub fn readable_folder(path: &Path) -> io::Result<()> {
 pub fn replace_file(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
     file.write_all(content)?;
-    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    file.as_file()
+        .set_permissions(Permissions::from_mode(mode))?;
     file.persist(path)?;
     Ok(())
 }
 
 /// Takes a missing file for a success, as when it was to be removed anyway.
 pub fn unless_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    result.or_else(|error| {
+        if error.kind() == io::ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 pub fn mount_points() -> io::Result<std::collections::BTreeSet<PathBuf>> {
     let mountinfo = fs::read_to_string("/proc/self/mountinfo")?;
     let unescape = |text: &str| {
-        text.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\")
+        text.replace("\\040", " ")
+            .replace("\\011", "\t")
+            .replace("\\012", "\n")
+            .replace("\\134", "\\")
     };
-    Ok(mountinfo.lines().filter_map(|line| Some(unescape(line.split(' ').nth(4)?).into())).collect())
+    Ok(mountinfo
+        .lines()
+        .filter_map(|line| Some(unescape(line.split(' ').nth(4)?).into()))
+        .collect())
 }

@@ -3,36 +3,37 @@
 //! A request goes from [`api`] through the [`store`] and the loop in `berth_controllers` to the
 //! [`engine`]. Status comes back through the store. [`daemon`] wires them together.
 
-mod api;
 mod cli;
 mod daemon;
+mod data;
+mod egress;
 mod engine;
-mod folder;
 mod hashed;
+mod http;
 mod images;
 mod layout;
-mod leases;
 mod links;
-mod metrics;
-mod proxy;
-mod runs;
-mod storage;
-mod store;
+mod state;
 mod util;
 mod wire;
+mod work;
 
 use std::{io, process::ExitCode};
 
-use berth_image::{supervisor, tools};
+use berth_supervisor::{supervisor, tools};
 
 fn main() -> ExitCode {
     // These run in containers, where the command line's parser would only cost memory.
     let arguments = || std::env::args().skip(2).collect::<Vec<_>>();
     let inside = match std::env::args_os().nth(1) {
-        Some(first) if first == supervisor::COMMAND => supervisor::main(arguments().concat().as_ref()),
+        Some(first) if first == supervisor::COMMAND => {
+            supervisor::main(arguments().concat().as_ref())
+        }
         Some(first) if first == tools::COMMAND => tools::main(&arguments()),
         #[cfg(feature = "kubernetes")]
-        Some(first) if first == berth_image::pod::COMMAND => berth_image::pod::main(&arguments()),
+        Some(first) if first == berth_supervisor::pod::COMMAND => {
+            berth_supervisor::pod::main(&arguments())
+        }
         _ => {
             keep_freed_buffers();
             return cli::main();
@@ -55,7 +56,10 @@ fn main() -> ExitCode {
 fn keep_freed_buffers() {
     #[cfg(target_env = "gnu")]
     #[expect(unsafe_code, reason = "the allocator has no safe interface")]
-    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20)] {
+    for (setting, bytes) in [
+        (libc::M_MMAP_THRESHOLD, 2 << 20),
+        (libc::M_TRIM_THRESHOLD, 4 << 20),
+    ] {
         // SAFETY: this only sets a number, and no other thread exists yet.
         unsafe { libc::mallopt(setting, bytes) };
     }

@@ -40,18 +40,28 @@ pub fn digest(parts: &[&str]) -> String {
 
 /// 64 hex digits that nobody can guess.
 pub fn secret() -> String {
-    format!("{}{}", uuid::Uuid::new_v4().simple(), uuid::Uuid::new_v4().simple())
+    format!(
+        "{}{}",
+        uuid::Uuid::new_v4().simple(),
+        uuid::Uuid::new_v4().simple()
+    )
 }
 
 /// A name that reads like `text` and ends in `suffix`, which is lowercase letters and digits.
 pub fn name_from(text: &str, suffix: &str) -> Name {
-    let name = Name::slug(&format!("{}-{suffix}", Name::slug(text, 62 - suffix.len())), 63);
+    let name = Name::slug(
+        &format!("{}-{suffix}", Name::slug(text, 62 - suffix.len())),
+        63,
+    );
     name.parse().expect("a slug that is not empty is a name")
 }
 
 /// A name that reads like `text` and that nothing else has.
 pub fn unique_name(text: &str) -> Name {
-    name_from(text, &(0..10).map(|_| fastrand::digit(36)).collect::<String>())
+    name_from(
+        text,
+        &(0..10).map(|_| fastrand::digit(36)).collect::<String>(),
+    )
 }
 
 /// JSON of one of Berth's own types, none of which can fail to serialize.
@@ -111,8 +121,8 @@ pub struct Stamp(u64, u64, u64, Timestamp);
 impl Stamp {
     /// `None` if the file has changed within `tick`, and so could change again without its clock moving on.
     pub fn of(found: &Metadata, tick: Duration) -> Option<Self> {
-        let changed =
-            Timestamp::EPOCH + Duration::new(found.ctime().try_into().ok()?, found.ctime_nsec() as u32);
+        let changed = Timestamp::EPOCH
+            + Duration::new(found.ctime().try_into().ok()?, found.ctime_nsec() as u32);
         (Timestamp::now().since(changed) > tick)
             .then(|| Self(found.dev(), found.ino(), found.size(), changed))
     }
@@ -127,9 +137,13 @@ pub fn body_from(
     struct Pipe(mpsc::Sender<Bytes>, Duration);
     impl Write for Pipe {
         fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-            match Handle::current().block_on(self.0.send_timeout(Bytes::copy_from_slice(data), self.1)) {
+            match Handle::current()
+                .block_on(self.0.send_timeout(Bytes::copy_from_slice(data), self.1))
+            {
                 Ok(()) => Ok(data.len()),
-                Err(SendTimeoutError::Timeout(_)) => Err(io::Error::other("its reader has stalled")),
+                Err(SendTimeoutError::Timeout(_)) => {
+                    Err(io::Error::other("its reader has stalled"))
+                }
                 Err(SendTimeoutError::Closed(_)) => Err(io::ErrorKind::BrokenPipe.into()),
             }
         }
@@ -141,5 +155,9 @@ pub fn body_from(
     let (sender, mut pieces) = mpsc::channel(4);
     let written = tokio::task::spawn_blocking(move || write(&mut Pipe(sender, patience)));
     let verdict = stream::once(async { written.await?.map(|()| Bytes::new()) });
-    Body::from_stream(stream::poll_fn(move |context| pieces.poll_recv(context)).map(Ok).chain(verdict))
+    Body::from_stream(
+        stream::poll_fn(move |context| pieces.poll_recv(context))
+            .map(Ok)
+            .chain(verdict),
+    )
 }

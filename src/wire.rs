@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use berth_specs::*;
+use berth_specs::{
+    Diff, ImageRef, ImageStatus, Limits, Name, PlatformId, Principal, Run, RunPhase, Sender,
+    Sessions, TerminalSize, Verb, at_most,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -62,7 +65,10 @@ pub struct Cause {
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Apply<R> {
-    #[serde(deserialize_with = "at_most::<100_000, _, _>", bound(deserialize = "R: Deserialize<'de>"))]
+    #[serde(
+        deserialize_with = "at_most::<100_000, _, _>",
+        bound(deserialize = "R: Deserialize<'de>")
+    )]
     #[schemars(with = "Vec<R>")]
     pub items: Vec<R>,
     /// Records to delete, as `conversation/NAME`.

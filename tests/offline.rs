@@ -30,7 +30,9 @@ impl Scratch {
     /// A git repository with the example specs staged.
     fn repository() -> Self {
         let scratch = Self::new();
-        scratch.ok("git init -q && git config user.name test && git config user.email test@example.com");
+        scratch.ok(
+            "git init -q && git config user.name test && git config user.email test@example.com",
+        );
         scratch.ok(r#"cp -R "$EXAMPLES/specs" . && git add specs"#);
         scratch
     }
@@ -58,13 +60,21 @@ impl Scratch {
             .args(["-ec", script])
             .current_dir(&self.0)
             .env_clear()
-            .env("PATH", format!("{}:{}", binaries.display(), env::var("PATH").unwrap()))
+            .env(
+                "PATH",
+                format!("{}:{}", binaries.display(), env::var("PATH").unwrap()),
+            )
             .env("HOME", self.0.path())
             .env("EXAMPLES", EXAMPLES)
             .output()
             .unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Outcome { status: output.status.code().unwrap(), stdout, stderr }
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Outcome {
+            status: output.status.code().unwrap(),
+            stdout,
+            stderr,
+        }
     }
 
     #[track_caller]
@@ -93,7 +103,9 @@ fn assert_holds(text: &str, part: &str) {
 }
 
 fn profile(name: &str, field: &str) -> String {
-    format!("---\napiVersion: berth/v1\nkind: Profile\nmetadata: {{name: {name}}}\nspec:\n  {field}\n")
+    format!(
+        "---\napiVersion: berth/v1\nkind: Profile\nmetadata: {{name: {name}}}\nspec:\n  {field}\n"
+    )
 }
 
 #[test]
@@ -101,7 +113,10 @@ fn validate_takes_files_folders_and_stdin() {
     let scratch = Scratch::new();
     scratch.write("specs/a.yaml", &profile("a", ""));
     scratch.write("b.txt", &profile("b", ""));
-    assert_eq!(scratch.ok("berth validate specs specs/a.yaml b.txt"), "2 records valid\n");
+    assert_eq!(
+        scratch.ok("berth validate specs specs/a.yaml b.txt"),
+        "2 records valid\n"
+    );
     assert_eq!(scratch.ok("berth validate - <b.txt"), "1 record valid\n");
     let report = scratch.exits(0, "berth validate -o json specs").json();
     assert_eq!(report, json!({"valid": true, "records": 1, "problems": []}));
@@ -110,15 +125,24 @@ fn validate_takes_files_folders_and_stdin() {
 #[test]
 fn validate_does_not_pass_on_nothing() {
     let scratch = Scratch::new();
-    assert_holds(&scratch.exits(1, "berth validate .").stderr, "holds no records");
-    assert_holds(&scratch.exits(1, "berth validate absent").stderr, "absent: No such file");
+    assert_holds(
+        &scratch.exits(1, "berth validate .").stderr,
+        "holds no records",
+    );
+    assert_holds(
+        &scratch.exits(1, "berth validate absent").stderr,
+        "absent: No such file",
+    );
     scratch.exits(2, "berth validate");
 }
 
 #[test]
 fn one_pass_reports_every_faulty_record_in_each_format() {
     let scratch = Scratch::new();
-    scratch.write("specs/a.yaml", &(profile("a", "idleTimout: 1m") + &profile("b", "limits: {cpus: 5%}")));
+    scratch.write(
+        "specs/a.yaml",
+        &(profile("a", "idleTimout: 1m") + &profile("b", "limits: {cpus: 5%}")),
+    );
     scratch.write("specs/b,c.yaml", &(profile("c", "") + &profile("c", "")));
 
     let text = "\
@@ -141,33 +165,60 @@ specs/b,c.yaml:10:12: profile/c: metadata.name: already declared at specs/b,c.ya
     let report = scratch.exits(1, "berth validate -o json specs").json();
     let message = "spec.idleTimout: unknown field `idleTimout`; did you mean `idleTimeout`?";
     let first = json!({"file": "specs/a.yaml", "line": 6, "column": 3, "message": message, "source": "  idleTimout: 1m"});
-    assert_eq!((&report["valid"], &report["problems"][0]), (&json!(false), &first));
+    assert_eq!(
+        (&report["valid"], &report["problems"][0]),
+        (&json!(false), &first)
+    );
     assert_eq!(report["problems"].as_array().unwrap().len(), 3);
 
     let annotations = scratch.exits(1, "berth validate -o github ./specs").stdout;
-    assert_holds(&annotations, &format!("::error file=specs/a.yaml,line=6,col=3::{message}\n"));
+    assert_holds(
+        &annotations,
+        &format!("::error file=specs/a.yaml,line=6,col=3::{message}\n"),
+    );
     assert_holds(&annotations, "`5%25`");
-    assert_holds(&annotations, "::error file=specs/b%2Cc.yaml,line=10,col=12::");
+    assert_holds(
+        &annotations,
+        "::error file=specs/b%2Cc.yaml,line=10,col=12::",
+    );
 }
 
 #[test]
 fn diff_compares_two_trees() {
     let scratch = Scratch::new();
     scratch.ok(r#"cp -R "$EXAMPLES/specs" old && cp -R old new"#);
-    assert_eq!(scratch.ok("berth diff --base old -f new"), "", "relative paths are no difference");
+    assert_eq!(
+        scratch.ok("berth diff --base old -f new"),
+        "",
+        "relative paths are no difference"
+    );
 
     scratch.replace("new/profiles.yaml", "memory: 4g", "memory: 6g");
     scratch.replace("new/teams/engineering.yaml", ", readOnly: true", "");
     let shown = scratch.exits(1, "berth diff --base old -f new").stdout;
     assert_holds(&shown, "~ profile/builder\n    limits.memory 4g -> 6g\n");
-    assert_holds(&shown, "! widens access: mounts /srv/shared/runbooks read-write");
-    let report = scratch.exits(1, "berth diff --base old -f new -o json").json();
-    assert_eq!(report["outdated"], json!({"limits": 1, "limits, mounts": 1}));
+    assert_holds(
+        &shown,
+        "! widens access: mounts /srv/shared/runbooks read-write",
+    );
+    let report = scratch
+        .exits(1, "berth diff --base old -f new -o json")
+        .json();
+    assert_eq!(
+        report["outdated"],
+        json!({"limits": 1, "limits, mounts": 1})
+    );
 
     scratch.exits(2, "berth diff --base absent -f new");
     scratch.replace("new/profiles.yaml", "6g", "6");
-    assert_holds(&scratch.exits(2, "berth diff --base old -f new").stderr, "did you mean `6g`?");
-    assert_holds(&scratch.exits(1, "berth diff --base new -f old").stderr, "left out of the base");
+    assert_holds(
+        &scratch.exits(2, "berth diff --base old -f new").stderr,
+        "did you mean `6g`?",
+    );
+    assert_holds(
+        &scratch.exits(1, "berth diff --base new -f old").stderr,
+        "left out of the base",
+    );
 }
 
 #[test]
@@ -180,10 +231,16 @@ fn init_writes_a_valid_folder_and_overwrites_nothing() {
             .read("specs/runtime.yaml")
             .starts_with("# yaml-language-server: $schema=./berth.schema.json\n")
     );
-    assert_eq!(scratch.read("specs/berth.schema.json"), scratch.ok("berth schema"));
+    assert_eq!(
+        scratch.read("specs/berth.schema.json"),
+        scratch.ok("berth schema")
+    );
 
     scratch.replace("specs/conversations.yaml", "general", "edited");
-    assert_holds(&scratch.ok("berth init --image"), "kept  specs/conversations.yaml");
+    assert_holds(
+        &scratch.ok("berth init --image"),
+        "kept  specs/conversations.yaml",
+    );
     assert_holds(&scratch.read("specs/conversations.yaml"), "name: edited");
     assert_holds(&scratch.read("specs/image/Containerfile"), "FROM ");
     assert_eq!(scratch.ok("berth validate specs"), "3 records valid\n");
@@ -192,8 +249,15 @@ fn init_writes_a_valid_folder_and_overwrites_nothing() {
 #[test]
 fn each_verbs_help_opens_with_its_line_in_the_list() {
     let scratch = Scratch::new();
-    let list = scratch.ok("berth --help").split_whitespace().collect::<Vec<_>>().join(" ");
-    for verb in scratch.ok("berth --help | grep -oP '^  \\K[a-z]+' | grep -vx help").lines() {
+    let list = scratch
+        .ok("berth --help")
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ");
+    for verb in scratch
+        .ok("berth --help | grep -oP '^  \\K[a-z]+' | grep -vx help")
+        .lines()
+    {
         let first = scratch.ok(&format!("berth {verb} --help | head -n 1"));
         assert_holds(&list, &format!("{verb} {}", first.trim()));
     }
@@ -202,9 +266,11 @@ fn each_verbs_help_opens_with_its_line_in_the_list() {
 #[test]
 fn completions_know_the_commands() {
     let scratch = Scratch::new();
-    let complete =
-        "source <(berth completions bash); COMP_WORDS=(berth vali) COMP_CWORD=1; _berth berth vali berth";
-    assert_eq!(scratch.ok(&format!("{complete}; echo $COMPREPLY")), "validate\n");
+    let complete = "source <(berth completions bash); COMP_WORDS=(berth vali) COMP_CWORD=1; _berth berth vali berth";
+    assert_eq!(
+        scratch.ok(&format!("{complete}; echo $COMPREPLY")),
+        "validate\n"
+    );
     assert_holds(&scratch.ok("berth completions zsh"), "#compdef berth");
     assert_holds(&scratch.ok("berth completions fish"), "complete -c berth");
 }
@@ -212,10 +278,22 @@ fn completions_know_the_commands() {
 #[test]
 fn explain_describes_kinds_and_fields() {
     let scratch = Scratch::new();
-    assert_holds(&scratch.ok("berth explain conversations"), "platform <text> (required)");
-    assert_holds(&scratch.ok("berth explain runtime.spec.maxRunning"), "DEFAULT:  8");
-    assert_holds(&scratch.ok("berth explain profile.limits.memory"), "EXAMPLES: 512m, 2Gi");
-    assert_holds(&scratch.exits(1, "berth explain profile.limts").stderr, "did you mean `limits`?");
+    assert_holds(
+        &scratch.ok("berth explain conversations"),
+        "platform <text> (required)",
+    );
+    assert_holds(
+        &scratch.ok("berth explain runtime.spec.maxRunning"),
+        "DEFAULT:  8",
+    );
+    assert_holds(
+        &scratch.ok("berth explain profile.limits.memory"),
+        "EXAMPLES: 512m, 2Gi",
+    );
+    assert_holds(
+        &scratch.exits(1, "berth explain profile.limts").stderr,
+        "did you mean `limits`?",
+    );
     assert_holds(
         &scratch.exits(1, "berth explain profle").stderr,
         "unknown kind `profle`; did you mean `Profile`?",
@@ -231,7 +309,10 @@ fn the_hook_judges_what_is_staged() {
 
     scratch.ok("git add specs");
     scratch.replace("specs/runtime.yaml", "maxRuning", "maxRunning");
-    assert_holds(&scratch.exits(1, "git commit -m faulty").stderr, "specs/runtime.yaml:8:3: spec.maxRuning");
+    assert_holds(
+        &scratch.exits(1, "git commit -m faulty").stderr,
+        "specs/runtime.yaml:8:3: spec.maxRuning",
+    );
 }
 
 #[test]
@@ -239,7 +320,10 @@ fn the_workflow_annotates_faults_and_summarizes_changes() {
     let workflow = fs::read_to_string(format!("{EXAMPLES}/ci/github-workflow.yaml")).unwrap();
     let workflow: Value = serde_yaml::from_str(&workflow).unwrap();
     let steps = workflow["jobs"]["check"]["steps"].as_array().unwrap();
-    let scripts = steps.iter().filter_map(|step| step["run"].as_str()).filter(|run| run.contains("berth "));
+    let scripts = steps
+        .iter()
+        .filter_map(|step| step["run"].as_str())
+        .filter(|run| run.contains("berth "));
     let job = format!(
         "BASE=HEAD RUNNER_TEMP=$PWD/temp GITHUB_STEP_SUMMARY=summary\n{}",
         scripts.collect::<Vec<_>>().join("\n")
@@ -252,7 +336,10 @@ fn the_workflow_annotates_faults_and_summarizes_changes() {
     assert_holds(&scratch.read("summary"), "maxRunning 12 -> 16");
 
     scratch.replace("specs/runtime.yaml", "maxRunning: 16", "maxRunning: many");
-    assert_holds(&scratch.exits(1, &job).stdout, "::error file=specs/runtime.yaml,line=8,");
+    assert_holds(
+        &scratch.exits(1, &job).stdout,
+        "::error file=specs/runtime.yaml,line=8,",
+    );
 }
 
 /// Records of one kind, each given by the inside of its `spec`.
@@ -365,7 +452,10 @@ const SPECS: &[Specs] = &[
     },
     Specs {
         kind: "Image",
-        valid: &["reference: a/b", "reference: a/b, build: {context: ., containerfile: Other, args: {A: 1}}"],
+        valid: &[
+            "reference: a/b",
+            "reference: a/b, build: {context: ., containerfile: Other, args: {A: 1}}",
+        ],
         invalid: &[
             "",
             "reference: A",
@@ -376,35 +466,82 @@ const SPECS: &[Specs] = &[
     },
     Specs {
         kind: "Connector",
-        valid: &["platforms: [slack, teams]", "platforms: [a], profiles: [], speaksForAdmins: on"],
-        invalid: &["", "platforms: slack", "platforms: [Slack]", "platforms: [a], profiles: [A]"],
+        valid: &[
+            "platforms: [slack, teams]",
+            "platforms: [a], profiles: [], speaksForAdmins: on",
+        ],
+        invalid: &[
+            "",
+            "platforms: slack",
+            "platforms: [Slack]",
+            "platforms: [a], profiles: [A]",
+        ],
     },
 ];
 
 /// Whole Profiles, and whether each is valid.
 const ENVELOPES: &[(&str, bool)] = &[
-    ("apiVersion: berth/v1, kind: profile, metadata: {name: a}", true),
-    ("apiVersion: berth/v1, kind: Profile, metadata: {name: 7}, spec: , status: {a: b}", true),
-    ("apiVersion: berth/v1, kind: Profile, metadata: {name: a, generation: 2, labels: {a/b: 1}}", true),
-    ("apiVersion: berth/v2, kind: Profile, metadata: {name: a}", false),
+    (
+        "apiVersion: berth/v1, kind: profile, metadata: {name: a}",
+        true,
+    ),
+    (
+        "apiVersion: berth/v1, kind: Profile, metadata: {name: 7}, spec: , status: {a: b}",
+        true,
+    ),
+    (
+        "apiVersion: berth/v1, kind: Profile, metadata: {name: a, generation: 2, labels: {a/b: 1}}",
+        true,
+    ),
+    (
+        "apiVersion: berth/v2, kind: Profile, metadata: {name: a}",
+        false,
+    ),
     ("kind: Profile, metadata: {name: a}", false),
     ("apiVersion: berth/v1, metadata: {name: a}", false),
-    ("apiVersion: berth/v1, kind: Pod, metadata: {name: a}", false),
-    ("apiVersion: berth/v1, kind: Runtime, metadata: {name: a}", false),
+    (
+        "apiVersion: berth/v1, kind: Pod, metadata: {name: a}",
+        false,
+    ),
+    (
+        "apiVersion: berth/v1, kind: Runtime, metadata: {name: a}",
+        false,
+    ),
     ("apiVersion: berth/v1, kind: Profile", false),
-    ("apiVersion: berth/v1, kind: Profile, metadata: {name: a-}", false),
-    ("apiVersion: berth/v1, kind: Profile, metadata: {name: a, namespace: b}", false),
-    ("apiVersion: berth/v1, kind: Profile, metadata: {name: a, labels: {a b: c}}", false),
-    ("apiVersion: berth/v1, kind: Profile, metadata: {name: a}, specs: {}", false),
+    (
+        "apiVersion: berth/v1, kind: Profile, metadata: {name: a-}",
+        false,
+    ),
+    (
+        "apiVersion: berth/v1, kind: Profile, metadata: {name: a, namespace: b}",
+        false,
+    ),
+    (
+        "apiVersion: berth/v1, kind: Profile, metadata: {name: a, labels: {a b: c}}",
+        false,
+    ),
+    (
+        "apiVersion: berth/v1, kind: Profile, metadata: {name: a}, specs: {}",
+        false,
+    ),
 ];
 
 /// Each case as its kind, its text and whether it is valid.
 fn cases() -> Vec<(&'static str, String, bool)> {
-    let mut cases: Vec<_> =
-        ENVELOPES.iter().map(|&(fields, valid)| ("Profile", format!("{{{fields}}}"), valid)).collect();
-    for &Specs { kind, valid, invalid } in SPECS {
+    let mut cases: Vec<_> = ENVELOPES
+        .iter()
+        .map(|&(fields, valid)| ("Profile", format!("{{{fields}}}"), valid))
+        .collect();
+    for &Specs {
+        kind,
+        valid,
+        invalid,
+    } in SPECS
+    {
         let text = |spec| {
-            format!("{{apiVersion: berth/v1, kind: {kind}, metadata: {{name: default}}, spec: {{{spec}}}}}")
+            format!(
+                "{{apiVersion: berth/v1, kind: {kind}, metadata: {{name: default}}, spec: {{{spec}}}}}"
+            )
         };
         cases.extend(valid.iter().map(|spec| (kind, text(spec), true)));
         cases.extend(invalid.iter().map(|spec| (kind, text(spec), false)));
@@ -422,7 +559,10 @@ fn the_schemas_and_validate_agree() {
         let report = scratch.exits(1, &check).json();
         assert_eq!(report["parse_errors"], json!([]));
         let errors = report["errors"].as_array().unwrap();
-        errors.iter().map(|error| error["filename"].as_str().unwrap().to_owned()).collect()
+        errors
+            .iter()
+            .map(|error| error["filename"].as_str().unwrap().to_owned())
+            .collect()
     };
     let cases = cases();
     let file = |kind: &str, index: usize| format!("{kind}/{index}.yaml");
@@ -430,14 +570,19 @@ fn the_schemas_and_validate_agree() {
         scratch.write(&file(kind, index), text);
     }
     let by_any = refused_by("", "*/*.yaml");
-    let by_own: BTreeSet<_> =
-        SPECS.iter().flat_map(|it| refused_by(it.kind, &format!("{}/*", it.kind))).collect();
+    let by_own: BTreeSet<_> = SPECS
+        .iter()
+        .flat_map(|it| refused_by(it.kind, &format!("{}/*", it.kind)))
+        .collect();
 
     let mut wrong = Vec::new();
     for (index, (kind, text, valid)) in cases.iter().enumerate() {
         let file = file(kind, index);
         let verdicts = [
-            ("validate", scratch.run(&format!("berth validate {file}")).status == 0),
+            (
+                "validate",
+                scratch.run(&format!("berth validate {file}")).status == 0,
+            ),
             ("the schema for any record", !by_any.contains(&file)),
             ("the schema of its kind", !by_own.contains(&file)),
         ];

@@ -21,7 +21,11 @@ use nix::{
 /// Starts a tool in `folder`, and holds it before its first system call. Its input starts with `sent`, and stays open.
 fn start_traced(folder: &Path, arguments: &[&str], sent: &[u8]) -> (Child, Pid) {
     let mut child = Command::new("sh")
-        .args(["-c", r#"echo; read -r _; exec "$0" tool "$@""#, env!("CARGO_BIN_EXE_berth")])
+        .args([
+            "-c",
+            r#"echo; read -r _; exec "$0" tool "$@""#,
+            env!("CARGO_BIN_EXE_berth"),
+        ])
         .args(arguments)
         .env_remove("LD_LIBRARY_PATH")
         .current_dir(folder)
@@ -32,9 +36,21 @@ fn start_traced(folder: &Path, arguments: &[&str], sent: &[u8]) -> (Child, Pid) 
         .unwrap();
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     let pid = Pid::from_raw(child.id() as i32);
-    ptrace::seize(pid, Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD).unwrap();
-    child.stdin.as_mut().unwrap().write_all(&[b"\n", sent].concat()).unwrap();
-    assert!(matches!(waitpid(pid, None).unwrap(), WaitStatus::PtraceEvent(..)));
+    ptrace::seize(
+        pid,
+        Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD,
+    )
+    .unwrap();
+    child
+        .stdin
+        .as_mut()
+        .unwrap()
+        .write_all(&[b"\n", sent].concat())
+        .unwrap();
+    assert!(matches!(
+        waitpid(pid, None).unwrap(),
+        WaitStatus::PtraceEvent(..)
+    ));
     (child, pid)
 }
 
@@ -48,7 +64,10 @@ fn cut_at_every_step(arguments: &[&str], sent: &[u8]) {
         let (mut child, pid) = start_traced(folder.path(), arguments, sent);
         for _ in 0..step {
             ptrace::syscall(pid, None).unwrap();
-            assert!(matches!(waitpid(pid, None).unwrap(), WaitStatus::PtraceSyscall(_)));
+            assert!(matches!(
+                waitpid(pid, None).unwrap(),
+                WaitStatus::PtraceSyscall(_)
+            ));
         }
         let is_last = has_partial_file();
         kill(pid, Signal::SIGTERM).unwrap();
@@ -82,5 +101,8 @@ fn an_upload_of_an_archive_that_is_cut_at_any_step_ends_and_leaves_nothing() {
     header.set_mode(0o644);
     header.set_mtime(0);
     header.set_cksum();
-    cut_at_every_step(&["unpack", ".", "file"], &[header.as_bytes(), &b"half"[..]].concat());
+    cut_at_every_step(
+        &["unpack", ".", "file"],
+        &[header.as_bytes(), &b"half"[..]].concat(),
+    );
 }

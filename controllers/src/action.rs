@@ -2,9 +2,9 @@
 
 use std::{fmt, sync::Arc};
 
-use berth_specs::*;
+use berth_specs::{ImageRef, Name, Refusal, Timestamp};
 
-use crate::*;
+use crate::{Blueprint, ContainerName, ImageId, LeaseId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {

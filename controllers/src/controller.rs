@@ -5,10 +5,13 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use berth_specs::*;
+use berth_specs::{Catalog, Effects, Key, Name, Reason, Refusal};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::{reconciler::Reconciler, *};
+use crate::{
+    Blueprint, ContainerName, ContainerState, Engine, LeaseId, Leftovers, Request, Stage, Standing,
+    Store, Timing, World, reconciler::Reconciler,
+};
 
 pub(crate) type Condition = Box<dyn Fn(&World) -> bool + Send>;
 pub(crate) type StopReply = oneshot::Sender<Result<(), Refusal>>;
@@ -46,7 +49,13 @@ impl Mailbox {
 impl Controller {
     pub fn new() -> (Self, Mailbox) {
         let (messages, mailbox) = mpsc::unbounded_channel();
-        (Self { messages, next_lease: Arc::default() }, Mailbox(mailbox))
+        (
+            Self {
+                messages,
+                next_lease: Arc::default(),
+            },
+            Mailbox(mailbox),
+        )
     }
 
     fn send(&self, message: Message) {
@@ -87,7 +96,11 @@ impl Controller {
         let id = LeaseId(self.next_lease.fetch_add(1, Relaxed));
         let (teller, standing) = watch::channel(standing);
         self.send(Message::Lease(id, request, stage, teller));
-        Held { id, controller: self.clone(), standing }
+        Held {
+            id,
+            controller: self.clone(),
+            standing,
+        }
     }
 
     /// Stops a conversation's containers and waits for that. With `force`, its leases are revoked first.
@@ -101,16 +114,23 @@ impl Controller {
     pub async fn settled(&self, conversation: &Name) {
         let name = conversation.clone();
         self.when(move |world| {
-            world.engine.latest().is_some() && world.conversations.get(&name).is_none_or(|it| !it.operating)
+            world.engine.latest().is_some()
+                && world
+                    .conversations
+                    .get(&name)
+                    .is_none_or(|it| !it.operating)
         })
         .await;
     }
 
     /// Waits until the containers have been listed, and each that runs has its supervisor connected.
     pub async fn recovered(&self) {
-        let is_awaited = |state| matches!(state, ContainerState::Silent(_) | ContainerState::Paused);
-        self.when(move |world| world.is_listed() && !world.containers().any(|(.., it)| is_awaited(it.state)))
-            .await;
+        let is_awaited =
+            |state| matches!(state, ContainerState::Silent(_) | ContainerState::Paused);
+        self.when(move |world| {
+            world.is_listed() && !world.containers().any(|(.., it)| is_awaited(it.state))
+        })
+        .await;
     }
 
     async fn when(&self, condition: impl Fn(&World) -> bool + Send + 'static) {
@@ -163,7 +183,10 @@ impl Held {
                 Standing::Permitted => return Ok(None),
                 Standing::Refused(refusal) => return Err(refusal),
                 Standing::Revoked => {
-                    return Err(Refusal::new(Reason::Stopped, "the conversation was stopped by force"));
+                    return Err(Refusal::new(
+                        Reason::Stopped,
+                        "the conversation was stopped by force",
+                    ));
                 }
                 Standing::Lost(why) => return Err(Refusal::new(Reason::StartFailed, why)),
                 Standing::Waiting(_) | Standing::Pending | Standing::Adopted => {}

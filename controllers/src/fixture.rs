@@ -19,7 +19,8 @@ pub fn name(text: &str) -> Name {
 }
 
 pub fn record(kind: Kind, name: &str, spec: Value) -> Record {
-    let record = json!({"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec});
+    let record =
+        json!({"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec});
     Record::from_value(record, None).unwrap()
 }
 
@@ -30,7 +31,10 @@ pub fn conversation(name: &str) -> Record {
 /// The cap is 2 and is full: `a` has been idle for 20 s and `b` for 10 s, of 600.
 /// `c` and `d` have no container.
 pub fn healthy() -> World {
-    let mut world = World { engine: Probe::answered(at(NOW), Ok(())), ..World::default() };
+    let mut world = World {
+        engine: Probe::answered(at(NOW), Ok(())),
+        ..World::default()
+    };
     world.policy.max_running = 2;
     for name in ["a", "b", "c", "d"] {
         world.declare(name);
@@ -47,8 +51,16 @@ impl World {
     }
 
     pub(crate) fn declare(&mut self, text: &str) {
-        let settings = Catalog::from_iter([conversation(text)]).settings(&name(text)).map(Arc::new);
-        self.conversations.insert(name(text), Conversation { settings, ..Conversation::default() });
+        let settings = Catalog::from_iter([conversation(text)])
+            .settings(&name(text))
+            .map(Arc::new);
+        self.conversations.insert(
+            name(text),
+            Conversation {
+                settings,
+                ..Conversation::default()
+            },
+        );
     }
 
     pub(crate) fn settings(&mut self, conversation: &str) -> &mut Settings {
@@ -57,7 +69,10 @@ impl World {
 
     /// Moves the image to `id`, and designs every conversation anew.
     pub(crate) fn build(&mut self, id: &str) {
-        self.images.insert(ImageRef::built_in(), Probe::answered(at(NOW), Ok(ImageId(id.into()))));
+        self.images.insert(
+            ImageRef::built_in(),
+            Probe::answered(at(NOW), Ok(ImageId(id.into()))),
+        );
         for name in self.conversations.keys().cloned().collect::<Vec<_>>() {
             self.design(&name, id);
         }
@@ -65,13 +80,26 @@ impl World {
 
     /// Gives a conversation blueprints named like `a-v1`, or with a role like `a-admin-v1`.
     pub(crate) fn design(&mut self, conversation: &str, version: &str) {
-        let image = self.images[&ImageRef::built_in()].latest().unwrap().result.clone().unwrap();
+        let image = self.images[&ImageRef::built_in()]
+            .latest()
+            .unwrap()
+            .result
+            .clone()
+            .unwrap();
         let settings = self.get(conversation).settings.clone().unwrap();
         let blueprint = |&role: &Role| {
-            let infix = if role == Role::Standard { String::new() } else { format!("-{role}") };
+            let infix = if role == Role::Standard {
+                String::new()
+            } else {
+                format!("-{role}")
+            };
             let name = ContainerName(format!("{conversation}{infix}-{version}").into());
             let fields = [("limits".into(), version.into())].into();
-            let fingerprint = Fingerprint { hash: name.to_string(), image: image.clone(), fields };
+            let fingerprint = Fingerprint {
+                hash: name.to_string(),
+                image: image.clone(),
+                fields,
+            };
             Arc::new(Blueprint {
                 name,
                 role,
@@ -88,13 +116,23 @@ impl World {
 
     /// Adds the container of the conversation's first blueprint.
     pub(crate) fn add(&mut self, conversation: &str, state: ContainerState, last_used: u64) {
-        let Blueprint { name, role, fingerprint, .. } =
-            Blueprint::clone(&self.get(conversation).latest_blueprints().unwrap()[0]);
+        let Blueprint {
+            name,
+            role,
+            fingerprint,
+            ..
+        } = Blueprint::clone(&self.get(conversation).latest_blueprints().unwrap()[0]);
         if state == ContainerState::Up {
             self.supervisors.insert(name.clone(), Leftovers::default());
         }
-        let container =
-            Container { name, role, fingerprint, state, last_used: at(last_used), dismissed: false };
+        let container = Container {
+            name,
+            role,
+            fingerprint,
+            state,
+            last_used: at(last_used),
+            dismissed: false,
+        };
         self.get(conversation).containers.push(container);
     }
 
@@ -111,14 +149,26 @@ impl World {
 
     pub(crate) fn leave(&mut self, conversation: &str, tasks: u32) {
         let container = self.first(conversation).name.clone();
-        self.supervisors.insert(container, Leftovers { processes: 1, tasks });
+        self.supervisors.insert(
+            container,
+            Leftovers {
+                processes: 1,
+                tasks,
+            },
+        );
     }
 
     /// Queues a run. Leases are numbered from 0.
     pub(crate) fn ask(&mut self, conversation: &str) -> &mut Lease {
         let request = Request::new("work", &name(conversation), Hold::Run);
-        let lease = Lease { request, arrived: at(NOW), stage: Stage::Queued };
-        self.leases.entry(LeaseId(self.leases.len() as u64)).or_insert(lease)
+        let lease = Lease {
+            request,
+            arrived: at(NOW),
+            stage: Stage::Queued,
+        };
+        self.leases
+            .entry(LeaseId(self.leases.len() as u64))
+            .or_insert(lease)
     }
 
     /// Grants a lease, on the first container unless it is warm.

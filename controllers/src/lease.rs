@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use berth_specs::*;
+use berth_specs::{Claim, Name, Priority, Refusal, Timestamp};
 
 use crate::{Blueprint, ContainerName};
 
@@ -60,7 +60,14 @@ pub struct Request {
 impl Request {
     pub fn new(name: impl Into<String>, conversation: &Name, hold: Hold) -> Self {
         let (name, conversation) = (name.into(), conversation.clone());
-        Self { name, conversation, hold, claim: None, priority: Priority::Interactive, wait: None }
+        Self {
+            name,
+            conversation,
+            hold,
+            claim: None,
+            priority: Priority::Interactive,
+            wait: None,
+        }
     }
 }
 
@@ -97,8 +104,11 @@ impl Lease {
 
     /// Sorts the queue.
     pub fn turn(&self) -> (bool, Timestamp) {
-        let delay =
-            if self.request.priority == Priority::Background { Self::HEAD_START } else { Duration::ZERO };
+        let delay = if self.request.priority == Priority::Background {
+            Self::HEAD_START
+        } else {
+            Duration::ZERO
+        };
         (self.stage != Stage::Placed, self.arrived + delay)
     }
 }
@@ -125,6 +135,10 @@ pub enum Standing {
 impl Standing {
     /// The place in the queue, while the lease waits behind other work.
     pub fn place(&self) -> Option<usize> {
-        if let Self::Waiting(place) = self { Some(*place) } else { None }
+        if let Self::Waiting(place) = self {
+            Some(*place)
+        } else {
+            None
+        }
     }
 }

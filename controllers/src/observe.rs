@@ -2,9 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use berth_specs::*;
+use berth_specs::{Name, Refusal, Settings, Timestamp};
 
-use crate::*;
+use crate::{
+    Blueprint, Container, ContainerName, ContainerState, Conversation, EngineState, Hold, Lease,
+    LeaseId, Leftovers, Listed, Trouble, World,
+};
 
 /// Failures further apart than this are not in a row.
 const CALM: Duration = Duration::from_secs(60);
@@ -19,20 +22,39 @@ impl Conversation {
         }
     }
 
-    pub(crate) fn set_blueprints(&mut self, now: Timestamp, result: Result<Vec<Blueprint>, Refusal>) {
-        let names = |all: &[Arc<Blueprint>]| all.iter().map(|it| it.name.clone()).collect::<Vec<_>>();
+    pub(crate) fn set_blueprints(
+        &mut self,
+        now: Timestamp,
+        result: Result<Vec<Blueprint>, Refusal>,
+    ) {
+        let names =
+            |all: &[Arc<Blueprint>]| all.iter().map(|it| it.name.clone()).collect::<Vec<_>>();
         let before = self.latest_blueprints().map(names);
-        self.blueprints.answer(now, result.map(|all| all.into_iter().map(Arc::new).collect()));
+        self.blueprints.answer(
+            now,
+            result.map(|all| all.into_iter().map(Arc::new).collect()),
+        );
         if self.latest_blueprints().map(names) != before {
             self.trouble = None;
         }
     }
 
     pub(crate) fn fail(&mut self, now: Timestamp, refusal: Refusal, refuses: bool) {
-        let earlier = self.trouble.as_ref().filter(|trouble| now.since(trouble.retry_at) < CALM);
+        let earlier = self
+            .trouble
+            .as_ref()
+            .filter(|trouble| now.since(trouble.retry_at) < CALM);
         let count = earlier.map_or(1, |trouble| trouble.count + 1);
-        let delay = FIRST_RETRY.saturating_mul(1 << (count - 1).min(16)).min(LAST_RETRY);
-        self.trouble = Some(Trouble { refusal, count, at: now, retry_at: now + delay, refuses });
+        let delay = FIRST_RETRY
+            .saturating_mul(1 << (count - 1).min(16))
+            .min(LAST_RETRY);
+        self.trouble = Some(Trouble {
+            refusal,
+            count,
+            at: now,
+            retry_at: now + delay,
+            refuses,
+        });
     }
 }
 
@@ -49,14 +71,25 @@ impl World {
     ) -> Vec<(Name, ContainerName)> {
         let mut by_conversation = BTreeMap::<Name, Vec<Listed>>::new();
         for listed in listing {
-            by_conversation.entry(listed.conversation.clone()).or_default().push(listed);
+            by_conversation
+                .entry(listed.conversation.clone())
+                .or_default()
+                .push(listed);
         }
         let mut dead = Vec::new();
-        for (name, conversation) in
-            self.conversations.iter_mut().filter(|(_, it)| !it.operating && !it.newer_than_listing)
+        for (name, conversation) in self
+            .conversations
+            .iter_mut()
+            .filter(|(_, it)| !it.operating && !it.newer_than_listing)
         {
             let listed = by_conversation.remove(name).unwrap_or_default();
-            for Listed { name: container, role, fingerprint, .. } in listed.iter().cloned() {
+            for Listed {
+                name: container,
+                role,
+                fingerprint,
+                ..
+            } in listed.iter().cloned()
+            {
                 if conversation.container(&container).is_none() {
                     let (state, last_used) = (ContainerState::Unknown, last_used(name));
                     conversation.containers.push(Container {
@@ -70,8 +103,10 @@ impl World {
                 }
             }
             for container in &mut conversation.containers {
-                let engine =
-                    listed.iter().find(|listed| listed.name == container.name).map(|listed| listed.state);
+                let engine = listed
+                    .iter()
+                    .find(|listed| listed.name == container.name)
+                    .map(|listed| listed.state);
                 let before = container.state;
                 container.state = match (engine, before) {
                     (Some(EngineState::Paused), _) => ContainerState::Paused,
@@ -100,12 +135,15 @@ impl World {
         leftovers: Option<Leftovers>,
         silent_until: Timestamp,
     ) {
-        let container =
-            self.conversations.values_mut().find_map(|conversation| conversation.container_mut(&name));
+        let container = self
+            .conversations
+            .values_mut()
+            .find_map(|conversation| conversation.container_mut(&name));
         match (container, leftovers) {
             (
                 Some(Container {
-                    state: ContainerState::Starting | ContainerState::Stopping | ContainerState::Paused,
+                    state:
+                        ContainerState::Starting | ContainerState::Stopping | ContainerState::Paused,
                     ..
                 }),
                 _,
@@ -126,9 +164,14 @@ impl World {
     /// Removes a lease. Idleness counts from here for the containers that it held.
     pub(crate) fn end_lease(&mut self, id: LeaseId, now: Timestamp) -> Option<Lease> {
         let lease = self.leases.remove(&id)?;
-        let containers = self.conversations.get_mut(&lease.request.conversation).map(|it| &mut it.containers);
-        for container in
-            containers.into_iter().flatten().filter(|it| lease.is_granted() && it.state.holds_slot())
+        let containers = self
+            .conversations
+            .get_mut(&lease.request.conversation)
+            .map(|it| &mut it.containers);
+        for container in containers
+            .into_iter()
+            .flatten()
+            .filter(|it| lease.is_granted() && it.state.holds_slot())
         {
             if lease.request.hold == Hold::Warm || lease.pins() == Some(&container.name) {
                 container.last_used = now;
@@ -139,10 +182,11 @@ impl World {
 
     /// Whether only another listing can say what has become of a container.
     pub(crate) fn is_unsure(&self) -> bool {
-        self.containers().any(|(_, conversation, container)| match container.state {
-            ContainerState::Silent(_) => true,
-            ContainerState::Unknown => conversation.newer_than_listing,
-            _ => false,
-        })
+        self.containers()
+            .any(|(_, conversation, container)| match container.state {
+                ContainerState::Silent(_) => true,
+                ContainerState::Unknown => conversation.newer_than_listing,
+                _ => false,
+            })
     }
 }

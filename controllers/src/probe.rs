@@ -20,13 +20,25 @@ pub struct Probe<T> {
 
 impl<T> Default for Probe<T> {
     fn default() -> Self {
-        Self { latest: None, valid: false, asking: None }
+        Self {
+            latest: None,
+            valid: false,
+            asking: None,
+        }
     }
 }
 
 impl<T> Probe<T> {
     pub fn answered(at: Timestamp, result: Result<T, Refusal>) -> Self {
-        Self { latest: Some(Seen { asked: at, answered: at, result }), valid: true, asking: None }
+        Self {
+            latest: Some(Seen {
+                asked: at,
+                answered: at,
+                result,
+            }),
+            valid: true,
+            asking: None,
+        }
     }
 
     /// The last answer, even if it is out of date.
@@ -58,6 +70,13 @@ impl<T> Probe<T> {
 
     pub fn answer(&mut self, now: Timestamp, result: Result<T, Refusal>) {
         let (asked, valid) = self.asking.take().unwrap_or((now, false));
-        (self.latest, self.valid) = (Some(Seen { asked, answered: now, result }), valid);
+        (self.latest, self.valid) = (
+            Some(Seen {
+                asked,
+                answered: now,
+                result,
+            }),
+            valid,
+        );
     }
 }

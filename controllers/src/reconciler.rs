@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use berth_specs::*;
+use berth_specs::{Catalog, Key, Kind, Name, Reason, Refusal, State, Timestamp};
 use tokio::{
     sync::{oneshot, watch},
     task::JoinSet,
@@ -14,10 +14,12 @@ use tokio::{
 };
 
 use crate::{
+    Action, Conversation, Engine, Hold, Lease, LeaseId, Mailbox, Measure, Plan, Probe, Report,
+    Standing, Store, World,
     controller::{Condition, Message, StopReply},
     executor::Outcome,
+    plan,
     preview::preview,
-    *,
 };
 
 /// How much work may wait. More is refused at once.
@@ -116,7 +118,9 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             self.answer_waiters();
             if self.publish_at.take_if(|at| *at <= now).is_some() || !self.readers.is_empty() {
                 self.store.publish(Report::of(&self.world, &self.waiting));
-                self.readers.drain(..).for_each(|reader| _ = reader.send(()));
+                self.readers
+                    .drain(..)
+                    .for_each(|reader| _ = reader.send(()));
             } else if changed {
                 self.publish_at.get_or_insert(now + PUBLISH_DELAY);
             }
@@ -126,20 +130,27 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
     /// Plans and acts until the plan is empty, and says when to look again.
     fn reconcile(&mut self, now: Timestamp) -> Option<Timestamp> {
         self.store.measure(Measure::Reconciled);
-        let Plan { waiting, wake_at, .. } = loop {
+        let Plan {
+            waiting, wake_at, ..
+        } = loop {
             let mut plan = plan(&self.world, now);
             // Only the plan says who would have to wait. A warm turn gets through however long the queue is.
             if plan.actions.is_empty() && plan.waiting.len() > MAX_QUEUE {
-                let refusal =
-                    Refusal::new(Reason::NoCapacity, format!("{MAX_QUEUE} requests are already waiting"))
-                        .remedy("Try again later");
+                let refusal = Refusal::new(
+                    Reason::NoCapacity,
+                    format!("{MAX_QUEUE} requests are already waiting"),
+                )
+                .remedy("Try again later");
                 plan.waiting.sort();
                 let newest = &plan.waiting[MAX_QUEUE..];
-                plan.actions.extend(newest.iter().map(|id| Action::Refuse(*id, refusal.clone())));
+                plan.actions
+                    .extend(newest.iter().map(|id| Action::Refuse(*id, refusal.clone())));
             } else if plan.actions.is_empty() {
                 break plan;
             }
-            plan.actions.drain(..).for_each(|action| self.execute(action, now));
+            plan.actions
+                .drain(..)
+                .for_each(|action| self.execute(action, now));
         };
         if waiting != self.waiting {
             let places: HashMap<_, _> = waiting.iter().zip(1..).collect();
@@ -149,7 +160,12 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                 .chain(&waiting)
                 .filter(|id| self.world.leases.get(id).is_some_and(|it| !it.is_granted()))
             {
-                self.tell(*id, places.get(id).map_or(Standing::Pending, |place| Standing::Waiting(*place)));
+                self.tell(
+                    *id,
+                    places
+                        .get(id)
+                        .map_or(Standing::Pending, |place| Standing::Waiting(*place)),
+                );
             }
             self.waiting = waiting;
         }
@@ -162,18 +178,28 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
     }
 
     pub fn tell(&self, id: LeaseId, standing: Standing) {
-        if let Some(teller) = self.tellers.get(&id).filter(|teller| *teller.borrow() != standing) {
+        if let Some(teller) = self
+            .tellers
+            .get(&id)
+            .filter(|teller| *teller.borrow() != standing)
+        {
             teller.send_replace(standing);
         }
     }
 
     pub fn end_lease(&mut self, id: LeaseId, standing: Option<Standing>) -> Option<Lease> {
-        standing.into_iter().for_each(|standing| self.tell(id, standing));
+        standing
+            .into_iter()
+            .for_each(|standing| self.tell(id, standing));
         self.tellers.remove(&id);
         let lease = self.world.end_lease(id, self.now())?;
         if lease.request.hold.is_for_storage() {
             let name = &lease.request.conversation;
-            let has_leases = self.world.leases.values().any(|other| other.request.conversation == *name);
+            let has_leases = self
+                .world
+                .leases
+                .values()
+                .any(|other| other.request.conversation == *name);
             // A backup goes through every conversation, and must not leave all of them in the world.
             if !has_leases && self.activate(name).is_at_rest() {
                 self.world.conversations.remove(name);
@@ -193,8 +219,14 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
     /// The conversation's place in the world, which it takes if it had none.
     pub fn activate(&mut self, name: &Name) -> &mut Conversation {
         let settings = || self.store.catalog().settings(name).map(Arc::new);
-        let fresh = || Conversation { settings: settings(), ..Conversation::default() };
-        self.world.conversations.entry(name.clone()).or_insert_with(fresh)
+        let fresh = || Conversation {
+            settings: settings(),
+            ..Conversation::default()
+        };
+        self.world
+            .conversations
+            .entry(name.clone())
+            .or_insert_with(fresh)
     }
 
     fn take(&mut self, message: Message) {
@@ -204,11 +236,19 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             Message::Lease(id, request, stage, teller) => {
                 self.tellers.insert(id, teller);
                 self.activate(&request.conversation);
-                self.world.leases.insert(id, Lease { request, arrived: now, stage });
+                self.world.leases.insert(
+                    id,
+                    Lease {
+                        request,
+                        arrived: now,
+                        stage,
+                    },
+                );
             }
             Message::Release(id) => drop(self.end_lease(id, None)),
             Message::Supervisor(container, leftovers) => {
-                self.world.take_supervisor(container, leftovers, now + self.timing.grace);
+                self.world
+                    .take_supervisor(container, leftovers, now + self.timing.grace);
                 if leftovers.is_none() && self.world.is_unsure() {
                     self.world.engine.invalidate();
                 }
@@ -237,7 +277,9 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                 self.world.images.entry(settings.image.clone()).or_default();
             }
             if self.world.conversations.contains_key(name)
-                || settings.as_ref().is_some_and(|it| it.state == State::Running)
+                || settings
+                    .as_ref()
+                    .is_some_and(|it| it.state == State::Running)
             {
                 self.activate(name).set_settings(settings);
             }
@@ -245,7 +287,9 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
     }
 
     fn reload_all(&mut self, catalog: &Catalog) {
-        if std::mem::replace(&mut self.world.policy, catalog.policy()).engine != self.world.policy.engine {
+        if std::mem::replace(&mut self.world.policy, catalog.policy()).engine
+            != self.world.policy.engine
+        {
             self.world.engine.invalidate();
         }
         for name in catalog.always_running() {
@@ -268,9 +312,14 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
 
     fn resync(&mut self) {
         let (now, world) = (self.now(), &mut self.world);
-        let leased: HashSet<&Name> = world.leases.values().map(|lease| &lease.request.conversation).collect();
+        let leased: HashSet<&Name> = world
+            .leases
+            .values()
+            .map(|lease| &lease.request.conversation)
+            .collect();
         world.conversations.retain(|name, it| {
-            it.trouble.take_if(|trouble| !trouble.needs_mending() && now.since(trouble.at) > REMEMBERED);
+            it.trouble
+                .take_if(|trouble| !trouble.needs_mending() && now.since(trouble.at) > REMEMBERED);
             leased.contains(name) || !it.is_at_rest()
         });
         world.engine.invalidate();
@@ -282,15 +331,28 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             .world
             .leases
             .iter()
-            .filter(|(_, lease)| lease.request.conversation == *name && !lease.request.hold.is_for_storage())
+            .filter(|(_, lease)| {
+                lease.request.conversation == *name && !lease.request.hold.is_for_storage()
+            })
             .collect();
         if !force && !leases.is_empty() {
-            let names: Vec<&str> =
-                leases.iter().take(10).map(|(_, lease)| lease.request.name.as_str()).collect();
-            let refusal = Refusal::new(Reason::Busy, format!("{name} has work ({})", names.join(", ")));
-            return Err(refusal.remedy(format!("Wait for it, or end it with: berth stop {name} --force")));
+            let names: Vec<&str> = leases
+                .iter()
+                .take(10)
+                .map(|(_, lease)| lease.request.name.as_str())
+                .collect();
+            let refusal = Refusal::new(
+                Reason::Busy,
+                format!("{name} has work ({})", names.join(", ")),
+            );
+            return Err(refusal.remedy(format!(
+                "Wait for it, or end it with: berth stop {name} --force"
+            )));
         }
-        for (id, pins) in leases.iter().map(|(id, lease)| (**id, lease.pins().is_some())).collect::<Vec<_>>()
+        for (id, pins) in leases
+            .iter()
+            .map(|(id, lease)| (**id, lease.pins().is_some()))
+            .collect::<Vec<_>>()
         {
             match pins {
                 true => self.tell(id, Standing::Revoked),
@@ -314,8 +376,14 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                 .conversations
                 .get(name)
                 .filter(|it| it.containers.iter().any(|container| container.dismissed));
-            let trouble = pending.and_then(|it| it.trouble.as_ref()).filter(|trouble| trouble.at > since);
-            match world.engine.refusal().or(trouble.map(|trouble| &trouble.refusal)) {
+            let trouble = pending
+                .and_then(|it| it.trouble.as_ref())
+                .filter(|trouble| trouble.at > since);
+            match world
+                .engine
+                .refusal()
+                .or(trouble.map(|trouble| &trouble.refusal))
+            {
                 Some(refusal) => Some(Err(refusal.clone())),
                 None => pending.is_none().then_some(Ok(())),
             }

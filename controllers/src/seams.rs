@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc, time::Duration};
 
-use berth_specs::*;
+use berth_specs::{
+    Access, Catalog, Event, ImageRef, Limits, Name, Priority, Reason, Refusal, Role, Settings,
+    Timestamp,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::Report;
@@ -26,7 +29,12 @@ impl ContainerName {
     }
 
     pub fn conversation(&self) -> Option<Name> {
-        self.0.strip_prefix("berth-")?.rsplitn(3, '-').nth(2)?.parse().ok()
+        self.0
+            .strip_prefix("berth-")?
+            .rsplitn(3, '-')
+            .nth(2)?
+            .parse()
+            .ok()
     }
 }
 
@@ -66,9 +74,19 @@ impl Fingerprint {
     /// The fields in which `other` differs, in words.
     pub fn differences(&self, other: &Self) -> String {
         let image = (self.image != other.image).then_some("image");
-        let fields = self.fields.iter().filter(|(field, value)| other.fields.get(*field) != Some(value));
-        let fields: Vec<&str> = image.into_iter().chain(fields.map(|(field, _)| field.as_str())).collect();
-        if fields.is_empty() { "the container's set-up".into() } else { fields.join(", ") }
+        let fields = self
+            .fields
+            .iter()
+            .filter(|(field, value)| other.fields.get(*field) != Some(value));
+        let fields: Vec<&str> = image
+            .into_iter()
+            .chain(fields.map(|(field, _)| field.as_str()))
+            .collect();
+        if fields.is_empty() {
+            "the container's set-up".into()
+        } else {
+            fields.join(", ")
+        }
     }
 }
 
@@ -121,7 +139,10 @@ pub trait Engine: Send + Sync + 'static {
     fn list(&self) -> impl Future<Output = Result<Vec<Listed>, Refusal>> + Send;
 
     /// The image that new containers of `reference` are to run.
-    fn resolve(&self, reference: &ImageRef) -> impl Future<Output = Result<ImageId, Refusal>> + Send;
+    fn resolve(
+        &self,
+        reference: &ImageRef,
+    ) -> impl Future<Output = Result<ImageId, Refusal>> + Send;
 
     /// Checks what the host has to provide, and describes the container of each of `roles`.
     fn design(
@@ -141,15 +162,25 @@ pub trait Engine: Send + Sync + 'static {
     fn start(&self, blueprint: &Blueprint) -> impl Future<Output = Result<(), Refusal>> + Send;
 
     /// Succeeds only once the engine no longer counts the container as running.
-    fn stop(&self, container: &ContainerName) -> impl Future<Output = Result<Halted, Refusal>> + Send;
+    fn stop(
+        &self,
+        container: &ContainerName,
+    ) -> impl Future<Output = Result<Halted, Refusal>> + Send;
 
-    fn unpause(&self, container: &ContainerName) -> impl Future<Output = Result<(), Refusal>> + Send;
+    fn unpause(
+        &self,
+        container: &ContainerName,
+    ) -> impl Future<Output = Result<(), Refusal>> + Send;
 
     /// Removes a stopped container, or what is left of one that is gone. Storage is kept.
-    fn remove(&self, container: &ContainerName) -> impl Future<Output = Result<(), Refusal>> + Send;
+    fn remove(&self, container: &ContainerName)
+    -> impl Future<Output = Result<(), Refusal>> + Send;
 
     /// Why a container died, such as "out of memory".
-    fn post_mortem(&self, container: &ContainerName) -> impl Future<Output = Result<String, Refusal>> + Send;
+    fn post_mortem(
+        &self,
+        container: &ContainerName,
+    ) -> impl Future<Output = Result<String, Refusal>> + Send;
 }
 
 /// Where desired state comes from and status goes. No call waits for a disk.

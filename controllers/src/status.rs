@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use berth_specs::*;
+use berth_specs::{
+    Condition, ContainerStatus, ConversationStatus, ImageRef, ImageStatus, LeaseSummary, Name,
+    Phase, Reason, Refusal, Role, Settings, State, Timestamp, Truth,
+};
 
 use crate::{
+    Container, ContainerState, Conversation, Hold, ImageId, Lease, LeaseId, Request, World,
     planner::{outdated, stopped},
-    *,
 };
 
 /// After this many deaths in a row, a conversation shows as blocked.
@@ -51,7 +54,10 @@ impl Report {
         let places: HashMap<_, _> = waiting.iter().zip(1..).collect();
         let mut leases = HashMap::<&Name, Vec<_>>::new();
         for (id, lease) in &world.leases {
-            leases.entry(&lease.request.conversation).or_default().push((lease, places.get(id).copied()));
+            leases
+                .entry(&lease.request.conversation)
+                .or_default()
+                .push((lease, places.get(id).copied()));
         }
         for (name, conversation) in &world.conversations {
             let view = View {
@@ -60,8 +66,15 @@ impl Report {
                 conversation,
                 leases: leases.remove(name).unwrap_or_default(),
             };
-            let last_active = conversation.containers.iter().map(|container| container.last_used).max();
-            let active = Active { status: view.status(conversation.settings.as_deref()), last_active };
+            let last_active = conversation
+                .containers
+                .iter()
+                .map(|container| container.last_used)
+                .max();
+            let active = Active {
+                status: view.status(conversation.settings.as_deref()),
+                last_active,
+            };
             report.active.insert(name.clone(), active);
         }
         report
@@ -70,22 +83,44 @@ impl Report {
     pub fn containers(&self) -> Vec<(&Name, &ContainerStatus)> {
         self.active
             .iter()
-            .flat_map(|(name, it)| it.status.containers.iter().map(move |container| (name, container)))
+            .flat_map(|(name, it)| {
+                it.status
+                    .containers
+                    .iter()
+                    .map(move |container| (name, container))
+            })
             .collect()
     }
 
     pub fn image_status(&self, reference: &ImageRef) -> ImageStatus {
         let image = self.images.get(&reference.canonical());
-        let image_id = image.and_then(|image| image.as_ref().ok()).map(|id| id.0.clone());
-        ImageStatus { conditions: vec![Condition { r#type: "Ready".into(), ..image_ready(image) }], image_id }
+        let image_id = image
+            .and_then(|image| image.as_ref().ok())
+            .map(|id| id.0.clone());
+        ImageStatus {
+            conditions: vec![Condition {
+                r#type: "Ready".into(),
+                ..image_ready(image)
+            }],
+            image_id,
+        }
     }
 
     /// The status of any declared conversation, also of one that has never been used.
     pub fn status(&self, settings: &Settings) -> ConversationStatus {
-        self.active.get(&settings.name).map(|active| active.status.clone()).unwrap_or_else(|| {
-            let (world, conversation) = (&World::default(), &Conversation::default());
-            View { report: self, world, conversation, leases: Vec::new() }.status(Some(settings))
-        })
+        self.active
+            .get(&settings.name)
+            .map(|active| active.status.clone())
+            .unwrap_or_else(|| {
+                let (world, conversation) = (&World::default(), &Conversation::default());
+                View {
+                    report: self,
+                    world,
+                    conversation,
+                    leases: Vec::new(),
+                }
+                .status(Some(settings))
+            })
     }
 }
 
@@ -105,9 +140,13 @@ impl View<'_> {
         let image = settings.and_then(|settings| self.report.images.get(&settings.image));
         let blocker = self.blocker(image);
         let phase = self.phase(blocker.is_some());
-        let up = self.conversation.containers.iter().filter(|container| container.state.holds_slot());
-        let may_idle =
-            self.leases.is_empty() && settings.is_some_and(|settings| settings.state != State::Running);
+        let up = self
+            .conversation
+            .containers
+            .iter()
+            .filter(|container| container.state.holds_slot());
+        let may_idle = self.leases.is_empty()
+            && settings.is_some_and(|settings| settings.state != State::Running);
         let summary = |(lease, place): &(&Lease, Option<usize>)| LeaseSummary {
             name: lease.request.name.clone(),
             container: lease.pins().map(ToString::to_string),
@@ -126,47 +165,86 @@ impl View<'_> {
                 .iter()
                 .filter_map(|container| self.container(container))
                 .collect(),
-            leases: self.leases.iter().take(MAX_LEASES_SHOWN).map(summary).collect(),
-            conditions: [self.ready(settings, blocker, phase), image_ready(image), self.up_to_date()]
-                .into_iter()
-                .chain(self.withdrawn_access(settings))
-                .chain(self.death())
+            leases: self
+                .leases
+                .iter()
+                .take(MAX_LEASES_SHOWN)
+                .map(summary)
                 .collect(),
+            conditions: [
+                self.ready(settings, blocker, phase),
+                image_ready(image),
+                self.up_to_date(),
+            ]
+            .into_iter()
+            .chain(self.withdrawn_access(settings))
+            .chain(self.death())
+            .collect(),
         }
     }
 
     fn blocker<'a>(&'a self, image: Option<&'a Result<ImageId, Refusal>>) -> Option<&'a Refusal> {
-        let is_up =
-            self.conversation.containers.iter().any(|container| container.state == ContainerState::Up);
+        let is_up = self
+            .conversation
+            .containers
+            .iter()
+            .any(|container| container.state == ContainerState::Up);
         let trouble = self
             .world
             .current_trouble(self.conversation)
             .filter(|it| it.refuses || (it.count >= CRASH_LOOP && !is_up));
-        (self.report.engine.as_ref().and_then(|engine| engine.as_ref().err()))
-            .or(image.and_then(|image| image.as_ref().err()))
-            .or(self.conversation.blueprints.refusal())
-            .or(trouble.map(|trouble| &trouble.refusal))
+        (self
+            .report
+            .engine
+            .as_ref()
+            .and_then(|engine| engine.as_ref().err()))
+        .or(image.and_then(|image| image.as_ref().err()))
+        .or(self.conversation.blueprints.refusal())
+        .or(trouble.map(|trouble| &trouble.refusal))
     }
 
     fn phase(&self, blocked: bool) -> Phase {
-        let any = |state| self.conversation.containers.iter().any(|container| container.state == state);
+        let any = |state| {
+            self.conversation
+                .containers
+                .iter()
+                .any(|container| container.state == state)
+        };
         if blocked {
             Phase::Blocked
-        } else if self.leases.iter().any(|(lease, _)| lease.is_granted() && lease.request.hold != Hold::Warm)
+        } else if self
+            .leases
+            .iter()
+            .any(|(lease, _)| lease.is_granted() && lease.request.hold != Hold::Warm)
         {
             Phase::Busy
         } else if self.leases.iter().any(|(_, place)| place.is_some()) {
             Phase::Waiting
-        } else if any(ContainerState::Starting) || self.leases.iter().any(|(lease, _)| !lease.is_granted()) {
+        } else if any(ContainerState::Starting)
+            || self.leases.iter().any(|(lease, _)| !lease.is_granted())
+        {
             Phase::Starting
         } else if any(ContainerState::Up) {
-            if self.leases.is_empty() { Phase::Idle } else { Phase::Busy }
+            if self.leases.is_empty() {
+                Phase::Idle
+            } else {
+                Phase::Busy
+            }
         } else if any(ContainerState::Stopping) {
             Phase::Stopping
-        } else if self.conversation.containers.iter().any(|container| container.state.holds_slot()) {
+        } else if self
+            .conversation
+            .containers
+            .iter()
+            .any(|container| container.state.holds_slot())
+        {
             Phase::Busy
         } else if self.leases.is_empty()
-            && self.conversation.settings.as_ref().is_none_or(|it| it.state != State::Running)
+            && self
+                .conversation
+                .settings
+                .as_ref()
+                .is_none_or(|it| it.state != State::Running)
         {
             Phase::Stopped
         } else {
@@ -197,8 +275,16 @@ impl View<'_> {
         })
     }
 
-    fn ready(&self, settings: Option<&Settings>, blocker: Option<&Refusal>, phase: Phase) -> Condition {
-        let crowded = |container| self.conversation.is_crowded(self.world.leftovers(container));
+    fn ready(
+        &self,
+        settings: Option<&Settings>,
+        blocker: Option<&Refusal>,
+        phase: Phase,
+    ) -> Condition {
+        let crowded = |container| {
+            self.conversation
+                .is_crowded(self.world.leftovers(container))
+        };
         if let Some(refusal) = blocker {
             Condition::refused("Ready", refusal)
         } else if settings.is_some_and(|settings| settings.state == State::Stopped) {
@@ -219,13 +305,20 @@ impl View<'_> {
     }
 
     fn death(&self) -> Option<Condition> {
-        let Refusal { reason, message, .. } = &self.conversation.trouble.as_ref()?.refusal;
-        (*reason == Reason::CrashLoop).then(|| Condition::new("Interrupted", Truth::True, "Died", message))
+        let Refusal {
+            reason, message, ..
+        } = &self.conversation.trouble.as_ref()?.refusal;
+        (*reason == Reason::CrashLoop)
+            .then(|| Condition::new("Interrupted", Truth::True, "Died", message))
     }
 
     fn up_to_date(&self) -> Condition {
-        let differs =
-            |container: &Container| Some((container.name.clone(), outdated(self.conversation, container)?));
+        let differs = |container: &Container| {
+            Some((
+                container.name.clone(),
+                outdated(self.conversation, container)?,
+            ))
+        };
         match self
             .conversation
             .containers
@@ -239,13 +332,20 @@ impl View<'_> {
                 "Outdated",
                 format!("{name} takes no new work: {why}"),
             ),
-            None if !self.conversation.containers.is_empty() && self.is_unchecked() => Condition::new(
+            None if !self.conversation.containers.is_empty() && self.is_unchecked() => {
+                Condition::new(
+                    "UpToDate",
+                    Truth::Unknown,
+                    "Unchecked",
+                    "the spec has not been compared with the containers",
+                )
+            }
+            None => Condition::new(
                 "UpToDate",
-                Truth::Unknown,
-                "Unchecked",
-                "the spec has not been compared with the containers",
+                Truth::True,
+                "UpToDate",
+                "no container differs from the spec",
             ),
-            None => Condition::new("UpToDate", Truth::True, "UpToDate", "no container differs from the spec"),
         }
     }
 
@@ -255,18 +355,35 @@ impl View<'_> {
             let claim = lease.request.claim.as_ref();
             let is_admin = claim.is_some_and(|claim| self.world.policy.admin(claim).is_some());
             let has_home = settings.is_some_and(|settings| settings.host_home);
-            match lease.pins().and_then(|pinned| self.conversation.container(pinned)).map(|it| it.role) {
+            match lease
+                .pins()
+                .and_then(|pinned| self.conversation.container(pinned))
+                .map(|it| it.role)
+            {
                 Some(Role::Admin) => !has_home || !is_admin,
                 Some(Role::Reader) => !has_home,
                 _ => lease.request.hold == Hold::Host && lease.is_granted() && !is_admin,
             }
         };
-        let holders =
-            self.leases.iter().map(|(lease, _)| *lease).filter(is_withdrawn).map(|lease| &lease.request);
+        let holders = self
+            .leases
+            .iter()
+            .map(|(lease, _)| *lease)
+            .filter(is_withdrawn)
+            .map(|lease| &lease.request);
         let holders: Vec<&Request> = holders.collect();
-        let remedy = Some(format!("To end it, run: berth stop {} --force", holders.first()?.conversation));
-        let names: Vec<&str> = holders.iter().map(|request| request.name.as_str()).collect();
-        let message = format!("access that has been withdrawn is still held by {}", names.join(", "));
+        let remedy = Some(format!(
+            "To end it, run: berth stop {} --force",
+            holders.first()?.conversation
+        ));
+        let names: Vec<&str> = holders
+            .iter()
+            .map(|request| request.name.as_str())
+            .collect();
+        let message = format!(
+            "access that has been withdrawn is still held by {}",
+            names.join(", ")
+        );
         Some(Condition {
             remedy,
             ..Condition::new("AccessCurrent", Truth::False, "AccessWithdrawn", message)
@@ -284,6 +401,11 @@ fn image_ready(image: Option<&Result<ImageId, Refusal>>) -> Condition {
     match image {
         Some(Ok(ImageId(id))) => Condition::new("ImageReady", Truth::True, "ImageReady", id),
         Some(Err(refusal)) => Condition::refused("ImageReady", refusal),
-        None => Condition::new("ImageReady", Truth::Unknown, "Unchecked", "the engine has not been asked"),
+        None => Condition::new(
+            "ImageReady",
+            Truth::Unknown,
+            "Unchecked",
+            "the engine has not been asked",
+        ),
     }
 }

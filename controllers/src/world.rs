@@ -2,9 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use berth_specs::*;
+use berth_specs::{
+    Claim, ImageRef, Name, Policy, Reason, Refusal, Role, Settings, State, Timestamp,
+};
 
-use crate::*;
+use crate::{
+    Blueprint, ContainerName, Fingerprint, Hold, ImageId, Lease, LeaseId, Probe, Seen, Stage,
+};
 
 /// How many stopped containers are kept for a quick wake. The least recently used go first.
 pub const KEEP_STOPPED: usize = 64;
@@ -63,7 +67,10 @@ impl Trouble {
     pub(crate) fn needs_mending(&self) -> bool {
         let reason = self.refusal.reason;
         self.refuses
-            && matches!(reason, Reason::LimitUnenforceable | Reason::Unsupported | Reason::HomeMissing)
+            && matches!(
+                reason,
+                Reason::LimitUnenforceable | Reason::Unsupported | Reason::HomeMissing
+            )
     }
 
     pub(crate) fn blames_the_engine(&self) -> bool {
@@ -107,11 +114,15 @@ impl ContainerState {
 
 impl Conversation {
     pub fn container(&self, name: &ContainerName) -> Option<&Container> {
-        self.containers.iter().find(|container| container.name == *name)
+        self.containers
+            .iter()
+            .find(|container| container.name == *name)
     }
 
     pub fn container_mut(&mut self, name: &ContainerName) -> Option<&mut Container> {
-        self.containers.iter_mut().find(|container| container.name == *name)
+        self.containers
+            .iter_mut()
+            .find(|container| container.name == *name)
     }
 
     /// The blueprints as last seen, if they were in order.
@@ -122,11 +133,15 @@ impl Conversation {
     /// The blueprints, if only their age speaks against them, they are for `image`, and their containers are up.
     pub(crate) fn blueprints_in_use(&self, image: &ImageId) -> Option<Vec<Blueprint>> {
         let is_up = |name: &ContainerName| {
-            self.containers.iter().any(|it| it.name == *name && it.state == ContainerState::Up)
+            self.containers
+                .iter()
+                .any(|it| it.name == *name && it.state == ContainerState::Up)
         };
         let all = self.blueprints.valid()?.result.as_ref().ok()?.iter();
-        all.map(|it| (it.fingerprint.image == *image && is_up(&it.name)).then(|| Blueprint::clone(it)))
-            .collect()
+        all.map(|it| {
+            (it.fingerprint.image == *image && is_up(&it.name)).then(|| Blueprint::clone(it))
+        })
+        .collect()
     }
 
     /// Whether `container` is known to match no blueprint.
@@ -137,9 +152,12 @@ impl Conversation {
 
     /// Whether the loop would learn nothing by keeping it in the world, leases aside.
     pub(crate) fn is_at_rest(&self) -> bool {
-        let is_blocked =
-            self.settings.is_some() && (self.trouble.is_some() || self.blueprints.refusal().is_some());
-        let is_always_up = self.settings.as_ref().is_some_and(|settings| settings.state == State::Running);
+        let is_blocked = self.settings.is_some()
+            && (self.trouble.is_some() || self.blueprints.refusal().is_some());
+        let is_always_up = self
+            .settings
+            .as_ref()
+            .is_some_and(|settings| settings.state == State::Running);
         let is_in_a_call = self.operating || self.blueprints.is_asking();
         self.containers.is_empty()
             && !is_in_a_call
@@ -154,14 +172,21 @@ impl Conversation {
 
     /// Whether leftover processes hold nine tenths of the process limit, less the few that a run needs.
     pub fn is_crowded(&self, leftovers: Leftovers) -> bool {
-        let limit = self.settings.as_ref().and_then(|settings| settings.limits.pids);
+        let limit = self
+            .settings
+            .as_ref()
+            .and_then(|settings| settings.limits.pids);
         limit.is_some_and(|limit| u64::from(leftovers.tasks) * 10 >= u64::from(limit.0) * 9 - 40)
     }
 }
 
 /// The roles that a conversation's containers can have.
 pub fn roles(settings: &Settings) -> &'static [Role] {
-    if settings.host_home { &[Role::Reader, Role::Admin] } else { &[Role::Standard] }
+    if settings.host_home {
+        &[Role::Reader, Role::Admin]
+    } else {
+        &[Role::Standard]
+    }
 }
 
 impl World {
@@ -181,9 +206,13 @@ impl World {
 
     /// The conversation's trouble, unless it was the engine's and is over: the backoff has passed, and the
     /// engine has answered since. The planner still counts it, so that further failures back off further.
-    pub(crate) fn current_trouble<'a>(&self, conversation: &'a Conversation) -> Option<&'a Trouble> {
+    pub(crate) fn current_trouble<'a>(
+        &self,
+        conversation: &'a Conversation,
+    ) -> Option<&'a Trouble> {
         let trouble = conversation.trouble.as_ref()?;
-        let has_answered = |seen: &Seen<()>| seen.result.is_ok() && seen.answered >= trouble.retry_at;
+        let has_answered =
+            |seen: &Seen<()>| seen.result.is_ok() && seen.answered >= trouble.retry_at;
         if trouble.blames_the_engine() && self.engine.latest().is_some_and(has_answered) {
             return None;
         }
@@ -192,39 +221,58 @@ impl World {
 
     /// Whether the last listing failed, or a conversation's trouble would end with one that succeeds.
     pub(crate) fn awaits_the_engine(&self) -> bool {
-        let mut troubles = self.conversations.values().filter_map(|it| self.current_trouble(it));
+        let mut troubles = self
+            .conversations
+            .values()
+            .filter_map(|it| self.current_trouble(it));
         self.engine.refusal().is_some() || troubles.any(Trouble::blames_the_engine)
     }
 
     pub fn containers(&self) -> impl Iterator<Item = (&Name, &Conversation, &Container)> {
-        self.conversations
-            .iter()
-            .flat_map(|(name, it)| it.containers.iter().map(move |container| (name, it, container)))
+        self.conversations.iter().flat_map(|(name, it)| {
+            it.containers
+                .iter()
+                .map(move |container| (name, it, container))
+        })
     }
 
     pub fn leftovers(&self, container: &Container) -> Leftovers {
-        self.supervisors.get(&container.name).copied().unwrap_or_default()
+        self.supervisors
+            .get(&container.name)
+            .copied()
+            .unwrap_or_default()
     }
 
     pub fn slots_in_use(&self) -> usize {
-        self.containers().filter(|(.., container)| container.state.holds_slot()).count()
+        self.containers()
+            .filter(|(.., container)| container.state.holds_slot())
+            .count()
     }
 
     pub fn runs(&self) -> usize {
-        self.leases.values().filter(|lease| lease.is_granted() && lease.request.hold.takes_permit()).count()
+        self.leases
+            .values()
+            .filter(|lease| lease.is_granted() && lease.request.hold.takes_permit())
+            .count()
     }
 
     /// The conversations in which someone has `hold`, or is having room made for it.
     pub fn held(&self, hold: Hold) -> impl Iterator<Item = &Name> {
-        let holders =
-            self.leases.values().filter(move |it| it.request.hold == hold && it.stage != Stage::Queued);
+        let holders = self
+            .leases
+            .values()
+            .filter(move |it| it.request.hold == hold && it.stage != Stage::Queued);
         holders.map(|lease| &lease.request.conversation)
     }
 
     /// The leases that are not yet granted, in the order in which they are served.
     pub fn queue(&self) -> Vec<(LeaseId, &Lease)> {
-        let mut queue: Vec<_> =
-            self.leases.iter().filter(|(_, it)| !it.is_granted()).map(|(id, it)| (*id, it)).collect();
+        let mut queue: Vec<_> = self
+            .leases
+            .iter()
+            .filter(|(_, it)| !it.is_granted())
+            .map(|(id, it)| (*id, it))
+            .collect();
         queue.sort_by_key(|(_, lease)| lease.turn());
         queue
     }

@@ -3,13 +3,18 @@
 
 use std::io::Read;
 
-use berth_image::files::{ArchiveReader, ArchiveWriter, Entry, Kind, Sink};
+use berth_supervisor::files::{ArchiveReader, ArchiveWriter, Entry, Kind, Sink};
 
 fn read(bytes: &[u8]) -> Vec<(Entry, Vec<u8>)> {
     let (mut archive, mut entries) = (ArchiveReader::new(bytes), Vec::new());
     while let Ok(Some(entry)) = archive.next_entry() {
         let mut content = Vec::new();
-        if archive.by_ref().take(entry.content_size()).read_to_end(&mut content).is_err() {
+        if archive
+            .by_ref()
+            .take(entry.content_size())
+            .read_to_end(&mut content)
+            .is_err()
+        {
             break;
         }
         // No file has such a name, and a header cannot tell it from another.
@@ -28,7 +33,10 @@ fn read(bytes: &[u8]) -> Vec<(Entry, Vec<u8>)> {
 /// A mutation would hardly ever get past a header's checksum by itself.
 fn with_checksums(bytes: &[u8]) -> Vec<u8> {
     let mut bytes = bytes.to_vec();
-    for block in bytes.chunks_exact_mut(512).filter(|block| block[257..262] == *b"ustar") {
+    for block in bytes
+        .chunks_exact_mut(512)
+        .filter(|block| block[257..262] == *b"ustar")
+    {
         let mut header = tar::Header::from_byte_slice(block).clone();
         header.set_cksum();
         block.copy_from_slice(header.as_bytes());
@@ -44,7 +52,16 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     let again = read(&archive.finish().unwrap());
     let gist = |(entry, content): &(Entry, Vec<u8>)| {
-        (entry.path.clone(), entry.mode, entry.modified, entry.attributes.clone(), content.clone())
+        (
+            entry.path.clone(),
+            entry.mode,
+            entry.modified,
+            entry.attributes.clone(),
+            content.clone(),
+        )
     };
-    assert_eq!(again.iter().map(gist).collect::<Vec<_>>(), entries.iter().map(gist).collect::<Vec<_>>());
+    assert_eq!(
+        again.iter().map(gist).collect::<Vec<_>>(),
+        entries.iter().map(gist).collect::<Vec<_>>()
+    );
 });

@@ -1,7 +1,7 @@
 //! Bytes from a container give the same frames however they are cut, and each frame survives a round trip.
 #![no_main]
 
-use berth_image::protocol::{Codec, Frame};
+use berth_supervisor::protocol::{Codec, Frame};
 use bytes::BytesMut;
 use tokio_util::codec::Decoder;
 
@@ -10,7 +10,10 @@ fn decode<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> Vec<Vec<u8>> {
     for piece in pieces {
         buffer.extend_from_slice(piece);
         loop {
-            match Codec.decode(&mut buffer).map(|frame| frame.map(Frame::encode)) {
+            match Codec
+                .decode(&mut buffer)
+                .map(|frame| frame.map(Frame::encode))
+            {
                 Ok(Some((header, payload))) => frames.push([&header[..], &payload].concat()),
                 Ok(None) => break,
                 Err(_) => return frames,

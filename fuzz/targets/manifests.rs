@@ -2,19 +2,24 @@
 #![no_main]
 
 #[expect(dead_code, reason = "only its parsers are called")]
-#[path = "../../src/storage/archive.rs"]
+#[path = "../../src/data/archive.rs"]
 mod archive;
 
 use std::{ffi::OsStr, io::Write, os::unix::ffi::OsStrExt, path::Path};
 
 use archive::{MANIFEST, Manifest, Part};
-use berth_image::files::{ArchiveReader, ArchiveWriter};
+use berth_supervisor::files::{ArchiveReader, ArchiveWriter};
 
 fn read(json: &[u8]) -> Option<Vec<u8>> {
     let mut tar = ArchiveWriter::new(Vec::new());
-    tar.add_own_file(MANIFEST, json.len(), |to| to.write_all(json)).unwrap();
+    tar.add_own_file(MANIFEST, json.len(), |to| to.write_all(json))
+        .unwrap();
     let manifest = Manifest::read(&mut ArchiveReader::new(&tar.into_inner()[..])).ok()?;
-    for record in manifest.records.iter().filter_map(|raw| serde_json::from_str(raw.get()).ok()) {
+    for record in manifest
+        .records
+        .iter()
+        .filter_map(|raw| serde_json::from_str(raw.get()).ok())
+    {
         berth_specs::Record::from_value(record, None).ok();
     }
     Some(serde_json::to_vec(&manifest).unwrap())

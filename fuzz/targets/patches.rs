@@ -1,7 +1,7 @@
 //! Any JSON patch or merge patch is refused, or gives a value of bounded depth that is safe to read as a record.
 #![no_main]
 
-#[path = "../../src/api/patch.rs"]
+#[path = "../../src/http/patch.rs"]
 mod patch;
 
 use berth_specs::Record;
@@ -17,7 +17,9 @@ fn depth(value: &Value) -> usize {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Ok(changes) = serde_json::from_slice(bytes) else { return };
+    let Ok(changes) = serde_json::from_slice(bytes) else {
+        return;
+    };
     let record = json!({
         "apiVersion": "berth/v1",
         "kind": "Conversation",

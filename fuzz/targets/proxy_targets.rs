@@ -2,7 +2,7 @@
 #![no_main]
 
 #[expect(dead_code, reason = "only its parser is called")]
-#[path = "../../src/proxy/guard.rs"]
+#[path = "../../src/egress/guard.rs"]
 mod guard;
 
 use guard::Target;
@@ -10,7 +10,10 @@ use guard::Target;
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Some(target) = Target::parse(text, Some(80)) {
         assert!(
-            target.host.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.:".contains(&it)),
+            target
+                .host
+                .bytes()
+                .all(|it| it.is_ascii_alphanumeric() || b"-_.:".contains(&it)),
             "{target:?}"
         );
         assert_eq!(Target::parse(&target.to_string(), None), Some(target));

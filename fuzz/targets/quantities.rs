@@ -6,7 +6,7 @@ use std::{
     str::FromStr,
 };
 
-use berth_specs::*;
+use berth_specs::{Cpus, Memory, Pids, Size, Span};
 
 fn round_trip<T: FromStr<Err: Debug> + Display + PartialEq + Debug>(text: &str) {
     if let Ok(read) = text.parse::<T>() {

@@ -6,10 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    Limits, Metadata, Name, Network, PlatformId, Principal, Role, Run, RunSpec, Sender, Timestamp,
     kinds::spec,
     scalar::{checked_text, keywords},
     status::report,
-    *,
 };
 
 /// Only this platform's threads may leave the container.
@@ -139,7 +139,13 @@ report! {
 
 impl Audited {
     pub fn of(run: &Run, action: &str, detail: String) -> Self {
-        let RunSpec { conversation, owner, thread, sender, .. } = run.spec.clone();
+        let RunSpec {
+            conversation,
+            owner,
+            thread,
+            sender,
+            ..
+        } = run.spec.clone();
         Self {
             time: Timestamp::now(),
             action: action.into(),

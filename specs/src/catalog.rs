@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use imbl::{OrdMap, OrdSet};
 
-use crate::*;
+use crate::{
+    ConnectorSpec, ConversationSpec, Flag, Identity, ImageRef, ImageSpec, Key, Kind, Name, Policy,
+    ProfileSpec, Record, RuntimeSpec, Settings, Spec, State,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
@@ -37,9 +40,15 @@ impl Catalog {
         let key = record.key();
         self.remove(&key);
         if let Some(identity) = record.identity() {
-            self.identities.entry(identity).or_default().push(key.name.clone());
+            self.identities
+                .entry(identity)
+                .or_default()
+                .push(key.name.clone());
         }
-        if record.conversation().is_some_and(|spec| spec.state == Some(State::Running)) {
+        if record
+            .conversation()
+            .is_some_and(|spec| spec.state == Some(State::Running))
+        {
             self.always_running.insert(key.name.clone());
         }
         self.records[key.kind as usize].insert(key.name, record);
@@ -68,10 +77,11 @@ impl Catalog {
     }
 
     pub fn runtime(&self) -> Option<&RuntimeSpec> {
-        self.of_kind(Kind::Runtime).find_map(|record| match &record.spec {
-            Spec::Runtime(spec) => Some(spec),
-            _ => None,
-        })
+        self.of_kind(Kind::Runtime)
+            .find_map(|record| match &record.spec {
+                Spec::Runtime(spec) => Some(spec),
+                _ => None,
+            })
     }
 
     pub fn policy(&self) -> Policy {
@@ -82,7 +92,10 @@ impl Catalog {
             Some((record.metadata.name.clone(), spec.platforms.clone()))
         };
         let admin_connectors = self.of_kind(Kind::Connector).filter_map(trusted).collect();
-        Policy { admin_connectors, ..self.runtime().map(Policy::from).unwrap_or_default() }
+        Policy {
+            admin_connectors,
+            ..self.runtime().map(Policy::from).unwrap_or_default()
+        }
     }
 
     pub fn profile(&self, name: &Name) -> Option<&ProfileSpec> {
@@ -100,12 +113,15 @@ impl Catalog {
     }
 
     pub fn conversation(&self, name: &Name) -> Option<&ConversationSpec> {
-        self.get(&Key::new(Kind::Conversation, name))?.conversation()
+        self.get(&Key::new(Kind::Conversation, name))?
+            .conversation()
     }
 
     /// The records that one conversation cannot do without.
     pub fn needed_by(&self, name: &Name) -> Vec<Key> {
-        let profile = self.conversation(name).and_then(|spec| spec.profile.as_ref());
+        let profile = self
+            .conversation(name)
+            .and_then(|spec| spec.profile.as_ref());
         profile
             .map(|name| Key::new(Kind::Profile, name))
             .into_iter()
@@ -114,33 +130,44 @@ impl Catalog {
     }
 
     pub fn images(&self) -> impl Iterator<Item = (&Name, &ImageSpec)> {
-        self.of_kind(Kind::Image).filter_map(|record| match &record.spec {
-            Spec::Image(spec) => Some((&record.metadata.name, spec)),
-            _ => None,
-        })
+        self.of_kind(Kind::Image)
+            .filter_map(|record| match &record.spec {
+                Spec::Image(spec) => Some((&record.metadata.name, spec)),
+                _ => None,
+            })
     }
 
     pub fn default_image(&self) -> ImageRef {
-        let named = self.runtime().and_then(|runtime| runtime.defaults.as_ref()?.image.as_ref());
+        let named = self
+            .runtime()
+            .and_then(|runtime| runtime.defaults.as_ref()?.image.as_ref());
         named.map_or_else(ImageRef::built_in, ImageRef::canonical)
     }
 
     /// Every image that a conversation uses or an Image record builds, in its canonical spelling.
     pub fn image_references(&self) -> BTreeSet<ImageRef> {
         let default = self.default_image();
-        let used = self.of_kind(Kind::Conversation).filter_map(|record| record.conversation()).map(|spec| {
-            let inherited = || self.profile(spec.profile.as_ref()?)?.image.as_ref();
-            spec.image.as_ref().or_else(inherited).unwrap_or(&default)
-        });
-        let spelled: BTreeSet<&ImageRef> =
-            used.chain(self.images().map(|(_, spec)| &spec.reference)).collect();
+        let used = self
+            .of_kind(Kind::Conversation)
+            .filter_map(|record| record.conversation())
+            .map(|spec| {
+                let inherited = || self.profile(spec.profile.as_ref()?)?.image.as_ref();
+                spec.image.as_ref().or_else(inherited).unwrap_or(&default)
+            });
+        let spelled: BTreeSet<&ImageRef> = used
+            .chain(self.images().map(|(_, spec)| &spec.reference))
+            .collect();
         spelled.into_iter().map(ImageRef::canonical).collect()
     }
 
     /// The conversation `name`, with its layers applied.
     pub fn settings(&self, name: &Name) -> Option<Settings> {
         let record = self.get(&Key::new(Kind::Conversation, name))?;
-        let profile = record.conversation()?.profile.as_ref().and_then(|name| self.profile(name));
+        let profile = record
+            .conversation()?
+            .profile
+            .as_ref()
+            .and_then(|name| self.profile(name));
         Settings::layer(record, self.runtime(), profile)
     }
 }
@@ -148,7 +175,9 @@ impl Catalog {
 impl FromIterator<Record> for Catalog {
     fn from_iter<I: IntoIterator<Item = Record>>(records: I) -> Self {
         let mut catalog = Self::default();
-        records.into_iter().for_each(|record| catalog.insert(Arc::new(record)));
+        records
+            .into_iter()
+            .for_each(|record| catalog.insert(Arc::new(record)));
         catalog
     }
 }

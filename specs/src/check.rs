@@ -5,7 +5,11 @@ use std::{
     sync::Arc,
 };
 
-use crate::{cluster::host_only, kinds::Layer, *};
+use crate::{
+    AllowList, Catalog, Clash, Fault, Flag, HostPath, Identity, ImageRef, Key, Kind, Limits, Mount,
+    Name, NetworkMode, Policy, Record, Settings, Spec, cluster::host_only, kinds::Layer, load,
+    overlap, unknown,
+};
 
 /// With more Profiles than this, none is suggested: each unknown name would be compared with them all.
 const MAX_SUGGESTED: usize = 200;
@@ -17,7 +21,12 @@ impl Catalog {
             return self.check_all_but(&HashSet::new());
         }
         let checker = Checker::new(self, HashSet::new());
-        checker.check(changed.iter().filter_map(|key| self.get(key)).map(AsRef::as_ref))
+        checker.check(
+            changed
+                .iter()
+                .filter_map(|key| self.get(key))
+                .map(AsRef::as_ref),
+        )
     }
 
     /// Checks every record, but says nothing that depends on an `unread` one.
@@ -29,15 +38,22 @@ impl Catalog {
     /// so one that was in `before`, and is left as it was, holds up no other write.
     pub fn newly_ignored_allow_lists(&self, before: &Self, changed: &[Key]) -> Vec<Clash> {
         let is_new = |record: &&Arc<Record>| {
-            before.get(&record.key()) != Some(*record) || before.ignored_allow_list(record).is_none()
+            before.get(&record.key()) != Some(*record)
+                || before.ignored_allow_list(record).is_none()
         };
-        let affected: Vec<&Arc<Record>> = if changed.iter().any(|key| key.kind != Kind::Conversation) {
-            self.iter().collect()
-        } else {
-            changed.iter().filter_map(|key| self.get(key)).collect()
-        };
-        let faulty = affected.into_iter().filter(|record| self.ignored_allow_list(record).is_some());
-        faulty.filter(is_new).filter_map(|record| self.ignored_allow_list(record)).collect()
+        let affected: Vec<&Arc<Record>> =
+            if changed.iter().any(|key| key.kind != Kind::Conversation) {
+                self.iter().collect()
+            } else {
+                changed.iter().filter_map(|key| self.get(key)).collect()
+            };
+        let faulty = affected
+            .into_iter()
+            .filter(|record| self.ignored_allow_list(record).is_some());
+        faulty
+            .filter(is_new)
+            .filter_map(|record| self.ignored_allow_list(record))
+            .collect()
     }
 
     /// The fault of a record that sets one of `mode: Bridge` and an `allow` list, and inherits the other.
@@ -52,10 +68,16 @@ impl Catalog {
         if let Some(name) = profile {
             inherited.extend(&self.profile(name)?.network);
         }
-        inherited.extend(self.runtime().and_then(|runtime| runtime.defaults.as_ref()?.network.as_ref()));
-        let inherits_bridge = inherited.iter().find_map(|layer| layer.mode) == Some(NetworkMode::Bridge);
-        let inherits_list =
-            matches!(inherited.iter().find_map(|layer| layer.allow.as_ref()), Some(AllowList::Only(_)));
+        inherited.extend(
+            self.runtime()
+                .and_then(|runtime| runtime.defaults.as_ref()?.network.as_ref()),
+        );
+        let inherits_bridge =
+            inherited.iter().find_map(|layer| layer.mode) == Some(NetworkMode::Bridge);
+        let inherits_list = matches!(
+            inherited.iter().find_map(|layer| layer.allow.as_ref()),
+            Some(AllowList::Only(_))
+        );
         let fault = match (own.mode, &own.allow) {
             (Some(NetworkMode::Bridge), None) if inherits_list => Fault::at(
                 "spec.network.mode",
@@ -67,7 +89,10 @@ impl Catalog {
             ),
             _ => return None,
         };
-        Some(Clash { key: record.key(), fault })
+        Some(Clash {
+            key: record.key(),
+            fault,
+        })
     }
 }
 
@@ -87,7 +112,13 @@ impl<'a> Checker<'a> {
         for (name, spec) in catalog.images() {
             builders.entry(spec.reference.canonical()).or_insert(name);
         }
-        Self { catalog, policy: catalog.policy(), unread, knows_runtime, builders }
+        Self {
+            catalog,
+            policy: catalog.policy(),
+            unread,
+            knows_runtime,
+            builders,
+        }
     }
 
     fn check(&self, records: impl Iterator<Item = &'a Record>) -> Vec<Clash> {
@@ -96,24 +127,44 @@ impl<'a> Checker<'a> {
             self.faults(record)
                 .into_iter()
                 .take(load::MAX_FAULTS)
-                .map(move |fault| Clash { key: key.clone(), fault })
+                .map(move |fault| Clash {
+                    key: key.clone(),
+                    fault,
+                })
         };
-        records.flat_map(of_record).chain(self.over_the_cap()).collect()
+        records
+            .flat_map(of_record)
+            .chain(self.over_the_cap())
+            .collect()
     }
 
     fn faults(&self, record: &Record) -> Vec<Fault> {
         let name = &record.metadata.name;
         match &record.spec {
             Spec::Runtime(spec) => {
-                let mut faults: Vec<_> =
-                    spec.defaults.iter().flat_map(|it| self.layer(it.layer(), "spec.defaults")).collect();
+                let mut faults: Vec<_> = spec
+                    .defaults
+                    .iter()
+                    .flat_map(|it| self.layer(it.layer(), "spec.defaults"))
+                    .collect();
                 if spec.is_on_cluster() {
                     faults.extend(
-                        spec.clone().take_host_only().iter().map(|(field, what)| host_only(field, what)),
+                        spec.clone()
+                            .take_host_only()
+                            .iter()
+                            .map(|(field, what)| host_only(field, what)),
                     );
-                    if spec.defaults.as_ref().and_then(|it| it.limits.as_ref()?.pids).is_none() {
+                    if spec
+                        .defaults
+                        .as_ref()
+                        .and_then(|it| it.limits.as_ref()?.pids)
+                        .is_none()
+                    {
                         faults.extend(
-                            self.policy.cluster.lacks(Limits::PIDS).map(|why| Fault::at("spec.engine", why)),
+                            self.policy
+                                .cluster
+                                .lacks(Limits::PIDS)
+                                .map(|why| Fault::at("spec.engine", why)),
                         );
                     }
                 }
@@ -123,23 +174,43 @@ impl<'a> Checker<'a> {
             Spec::Connector(spec) => {
                 let named = spec.profiles.iter().flatten().enumerate();
                 named
-                    .filter_map(|(index, name)| self.profile(name, &format!("spec.profiles.{index}")))
+                    .filter_map(|(index, name)| {
+                        self.profile(name, &format!("spec.profiles.{index}"))
+                    })
                     .collect()
             }
             Spec::Image(spec) => {
                 let reference = spec.reference.canonical();
-                let other = self.builders.get(&reference).filter(|other| **other != name);
+                let other = self
+                    .builders
+                    .get(&reference)
+                    .filter(|other| **other != name);
                 let why = |other| format!("image/{other} already says how `{reference}` is built");
-                other.map(|other| Fault::at("spec.reference", why(other))).into_iter().collect()
+                other
+                    .map(|other| Fault::at("spec.reference", why(other)))
+                    .into_iter()
+                    .collect()
             }
             Spec::Conversation(spec) => {
                 let mut faults = self.layer(spec.layer(), "spec");
-                faults.extend(spec.workspace.as_ref().and_then(|path| self.shared(path, "spec.workspace")));
+                faults.extend(
+                    spec.workspace
+                        .as_ref()
+                        .and_then(|path| self.shared(path, "spec.workspace")),
+                );
                 let is_admin = spec.admin == Some(Flag(true)) && self.policy.is_on_cluster();
                 faults.extend(is_admin.then(|| host_only("spec.admin", "the host home")));
                 faults.extend(self.layered_targets(name));
-                faults.extend(spec.profile.as_ref().and_then(|name| self.profile(name, "spec.profile")));
-                faults.extend(record.identity().and_then(|identity| self.identity(name, &identity)));
+                faults.extend(
+                    spec.profile
+                        .as_ref()
+                        .and_then(|name| self.profile(name, "spec.profile")),
+                );
+                faults.extend(
+                    record
+                        .identity()
+                        .and_then(|identity| self.identity(name, &identity)),
+                );
                 faults
             }
         }
@@ -149,7 +220,10 @@ impl<'a> Checker<'a> {
         let unshared = |(index, mount): (usize, &Mount)| {
             self.shared(&mount.source, &format!("{parent}.mounts.{index}.source"))
         };
-        let pids = layer.limits.and_then(|limits| limits.pids?.0).filter(|_| self.policy.is_on_cluster());
+        let pids = layer
+            .limits
+            .and_then(|limits| limits.pids?.0)
+            .filter(|_| self.policy.is_on_cluster());
         let unenforced = pids.and_then(|pids| self.policy.cluster.lacks(pids));
         let unenforced = unenforced.map(|why| Fault::at(&format!("{parent}.limits.pids"), why));
         let unheeded = layer.network.filter(|it| {
@@ -161,27 +235,47 @@ impl<'a> Checker<'a> {
                 "only the proxy heeds `allow`, and `Bridge` reaches every host; remove one of them",
             )
         });
-        layer.mounts.iter().enumerate().filter_map(unshared).chain(unenforced).chain(unheeded).collect()
+        layer
+            .mounts
+            .iter()
+            .enumerate()
+            .filter_map(unshared)
+            .chain(unenforced)
+            .chain(unheeded)
+            .collect()
     }
 
     fn shared(&self, path: &HostPath, field: &str) -> Option<Fault> {
         if self.policy.is_on_cluster() {
             return Some(host_only(field.trim_end_matches(".source"), "host folders"));
         }
-        let shared = self.policy.shared_folders.iter().any(|folder| path.is_under(folder));
+        let shared = self
+            .policy
+            .shared_folders
+            .iter()
+            .any(|folder| path.is_under(folder));
         let why = || {
-            format!("`{path}` is not under any of the Runtime's `sharedFolders`; add it, or a parent, there")
+            format!(
+                "`{path}` is not under any of the Runtime's `sharedFolders`; add it, or a parent, there"
+            )
         };
         (!shared && self.knows_runtime).then(|| Fault::at(field, why()))
     }
 
     fn layered_targets(&self, name: &Name) -> Option<Fault> {
-        let Settings { mounts, workspace, .. } = self.catalog.settings(name)?;
+        let Settings {
+            mounts, workspace, ..
+        } = self.catalog.settings(name)?;
         if let Some((_, why)) = Mount::first_clash(&mounts) {
-            return Some(Fault::at("spec.mounts", format!("with its layers applied, {why}")));
+            return Some(Fault::at(
+                "spec.mounts",
+                format!("with its layers applied, {why}"),
+            ));
         }
         let workspace = workspace?.to_string();
-        let mount = mounts.iter().find(|mount| overlap(workspace.as_ref(), mount.target.as_path()))?;
+        let mount = mounts
+            .iter()
+            .find(|mount| overlap(workspace.as_ref(), mount.target.as_path()))?;
         let why = format!(
             "the workspace appears at `{workspace}`, which clashes with the mount target `{}`",
             mount.target
@@ -190,26 +284,47 @@ impl<'a> Checker<'a> {
     }
 
     fn profile(&self, name: &Name, field: &str) -> Option<Fault> {
-        if self.catalog.profile(name).is_some() || self.unread.contains(&Key::new(Kind::Profile, name)) {
+        if self.catalog.profile(name).is_some()
+            || self.unread.contains(&Key::new(Kind::Profile, name))
+        {
             return None;
         }
         let known: Vec<&str> = match self.catalog.count(Kind::Profile) {
-            ..=MAX_SUGGESTED => self.catalog.of_kind(Kind::Profile).map(|it| &*it.metadata.name).collect(),
+            ..=MAX_SUGGESTED => self
+                .catalog
+                .of_kind(Kind::Profile)
+                .map(|it| &*it.metadata.name)
+                .collect(),
             _ => Vec::new(),
         };
         Some(Fault::at(field, unknown("profile", name, &known)))
     }
 
     fn identity(&self, name: &Name, identity: &Identity) -> Option<Fault> {
-        let other = self.catalog.with_identity(identity).filter(|other| *other != name)?;
+        let other = self
+            .catalog
+            .with_identity(identity)
+            .filter(|other| *other != name)?;
         let Identity { platform, id } = identity;
-        Some(Fault::at("spec.id", format!("conversation/{other} already has the {platform} id `{id}`")))
+        Some(Fault::at(
+            "spec.id",
+            format!("conversation/{other} already has the {platform} id `{id}`"),
+        ))
     }
 
     fn over_the_cap(&self) -> Option<Clash> {
         let (wanted, cap) = (self.catalog.always_running().len(), self.policy.max_running);
-        let name = self.catalog.always_running().nth(cap).filter(|_| self.knows_runtime)?;
-        let why = format!("{wanted} conversations are `Running`, but the Runtime's `maxRunning` is {cap}");
-        Some(Clash { key: Key::new(Kind::Conversation, name), fault: Fault::at("spec.state", why) })
+        let name = self
+            .catalog
+            .always_running()
+            .nth(cap)
+            .filter(|_| self.knows_runtime)?;
+        let why = format!(
+            "{wanted} conversations are `Running`, but the Runtime's `maxRunning` is {cap}"
+        );
+        Some(Clash {
+            key: Key::new(Kind::Conversation, name),
+            fault: Fault::at("spec.state", why),
+        })
     }
 }

@@ -3,7 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{kinds::spec, scalar::checked_text, *};
+use crate::{
+    EngineChoice, Fault, ImageRef, Pids, RuntimeSpec, Size, Text, kinds::spec, scalar::checked_text,
+};
 
 checked_text!(
     /// A registry's host, and optionally a path in it.
@@ -63,7 +65,10 @@ impl ClusterSpec {
 pub(crate) fn host_only(field: &str, what: &str) -> Fault {
     Fault::at(
         field,
-        format!("`engine: kubernetes` cannot give {what}; remove `{}`", field.trim_start_matches("spec.")),
+        format!(
+            "`engine: kubernetes` cannot give {what}; remove `{}`",
+            field.trim_start_matches("spec.")
+        ),
     )
 }
 
@@ -75,7 +80,11 @@ impl RuntimeSpec {
     /// Takes out what a cluster cannot give, and returns each such field with what it stands for.
     pub fn take_host_only(&mut self) -> Vec<(&'static str, &'static str)> {
         let fields = [
-            (self.admin_host_home.take().is_some_and(|it| it.0), "spec.adminHostHome", "the host home"),
+            (
+                self.admin_host_home.take().is_some_and(|it| it.0),
+                "spec.adminHostHome",
+                "the host home",
+            ),
             (
                 self.admins.take().is_some_and(|it| !it.is_empty()),
                 "spec.admins",
@@ -86,8 +95,15 @@ impl RuntimeSpec {
                 "spec.sharedFolders",
                 "host folders",
             ),
-            (self.gateway_sockets.take().is_some(), "spec.gatewaySockets", "sockets in a host folder"),
+            (
+                self.gateway_sockets.take().is_some(),
+                "spec.gatewaySockets",
+                "sockets in a host folder",
+            ),
         ];
-        fields.into_iter().filter_map(|(is_set, field, what)| is_set.then_some((field, what))).collect()
+        fields
+            .into_iter()
+            .filter_map(|(is_set, field, what)| is_set.then_some((field, what)))
+            .collect()
     }
 }

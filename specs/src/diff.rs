@@ -9,7 +9,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{scalar::keywords, status::report, *};
+use crate::{
+    API_VERSION, Catalog, Flag, Key, Kind, Mount, Name, NetworkMode, Record, Settings, printable,
+    scalar::keywords, status::report,
+};
 
 keywords!(
     /// What a write does to one record.
@@ -89,11 +92,19 @@ report! {
 
 impl Diff {
     pub fn between(before: &Catalog, after: &Catalog) -> Self {
-        let keys: BTreeSet<Key> = before.iter().chain(after.iter()).map(|record| record.key()).collect();
-        let changes: Vec<_> = keys.iter().filter_map(|key| change(key, before, after)).collect();
+        let keys: BTreeSet<Key> = before
+            .iter()
+            .chain(after.iter())
+            .map(|record| record.key())
+            .collect();
+        let changes: Vec<_> = keys
+            .iter()
+            .filter_map(|key| change(key, before, after))
+            .collect();
         let mut outdated = BTreeMap::new();
-        for Key { name, .. } in
-            keys.iter().filter(|key| key.kind == Kind::Conversation && !changes.is_empty())
+        for Key { name, .. } in keys
+            .iter()
+            .filter(|key| key.kind == Kind::Conversation && !changes.is_empty())
         {
             let differences = before
                 .settings(name)
@@ -103,29 +114,51 @@ impl Diff {
                 *outdated.entry(fields.join(", ")).or_default() += 1;
             }
         }
-        Self { changes, outdated, effects: None }
+        Self {
+            changes,
+            outdated,
+            effects: None,
+        }
     }
 }
 
 fn change(key: &Key, before: &Catalog, after: &Catalog) -> Option<RecordChange> {
-    let (old, new) = (before.get(key).map(AsRef::as_ref), after.get(key).map(AsRef::as_ref));
-    if old.zip(new).is_some_and(|(old, new)| old.says_the_same(new)) {
+    let (old, new) = (
+        before.get(key).map(AsRef::as_ref),
+        after.get(key).map(AsRef::as_ref),
+    );
+    if old
+        .zip(new)
+        .is_some_and(|(old, new)| old.says_the_same(new))
+    {
         return None;
     }
     let verb = Verb::between(old.is_some(), new.is_some());
-    let (was, is) =
-        (old.filter(|_| new.is_some()).map(leaves).unwrap_or_default(), new.map(leaves).unwrap_or_default());
+    let (was, is) = (
+        old.filter(|_| new.is_some())
+            .map(leaves)
+            .unwrap_or_default(),
+        new.map(leaves).unwrap_or_default(),
+    );
     let names: BTreeSet<&String> = was.keys().chain(is.keys()).collect();
     let field = |name: &String| FieldChange {
         field: name.clone(),
         before: was.get(name).cloned(),
         after: is.get(name).cloned(),
     };
-    let fields: Vec<_> = names.into_iter().map(field).filter(|field| field.before != field.after).collect();
+    let fields: Vec<_> = names
+        .into_iter()
+        .map(field)
+        .filter(|field| field.before != field.after)
+        .collect();
 
-    let changes = |field: &str| verb == Verb::Configured && fields.iter().any(|it| it.field == field);
+    let changes =
+        |field: &str| verb == Verb::Configured && fields.iter().any(|it| it.field == field);
     let notes = [
-        (changes("workspace"), "no files are moved: the old workspace stays where it is"),
+        (
+            changes("workspace"),
+            "no files are moved: the old workspace stays where it is",
+        ),
         (
             changes("platform") || changes("id"),
             "platform and id cannot be changed, so the daemon refuses this",
@@ -134,39 +167,78 @@ fn change(key: &Key, before: &Catalog, after: &Catalog) -> Option<RecordChange> 
             changes("engine") && before.policy().is_on_cluster() != after.policy().is_on_cluster(),
             "no files are moved between the host and the cluster; bring them over with backup and restore",
         ),
-        (changes("engine"), "conversations refuse work until their images are on the new engine"),
-        (key.kind == Kind::Conversation && verb == Verb::Deleted, "its HOME and workspace are kept"),
         (
-            key.kind == Kind::Image && new.is_some() && old.map(|it| &it.spec) != new.map(|it| &it.spec),
+            changes("engine"),
+            "conversations refuse work until their images are on the new engine",
+        ),
+        (
+            key.kind == Kind::Conversation && verb == Verb::Deleted,
+            "its HOME and workspace are kept",
+        ),
+        (
+            key.kind == Kind::Image
+                && new.is_some()
+                && old.map(|it| &it.spec) != new.map(|it| &it.spec),
             "its conversations refuse work until it is built: berth image build",
         ),
     ];
-    let notes = notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()).collect();
-    Some(RecordChange { object: key.to_string(), verb, fields, widens: widenings(key, before, after), notes })
+    let notes = notes
+        .into_iter()
+        .filter(|(applies, _)| *applies)
+        .map(|(_, note)| note.to_owned())
+        .collect();
+    Some(RecordChange {
+        object: key.to_string(),
+        verb,
+        fields,
+        widens: widenings(key, before, after),
+        notes,
+    })
 }
 
 /// Every value that a record sets, by its dotted path. A list is one value, but mounts go by target.
 fn leaves(record: &Record) -> BTreeMap<String, String> {
     fn collect(path: String, value: &Value, into: &mut BTreeMap<String, String>) {
-        let join = |name: &str| if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") };
+        let join = |name: &str| {
+            if path.is_empty() {
+                name.to_owned()
+            } else {
+                format!("{path}.{name}")
+            }
+        };
         match value {
             Value::Null => {}
-            Value::Object(fields) => fields.iter().for_each(|(name, value)| collect(join(name), value, into)),
-            Value::Array(mounts) if path.ends_with("mounts") => into.extend(mounts.iter().map(|mount| {
-                let mode = if mount["readOnly"] == true { "read-only" } else { "read-write" };
-                (
-                    format!("{path}[{}]", plain(&mount["target"])),
-                    format!("{} ({mode})", plain(&mount["source"])),
-                )
-            })),
-            Value::Array(items) => drop(
-                into.insert(path, format!("[{}]", items.iter().map(plain).collect::<Vec<_>>().join(", "))),
-            ),
+            Value::Object(fields) => fields
+                .iter()
+                .for_each(|(name, value)| collect(join(name), value, into)),
+            Value::Array(mounts) if path.ends_with("mounts") => {
+                into.extend(mounts.iter().map(|mount| {
+                    let mode = if mount["readOnly"] == true {
+                        "read-only"
+                    } else {
+                        "read-write"
+                    };
+                    (
+                        format!("{path}[{}]", plain(&mount["target"])),
+                        format!("{} ({mode})", plain(&mount["source"])),
+                    )
+                }))
+            }
+            Value::Array(items) => drop(into.insert(
+                path,
+                format!(
+                    "[{}]",
+                    items.iter().map(plain).collect::<Vec<_>>().join(", ")
+                ),
+            )),
             scalar => drop(into.insert(path, plain(scalar))),
         }
     }
     fn plain(value: &Value) -> String {
-        value.as_str().filter(|text| !text.is_empty()).map_or_else(|| value.to_string(), str::to_owned)
+        value
+            .as_str()
+            .filter(|text| !text.is_empty())
+            .map_or_else(|| value.to_string(), str::to_owned)
     }
     let mut leaves = BTreeMap::new();
     collect(String::new(), &json!(record.spec), &mut leaves);
@@ -183,7 +255,9 @@ fn added<'a, T: PartialEq + fmt::Display>(
     old: &'a [T],
     new: &'a [T],
 ) -> impl Iterator<Item = String> {
-    new.iter().filter(|item| !old.contains(item)).map(move |item| format!("{what} {item}"))
+    new.iter()
+        .filter(|item| !old.contains(item))
+        .map(move |item| format!("{what} {item}"))
 }
 
 fn widenings(key: &Key, before: &Catalog, after: &Catalog) -> Vec<String> {
@@ -197,24 +271,32 @@ fn widenings(key: &Key, before: &Catalog, after: &Catalog) -> Vec<String> {
         )
     };
     let between = |old: Option<Settings>, new: Option<Settings>| {
-        old.zip(new).map(|(old, new)| wider(&old, &new)).unwrap_or_default()
+        old.zip(new)
+            .map(|(old, new)| wider(&old, &new))
+            .unwrap_or_default()
     };
     let name = &key.name;
     match key.kind {
         Kind::Image => Vec::new(),
-        Kind::Profile => {
-            between(bare(before, Some(name)), after.profile(name).and_then(|_| bare(after, Some(name))))
-        }
+        Kind::Profile => between(
+            bare(before, Some(name)),
+            after.profile(name).and_then(|_| bare(after, Some(name))),
+        ),
         Kind::Conversation => {
             let is_admin = |catalog: &Catalog| {
-                catalog.conversation(name).is_some_and(|spec| spec.admin == Some(Flag(true)))
+                catalog
+                    .conversation(name)
+                    .is_some_and(|spec| spec.admin == Some(Flag(true)))
             };
-            let admin =
-                (is_admin(after) && !is_admin(before)).then(|| "makes it an Admin conversation".to_owned());
-            between(before.settings(name).or_else(|| bare(after, None)), after.settings(name))
-                .into_iter()
-                .chain(admin)
-                .collect()
+            let admin = (is_admin(after) && !is_admin(before))
+                .then(|| "makes it an Admin conversation".to_owned());
+            between(
+                before.settings(name).or_else(|| bare(after, None)),
+                after.settings(name),
+            )
+            .into_iter()
+            .chain(admin)
+            .collect()
         }
         Kind::Runtime => {
             let (old, new) = (before.policy(), after.policy());
@@ -252,15 +334,32 @@ fn widenings(key: &Key, before: &Catalog, after: &Catalog) -> Vec<String> {
 
 fn wider(old: &Settings, new: &Settings) -> Vec<String> {
     let is_covered = |mount: &&Mount| {
-        old.mounts
-            .iter()
-            .any(|it| mount.source.is_under(&it.source) && (mount.is_read_only() || !it.is_read_only()))
+        old.mounts.iter().any(|it| {
+            mount.source.is_under(&it.source) && (mount.is_read_only() || !it.is_read_only())
+        })
     };
     let describe = |mount: &Mount| {
-        format!("mounts {} {}", mount.source, if mount.is_read_only() { "read-only" } else { "read-write" })
+        format!(
+            "mounts {} {}",
+            mount.source,
+            if mount.is_read_only() {
+                "read-only"
+            } else {
+                "read-write"
+            }
+        )
     };
-    let mut ways: Vec<String> = new.mounts.iter().filter(|mount| !is_covered(mount)).map(describe).collect();
-    ways.extend(added("uses the workspace", old.workspace.as_slice(), new.workspace.as_slice()));
+    let mut ways: Vec<String> = new
+        .mounts
+        .iter()
+        .filter(|mount| !is_covered(mount))
+        .map(describe)
+        .collect();
+    ways.extend(added(
+        "uses the workspace",
+        old.workspace.as_slice(),
+        new.workspace.as_slice(),
+    ));
 
     ways.extend(added(
         "opens gateway sockets in",
@@ -268,25 +367,47 @@ fn wider(old: &Settings, new: &Settings) -> Vec<String> {
         new.gateway_sockets.as_slice(),
     ));
 
-    let reach =
-        |mode| [NetworkMode::None, NetworkMode::Proxy, NetworkMode::Bridge].iter().position(|it| *it == mode);
+    let reach = |mode| {
+        [NetworkMode::None, NetworkMode::Proxy, NetworkMode::Bridge]
+            .iter()
+            .position(|it| *it == mode)
+    };
     let (was, is) = (&old.network, &new.network);
     if reach(is.mode) > reach(was.mode) {
-        ways.push(format!("opens the network from {} to {}", was.mode, is.mode));
+        ways.push(format!(
+            "opens the network from {} to {}",
+            was.mode, is.mode
+        ));
     }
     match (&was.allow, &is.allow) {
         (Some(old), Some(new)) => ways.extend(added("allows", old, new)),
         (Some(_), None) => ways.push("allows every public host".into()),
         (None, _) => {}
     }
-    ways.extend(added("allows the private address", &was.allow_private, &is.allow_private));
+    ways.extend(added(
+        "allows the private address",
+        &was.allow_private,
+        &is.allow_private,
+    ));
     let lifted = [
-        ("memory", old.limits.memory.is_some() && new.limits.memory.is_none()),
-        ("cpus", old.limits.cpus.is_some() && new.limits.cpus.is_none()),
-        ("pids", old.limits.pids.is_some() && new.limits.pids.is_none()),
+        (
+            "memory",
+            old.limits.memory.is_some() && new.limits.memory.is_none(),
+        ),
+        (
+            "cpus",
+            old.limits.cpus.is_some() && new.limits.cpus.is_none(),
+        ),
+        (
+            "pids",
+            old.limits.pids.is_some() && new.limits.pids.is_none(),
+        ),
     ];
     ways.extend(
-        lifted.iter().filter(|(_, lifted)| *lifted).map(|(limit, _)| format!("lifts limits.{limit}")),
+        lifted
+            .iter()
+            .filter(|(_, lifted)| *lifted)
+            .map(|(limit, _)| format!("lifts limits.{limit}")),
     );
     ways
 }
@@ -298,14 +419,26 @@ pub fn counted(count: usize, noun: &str) -> String {
 
 impl fmt::Display for Diff {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        for RecordChange { object, verb, fields, widens, notes } in &self.changes {
+        for RecordChange {
+            object,
+            verb,
+            fields,
+            widens,
+            notes,
+        } in &self.changes
+        {
             let sign = match verb {
                 Verb::Created => '+',
                 Verb::Configured => '~',
                 Verb::Deleted => '-',
             };
             writeln!(f, "{sign} {object}")?;
-            for FieldChange { field, before, after } in fields {
+            for FieldChange {
+                field,
+                before,
+                after,
+            } in fields
+            {
                 let [before, after] =
                     [before, after].map(|side| printable(side.as_deref().unwrap_or("(unset)")));
                 match verb {
@@ -313,10 +446,18 @@ impl fmt::Display for Diff {
                     _ => writeln!(f, "    {} {before} -> {after}", printable(field))?,
                 }
             }
-            widens.iter().try_for_each(|way| writeln!(f, "  ! widens access: {}", printable(way)))?;
-            notes.iter().try_for_each(|note| writeln!(f, "  note: {note}"))?;
+            widens
+                .iter()
+                .try_for_each(|way| writeln!(f, "  ! widens access: {}", printable(way)))?;
+            notes
+                .iter()
+                .try_for_each(|note| writeln!(f, "  note: {note}"))?;
         }
-        if self.changes.is_empty() { Ok(()) } else { writeln!(f, "\n{}", self.summary().join("; ")) }
+        if self.changes.is_empty() {
+            Ok(())
+        } else {
+            writeln!(f, "\n{}", self.summary().join("; "))
+        }
     }
 }
 
@@ -324,27 +465,63 @@ impl Diff {
     fn summary(&self) -> Vec<String> {
         let mut parts = vec![format!("changes {}", counted(self.changes.len(), "record"))];
         parts.extend(self.outdated.iter().map(|(fields, count)| {
-            format!("outdates the container of {} ({fields})", counted(*count, "conversation"))
+            format!(
+                "outdates the container of {} ({fields})",
+                counted(*count, "conversation")
+            )
         }));
-        if let Some(Effects { recreated, stopped, removed, recreated_later, started }) = &self.effects {
-            let tallies = [("recreates", recreated), ("stops", stopped), ("removes", removed)];
-            parts.extend(tallies.iter().filter(|(_, tally)| tally.containers > 0).map(
-                |(verb, Tally { containers, after_draining })| {
-                    let draining = if *after_draining > 0 {
-                        format!(", {after_draining} after draining")
-                    } else {
-                        String::new()
-                    };
-                    format!("{verb} {}{draining}", counted(*containers, "container"))
-                },
-            ));
+        if let Some(Effects {
+            recreated,
+            stopped,
+            removed,
+            recreated_later,
+            started,
+        }) = &self.effects
+        {
+            let tallies = [
+                ("recreates", recreated),
+                ("stops", stopped),
+                ("removes", removed),
+            ];
+            parts.extend(
+                tallies
+                    .iter()
+                    .filter(|(_, tally)| tally.containers > 0)
+                    .map(
+                        |(
+                            verb,
+                            Tally {
+                                containers,
+                                after_draining,
+                            },
+                        )| {
+                            let draining = if *after_draining > 0 {
+                                format!(", {after_draining} after draining")
+                            } else {
+                                String::new()
+                            };
+                            format!("{verb} {}{draining}", counted(*containers, "container"))
+                        },
+                    ),
+            );
             parts.extend((*recreated_later > 0).then(|| {
-                format!("recreates {} at next use", counted(*recreated_later, "stopped container"))
+                format!(
+                    "recreates {} at next use",
+                    counted(*recreated_later, "stopped container")
+                )
             }));
-            parts.extend((*started > 0).then(|| format!("starts {}", counted(*started, "container"))));
+            parts.extend(
+                (*started > 0).then(|| format!("starts {}", counted(*started, "container"))),
+            );
         }
-        let widening = self.changes.iter().filter(|change| !change.widens.is_empty()).count();
-        parts.extend((widening > 0).then(|| format!("widens access in {}", counted(widening, "record"))));
+        let widening = self
+            .changes
+            .iter()
+            .filter(|change| !change.widens.is_empty())
+            .count();
+        parts.extend(
+            (widening > 0).then(|| format!("widens access in {}", counted(widening, "record"))),
+        );
         parts
     }
 }

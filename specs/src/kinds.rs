@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{scalar::keywords, *};
+use crate::{
+    AllowList, ClusterSpec, Count, Cpus, Endpoint, EnvName, Flag, HostPath, ImageRef, Limit,
+    Limits, Memory, Name, NetworkMode, Pids, PlatformId, Policy, Run, Sender, Settings, Size, Span,
+    Target, Text, Timeout, scalar::keywords,
+};
 
 /// Declares a spec: unknown fields are errors, and a field in `optional` may be left out or blank.
 macro_rules! spec {
@@ -88,7 +92,12 @@ pub struct Variables(pub BTreeMap<EnvName, Text>);
 
 impl From<BTreeMap<EnvName, Option<Text>>> for Variables {
     fn from(given: BTreeMap<EnvName, Option<Text>>) -> Self {
-        Self(given.into_iter().filter_map(|(name, value)| Some((name, value?))).collect())
+        Self(
+            given
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, value?)))
+                .collect(),
+        )
     }
 }
 
@@ -221,9 +230,13 @@ impl Mount {
     pub(crate) fn first_clash(mounts: &[Self]) -> Option<(usize, String)> {
         let mut sorted: Vec<_> = mounts.iter().map(|mount| &mount.target).zip(0..).collect();
         sorted.sort();
-        let [(outer, _), (inner, index)] =
-            sorted.array_windows().find(|[a, b]| b.0.as_path().starts_with(a.0.as_path()))?;
-        Some((*index, format!("the mount target `{inner}` clashes with the target `{outer}`")))
+        let [(outer, _), (inner, index)] = sorted
+            .array_windows()
+            .find(|[a, b]| b.0.as_path().starts_with(a.0.as_path()))?;
+        Some((
+            *index,
+            format!("the mount target `{inner}` clashes with the target `{outer}`"),
+        ))
     }
 
     pub fn is_read_only(&self) -> bool {

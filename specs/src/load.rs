@@ -12,8 +12,8 @@ use serde_json::Value;
 use walkdir::WalkDir;
 
 use crate::{
+    Catalog, Clash, Fault, Key, Problem, Record,
     yaml::{self, Node, Place},
-    *,
 };
 
 /// The largest spec file, in bytes.
@@ -37,18 +37,31 @@ struct Document {
 impl Document {
     fn new(file: &Arc<str>, lines_before: usize, text: &str) -> Self {
         let (line_starts, records) = Default::default();
-        Self { file: file.clone(), lines_before, text: text.to_owned(), line_starts, records }
+        Self {
+            file: file.clone(),
+            lines_before,
+            text: text.to_owned(),
+            line_starts,
+            records,
+        }
     }
 
     fn parse(&self, parts: &mut usize) -> Result<Vec<Node>, yaml::Error> {
-        Ok(yaml::parse(&self.text, parts)?.into_iter().flat_map(Node::into_records).collect())
+        Ok(yaml::parse(&self.text, parts)?
+            .into_iter()
+            .flat_map(Node::into_records)
+            .collect())
     }
 
     /// The characters of one line, counted from 1.
     fn line(&self, number: usize) -> impl Iterator<Item = char> {
         let after_breaks = self.text.match_indices('\n').map(|(offset, _)| offset + 1);
-        let starts = self.line_starts.get_or_init(|| [0].into_iter().chain(after_breaks).collect());
-        let rest = starts.get(number.saturating_sub(1)).map_or("", |&start| &self.text[start..]);
+        let starts = self
+            .line_starts
+            .get_or_init(|| [0].into_iter().chain(after_breaks).collect());
+        let rest = starts
+            .get(number.saturating_sub(1))
+            .map_or("", |&start| &self.text[start..]);
         rest.chars().take_while(|c| !matches!(c, '\r' | '\n'))
     }
 
@@ -76,9 +89,13 @@ pub struct Sourced {
 impl Sourced {
     /// Places `fault` in the file.
     pub fn problem(&self, fault: &Fault) -> Problem {
-        let records = self.document.records.get_or_init(|| self.document.parse(&mut 0).unwrap_or_default());
+        let records = self
+            .document
+            .records
+            .get_or_init(|| self.document.parse(&mut 0).unwrap_or_default());
         let place = records[self.index].find(&fault.path);
-        self.document.problem(place, format!("{}: {fault}", self.record.key()))
+        self.document
+            .problem(place, format!("{}: {fault}", self.record.key()))
     }
 }
 
@@ -101,10 +118,16 @@ impl Loaded {
                 loaded.read("<stdin>", Ok(io::stdin()), None);
                 continue;
             }
-            let Found { files, problems, .. } = spec_files(path);
+            let Found {
+                files, problems, ..
+            } = spec_files(path);
             loaded.problems.extend(problems);
-            let fresh = |file: &&PathBuf| paths.len() == 1 || seen.insert(std::path::absolute(file).ok());
-            files.iter().filter(fresh).for_each(|file| loaded.add_file(file));
+            let fresh =
+                |file: &&PathBuf| paths.len() == 1 || seen.insert(std::path::absolute(file).ok());
+            files
+                .iter()
+                .filter(fresh)
+                .for_each(|file| loaded.add_file(file));
         }
         loaded.refuse_duplicates();
         loaded
@@ -112,10 +135,18 @@ impl Loaded {
 
     /// Reads `path` as if it lay at `elsewhere`, so that two copies of one tree agree on relative paths.
     pub fn from_path_as(path: &Path, elsewhere: &Path) -> Self {
-        let Found { files, problems, .. } = spec_files(path);
-        let mut loaded = Self { problems, ..Self::default() };
+        let Found {
+            files, problems, ..
+        } = spec_files(path);
+        let mut loaded = Self {
+            problems,
+            ..Self::default()
+        };
         for file in &files {
-            loaded.add_file_as(file, &elsewhere.join(file.strip_prefix(path).unwrap_or(file)));
+            loaded.add_file_as(
+                file,
+                &elsewhere.join(file.strip_prefix(path).unwrap_or(file)),
+            );
         }
         loaded.refuse_duplicates();
         loaded
@@ -126,7 +157,9 @@ impl Loaded {
     }
 
     fn add_file_as(&mut self, file: &Path, place: &Path) {
-        let folder = std::path::absolute(place).ok().and_then(|file| file.parent().map(Path::to_owned));
+        let folder = std::path::absolute(place)
+            .ok()
+            .and_then(|file| file.parent().map(Path::to_owned));
         self.read(&file.to_string_lossy(), File::open(file), folder.as_deref());
     }
 
@@ -141,8 +174,10 @@ impl Loaded {
         match source.and_then(|source| source.take(MAX_FILE + 1).read_to_end(&mut bytes)) {
             Err(error) => self.problems.push(Problem::in_file(file, error)),
             Ok(size) if size as u64 > MAX_FILE => {
-                self.problems
-                    .push(Problem::in_file(file, format!("larger than {} MiB; split it", MAX_FILE >> 20)));
+                self.problems.push(Problem::in_file(
+                    file,
+                    format!("larger than {} MiB; split it", MAX_FILE >> 20),
+                ));
             }
             Ok(_) => self.add_bytes(file, &bytes, folder),
         }
@@ -152,18 +187,22 @@ impl Loaded {
     pub fn add_bytes(&mut self, file: &str, bytes: &[u8], folder: Option<&Path>) {
         let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
         if malformed || text.contains('\0') {
-            return self.problems.push(Problem::in_file(file, "not UTF-8 text; save it as UTF-8"));
+            return self
+                .problems
+                .push(Problem::in_file(file, "not UTF-8 text; save it as UTF-8"));
         }
-        let (file, mut parts, most): (Arc<str>, _, _) = (file.into(), 0, self.problems.len() + MAX_PROBLEMS);
+        let (file, mut parts, most): (Arc<str>, _, _) =
+            (file.into(), 0, self.problems.len() + MAX_PROBLEMS);
         for (lines_before, text) in split_documents(&text) {
             let document = Arc::new(Document::new(&file, lines_before, text));
             match document.parse(&mut parts) {
                 Ok(nodes) => {
                     for (index, node) in nodes.iter().enumerate() {
                         if self.problems.len() >= most {
-                            return self
-                                .problems
-                                .push(Problem::in_file(&file, "too many faults; the rest was not read"));
+                            return self.problems.push(Problem::in_file(
+                                &file,
+                                "too many faults; the rest was not read",
+                            ));
                         }
                         self.add_node(&document, index, node, folder);
                     }
@@ -176,22 +215,39 @@ impl Loaded {
         }
     }
 
-    fn add_node(&mut self, document: &Arc<Document>, index: usize, node: &Node, folder: Option<&Path>) {
+    fn add_node(
+        &mut self,
+        document: &Arc<Document>,
+        index: usize,
+        node: &Node,
+        folder: Option<&Path>,
+    ) {
         let mut fault = match Record::from_value(node.to_value(), folder) {
             Ok(record) => {
                 let line = document.lines_before + node.place.line;
-                return self.records.push(Sourced { record, document: document.clone(), index, line });
+                return self.records.push(Sourced {
+                    record,
+                    document: document.clone(),
+                    index,
+                    line,
+                });
             }
             Err(fault) => fault,
         };
         let mut value = node.to_value();
         let kind = value["kind"].as_str().and_then(|kind| kind.parse().ok());
-        let name = value["metadata"]["name"].as_str().and_then(|name| name.parse().ok());
-        self.unread.extend(kind.zip(name).map(|(kind, name)| Key { kind, name }));
+        let name = value["metadata"]["name"]
+            .as_str()
+            .and_then(|name| name.parse().ok());
+        self.unread
+            .extend(kind.zip(name).map(|(kind, name)| Key { kind, name }));
 
         for _ in 0..MAX_FAULTS {
-            self.problems.push(document.problem(node.find(&fault.path), fault.to_string()));
-            let Some(next) = next_fault(&mut value, &fault, folder) else { break };
+            self.problems
+                .push(document.problem(node.find(&fault.path), fault.to_string()));
+            let Some(next) = next_fault(&mut value, &fault, folder) else {
+                break;
+            };
             fault = next;
         }
     }
@@ -199,25 +255,35 @@ impl Loaded {
     /// Reports every second record of one kind and name, and keeps the first.
     pub fn refuse_duplicates(&mut self) {
         let mut first = HashMap::new();
-        self.records.retain(|sourced| match first.entry(sourced.record.key()) {
-            Entry::Vacant(entry) => {
-                entry.insert((sourced.document.file.clone(), sourced.line));
-                true
-            }
-            Entry::Occupied(entry) => {
-                let (file, line) = entry.get();
-                let why = format!("already declared at {file}:{line}");
-                self.problems.push(sourced.problem(&Fault::at("metadata.name", why)));
-                false
-            }
-        });
+        self.records
+            .retain(|sourced| match first.entry(sourced.record.key()) {
+                Entry::Vacant(entry) => {
+                    entry.insert((sourced.document.file.clone(), sourced.line));
+                    true
+                }
+                Entry::Occupied(entry) => {
+                    let (file, line) = entry.get();
+                    let why = format!("already declared at {file}:{line}");
+                    self.problems
+                        .push(sourced.problem(&Fault::at("metadata.name", why)));
+                    false
+                }
+            });
     }
 
     /// Checks the records against each other, as if they were all that the daemon had.
     pub fn validate(&mut self) -> Catalog {
-        let catalog: Catalog = self.records.iter().map(|sourced| sourced.record.clone()).collect();
+        let catalog: Catalog = self
+            .records
+            .iter()
+            .map(|sourced| sourced.record.clone())
+            .collect();
         let mut clashes = catalog.check_all_but(&self.unread);
-        clashes.extend(catalog.iter().filter_map(|record| catalog.ignored_allow_list(record)));
+        clashes.extend(
+            catalog
+                .iter()
+                .filter_map(|record| catalog.ignored_allow_list(record)),
+        );
         let placed = self.place(&clashes);
         self.problems.extend(placed);
         self.problems.sort();
@@ -229,7 +295,11 @@ impl Loaded {
         if clashes.is_empty() {
             return Vec::new();
         }
-        let sources: HashMap<Key, &Sourced> = self.records.iter().map(|it| (it.record.key(), it)).collect();
+        let sources: HashMap<Key, &Sourced> = self
+            .records
+            .iter()
+            .map(|it| (it.record.key(), it))
+            .collect();
         let place = |clash: &Clash| match sources.get(&clash.key) {
             Some(sourced) => sourced.problem(&clash.fault),
             None => Problem::in_file(&clash.key.to_string(), &clash.fault),
@@ -270,8 +340,9 @@ fn split_documents(text: &str) -> Vec<(usize, &str)> {
     let (mut start, mut first_line, mut offset) = (0, 0, 0);
     let mut has_content = false;
     for (index, line) in text.split_inclusive('\n').enumerate() {
-        let marker =
-            line.strip_prefix("---").is_some_and(|rest| rest.chars().next().is_none_or(char::is_whitespace));
+        let marker = line
+            .strip_prefix("---")
+            .is_some_and(|rest| rest.chars().next().is_none_or(char::is_whitespace));
         if (marker || line.starts_with("%YAML ")) && has_content {
             documents.push((first_line, &text[start..offset]));
             (start, first_line, has_content) = (offset, index, false);
@@ -303,20 +374,30 @@ pub struct Found {
 pub fn spec_files(path: &Path) -> Found {
     let skipped = |entry: &walkdir::DirEntry| {
         let holds = |name: &&str| entry.path().join(name).exists();
-        let is_context =
-            || entry.file_type().is_dir() && ["Containerfile", "Dockerfile", IGNORE_MARKER].iter().any(holds);
+        let is_context = || {
+            entry.file_type().is_dir()
+                && ["Containerfile", "Dockerfile", IGNORE_MARKER]
+                    .iter()
+                    .any(holds)
+        };
         entry.depth() > 0 && (is_hidden(entry.path()) || is_context())
     };
     let mut found = Found::default();
-    for entry in
-        WalkDir::new(path).follow_links(true).sort_by_file_name().into_iter().filter_entry(|it| !skipped(it))
+    for entry in WalkDir::new(path)
+        .follow_links(true)
+        .sort_by_file_name()
+        .into_iter()
+        .filter_entry(|it| !skipped(it))
     {
         match entry {
             Ok(entry) if entry.file_type().is_dir() => found.folders.push(entry.into_path()),
             Ok(entry)
-                if entry.depth() == 0 || (entry.file_type().is_file() && is_spec_file(entry.path())) =>
+                if entry.depth() == 0
+                    || (entry.file_type().is_file() && is_spec_file(entry.path())) =>
             {
-                found.links.extend(entry.path_is_symlink().then(|| entry.path().to_owned()));
+                found
+                    .links
+                    .extend(entry.path_is_symlink().then(|| entry.path().to_owned()));
                 found.files.push(entry.into_path());
             }
             Ok(_) => {}
@@ -325,8 +406,12 @@ pub fn spec_files(path: &Path) -> Found {
                 let may_hold_specs = is_spec_file(at) || at.is_dir() || at.extension().is_none();
                 // Editors leave hidden, dangling links as lock files.
                 if at == path || (may_hold_specs && !is_hidden(at)) {
-                    let why = error.io_error().map_or_else(|| error.to_string(), ToString::to_string);
-                    found.problems.push(Problem::in_file(&at.to_string_lossy(), why));
+                    let why = error
+                        .io_error()
+                        .map_or_else(|| error.to_string(), ToString::to_string);
+                    found
+                        .problems
+                        .push(Problem::in_file(&at.to_string_lossy(), why));
                 }
             }
         }
@@ -335,10 +420,18 @@ pub fn spec_files(path: &Path) -> Found {
 }
 
 fn is_hidden(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(['.', '#', '~']))
+    path.file_name()
+        .is_some_and(|name| name.to_string_lossy().starts_with(['.', '#', '~']))
 }
 
 fn is_spec_file(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    [".yaml", ".yml", ".json"].iter().any(|ending| name.ends_with(ending)) && !name.ends_with("schema.json")
+    let name = path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .to_lowercase();
+    [".yaml", ".yml", ".json"]
+        .iter()
+        .any(|ending| name.ends_with(ending))
+        && !name.ends_with("schema.json")
 }

@@ -18,7 +18,10 @@ pub struct Key {
 
 impl Key {
     pub fn new(kind: Kind, name: &Name) -> Self {
-        Self { kind, name: name.clone() }
+        Self {
+            kind,
+            name: name.clone(),
+        }
     }
 
     pub fn runtime() -> Self {
@@ -30,8 +33,13 @@ impl std::str::FromStr for Key {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (kind, name) = text.split_once('/').ok_or_else(|| format!("`{text}` is not KIND/NAME"))?;
-        Ok(Self { kind: kind.parse()?, name: name.parse()? })
+        let (kind, name) = text
+            .split_once('/')
+            .ok_or_else(|| format!("`{text}` is not KIND/NAME"))?;
+        Ok(Self {
+            kind: kind.parse()?,
+            name: name.parse()?,
+        })
     }
 }
 
@@ -56,7 +64,9 @@ impl Name {
 
     /// The closest thing to `text` that is a DNS label of at most `length` characters. May be empty.
     pub fn slug(text: &str, length: usize) -> String {
-        let words = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+        let words = text
+            .split(|c: char| !c.is_ascii_alphanumeric())
+            .filter(|word| !word.is_empty());
         let mut slug = words.collect::<Vec<_>>().join("-").to_ascii_lowercase();
         slug.truncate(length);
         slug.trim_end_matches('-').to_owned()
@@ -65,11 +75,13 @@ impl Name {
 
 fn check_name(text: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    if (1..=63).contains(&text.len()) && text.chars().all(allowed) && text.trim_matches('-') == text {
+    if (1..=63).contains(&text.len()) && text.chars().all(allowed) && text.trim_matches('-') == text
+    {
         return Ok(());
     }
-    let rule =
-        format!("`{text}` is not a valid name: use up to 63 lowercase letters, digits and inner hyphens");
+    let rule = format!(
+        "`{text}` is not a valid name: use up to 63 lowercase letters, digits and inner hyphens"
+    );
     match Name::slug(text, 63).as_str() {
         "" => Err(rule),
         slug => Err(format!("{rule}; did you mean `{slug}`?")),
@@ -107,7 +119,8 @@ fn is_word(text: &str) -> bool {
 }
 
 fn is_made_of(text: &str, punctuation: &str) -> bool {
-    text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+    text.chars()
+        .all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
 }
 
 checked_text!(
@@ -164,7 +177,9 @@ impl ImageRef {
 
 /// Splits a reference into repository, tag and digest.
 fn split_reference(text: &str) -> (&str, Option<&str>, Option<&str>) {
-    let (named, digest) = text.split_once('@').map_or((text, None), |(named, digest)| (named, Some(digest)));
+    let (named, digest) = text
+        .split_once('@')
+        .map_or((text, None), |(named, digest)| (named, Some(digest)));
     match named.rsplit_once(':') {
         Some((repository, tag)) if !tag.contains('/') => (repository, Some(tag), digest),
         _ => (named, None, digest),
@@ -178,11 +193,14 @@ fn check_image(text: &str) -> Result<(), String> {
         let (name, port) = part.split_once(':').unwrap_or((part, "0"));
         opens(name) && is_made_of(name, ".-") && port.parse::<u32>().is_ok()
     };
-    let hex = |hex: &str| hex.len() == 64 && hex.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f'));
+    let hex =
+        |hex: &str| hex.len() == 64 && hex.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f'));
 
     let (repository, tag, digest) = split_reference(text);
-    let paths =
-        repository.split_once('/').filter(|(first, _)| host(first)).map_or(repository, |(_, rest)| rest);
+    let paths = repository
+        .split_once('/')
+        .filter(|(first, _)| host(first))
+        .map_or(repository, |(_, rest)| rest);
     let valid = text.len() <= 512
         && paths.split('/').all(path)
         && tag.is_none_or(|tag| (opens(tag) || tag.starts_with('_')) && is_made_of(tag, "._-"))

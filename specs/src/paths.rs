@@ -24,7 +24,9 @@ fn tidy(path: &Path) -> PathBuf {
     for part in path.components() {
         match (part, tidy.components().next_back()) {
             (Component::CurDir, Some(_)) | (Component::ParentDir, Some(Component::RootDir)) => {}
-            (Component::ParentDir, Some(Component::Normal(last))) if last != "~" => drop(tidy.pop()),
+            (Component::ParentDir, Some(Component::Normal(last))) if last != "~" => {
+                tidy.pop();
+            }
             _ => tidy.push(part),
         }
     }
@@ -49,12 +51,16 @@ impl HostPath {
 
     /// The path with `~` replaced by `home`.
     pub fn expand(&self, home: &Path) -> PathBuf {
-        self.0.strip_prefix("~").map_or_else(|_| self.0.clone(), |rest| tidy(&home.join(rest)))
+        self.0
+            .strip_prefix("~")
+            .map_or_else(|_| self.0.clone(), |rest| tidy(&home.join(rest)))
     }
 
     /// Whether the spelling places this path in `folder`. Links are the daemon's to resolve.
     pub fn is_under(&self, folder: &Self) -> bool {
-        self.0.strip_prefix(&folder.0).is_ok_and(|rest| !rest.starts_with(".."))
+        self.0
+            .strip_prefix(&folder.0)
+            .is_ok_and(|rest| !rest.starts_with(".."))
     }
 }
 
@@ -86,8 +92,16 @@ pub struct Target(PathBuf);
 
 impl Target {
     /// Berth or the kernel provides these. A mount may not lie in one, or hide one.
-    const RESERVED: [&str; 8] =
-        [HOME, BERTH_MOUNTS, "/proc", "/sys", "/dev", "/etc/passwd", "/etc/group", "/etc/hosts"];
+    const RESERVED: [&str; 8] = [
+        HOME,
+        BERTH_MOUNTS,
+        "/proc",
+        "/sys",
+        "/dev",
+        "/etc/passwd",
+        "/etc/group",
+        "/etc/hosts",
+    ];
 
     pub fn as_path(&self) -> &Path {
         &self.0
@@ -99,13 +113,18 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if !text.starts_with('/') || text.contains(char::is_control) {
-            return Err(format!("`{text}` is not an absolute path, such as `/mnt/handbook`"));
+            return Err(format!(
+                "`{text}` is not an absolute path, such as `/mnt/handbook`"
+            ));
         }
         let path = tidy(Path::new(text));
-        match Self::RESERVED.iter().find(|own| overlap(&path, Path::new(own))) {
-            Some(own) => {
-                Err(format!("`{text}` clashes with the container's own `{own}`; try a path under `/mnt`"))
-            }
+        match Self::RESERVED
+            .iter()
+            .find(|own| overlap(&path, Path::new(own)))
+        {
+            Some(own) => Err(format!(
+                "`{text}` clashes with the container's own `{own}`; try a path under `/mnt`"
+            )),
             None => Ok(Self(path)),
         }
     }

@@ -14,8 +14,14 @@ pub struct Fault {
 }
 
 impl Fault {
-    pub fn new(path: impl IntoIterator<Item = impl Into<String>>, message: impl Into<String>) -> Self {
-        Self { path: path.into_iter().map(Into::into).collect(), message: message.into() }
+    pub fn new(
+        path: impl IntoIterator<Item = impl Into<String>>,
+        message: impl Into<String>,
+    ) -> Self {
+        Self {
+            path: path.into_iter().map(Into::into).collect(),
+            message: message.into(),
+        }
     }
 
     pub fn at(dotted: &str, message: impl Into<String>) -> Self {
@@ -73,9 +79,19 @@ impl fmt::Display for Problem {
         let number = self.line.to_string();
         write!(f, "\n {number} | {}", printable(&self.source))?;
         if self.column <= self.source.chars().count() {
-            let before: String = self.source.chars().take(self.column.saturating_sub(1)).collect();
+            let before: String = self
+                .source
+                .chars()
+                .take(self.column.saturating_sub(1))
+                .collect();
             let indent = printable(&before).chars().count();
-            write!(f, "\n {:width$} | {:indent$}^", "", "", width = number.len())?;
+            write!(
+                f,
+                "\n {:width$} | {:indent$}^",
+                "",
+                "",
+                width = number.len()
+            )?;
         }
         Ok(())
     }
@@ -83,20 +99,41 @@ impl fmt::Display for Problem {
 
 /// `text` with its control characters spelled out, so that a terminal shows it and obeys none of it.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let steers =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     if !text.contains(steers) {
         return text.into();
     }
-    text.chars().map(|c| if steers(c) { c.escape_debug().to_string() } else { c.to_string() }).collect()
+    text.chars()
+        .map(|c| {
+            if steers(c) {
+                c.escape_debug().to_string()
+            } else {
+                c.to_string()
+            }
+        })
+        .collect()
 }
 
 /// The one of `known` that `word` is most likely a slip for.
 pub(crate) fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
-    let plain = |word: &str| word.chars().take(80).filter(char::is_ascii_alphanumeric).collect::<String>();
+    let plain = |word: &str| {
+        word.chars()
+            .take(80)
+            .filter(char::is_ascii_alphanumeric)
+            .collect::<String>()
+    };
     let word = plain(word).to_lowercase();
-    let scored =
-        known.iter().map(|&known| (strsim::jaro_winkler(&word, &plain(known).to_lowercase()), known));
-    scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
+    let scored = known.iter().map(|&known| {
+        (
+            strsim::jaro_winkler(&word, &plain(known).to_lowercase()),
+            known,
+        )
+    });
+    scored
+        .filter(|(score, _)| *score > 0.8)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, known)| known)
 }
 
 /// Says that `word` is no known `what`, and what would be.

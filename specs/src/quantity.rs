@@ -22,9 +22,13 @@ fn number_and_unit(text: &str) -> Result<(f64, String), String> {
             text.replace(',', ".")
         ));
     }
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let number = number.parse().map_err(|_| format!("`{text}` does not start with a positive number"))?;
+    let (number, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
+    let number = number
+        .parse()
+        .map_err(|_| format!("`{text}` does not start with a positive number"))?;
     Ok((number, unit.trim().to_ascii_lowercase()))
 }
 
@@ -44,11 +48,17 @@ impl FromStr for Size {
             ));
         }
         let prefix = unit.strip_suffix('b').unwrap_or(&unit);
-        let named = UNITS.iter().find(|(name, _)| prefix.strip_suffix('i').unwrap_or(prefix) == *name);
+        let named = UNITS
+            .iter()
+            .find(|(name, _)| prefix.strip_suffix('i').unwrap_or(prefix) == *name);
         let bytes = match named {
             Some((_, scale)) => number * *scale as f64,
             None if prefix.is_empty() => number,
-            None => return Err(format!("`{text}` has an unknown unit: write a size such as `512m` or `2g`")),
+            None => {
+                return Err(format!(
+                    "`{text}` has an unknown unit: write a size such as `512m` or `2g`"
+                ));
+            }
         };
         if bytes > (1u64 << 53) as f64 {
             return Err(format!("`{text}` is more than any machine has"));
@@ -59,7 +69,10 @@ impl FromStr for Size {
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match UNITS.iter().find(|(_, scale)| self.0 > 0 && self.0.is_multiple_of(*scale)) {
+        match UNITS
+            .iter()
+            .find(|(_, scale)| self.0 > 0 && self.0.is_multiple_of(*scale))
+        {
             Some((unit, scale)) => write!(f, "{}{unit}", self.0 / scale),
             None => write!(f, "{}b", self.0),
         }
@@ -91,9 +104,9 @@ impl FromStr for Memory {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse()? {
-            Size(..Self::LEAST) => {
-                Err(format!("`{text}` is below 6m, the least that a container starts with"))
-            }
+            Size(..Self::LEAST) => Err(format!(
+                "`{text}` is below 6m, the least that a container starts with"
+            )),
             size => Ok(Self(size)),
         }
     }
@@ -123,7 +136,11 @@ impl FromStr for Cpus {
         let millis = match unit.as_str() {
             "" => number * 1000.0,
             "m" => number,
-            _ => return Err(format!("`{text}` is not a number of CPUs, such as `1.5` or `500m`")),
+            _ => {
+                return Err(format!(
+                    "`{text}` is not a number of CPUs, such as `1.5` or `500m`"
+                ));
+            }
         };
         match millis.round() {
             millis @ 10.0..=4_096_000.0 => Ok(Self(millis as u32)),
@@ -161,10 +178,17 @@ impl<const LEAST: u32> FromStr for Count<LEAST> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let count = text.trim().parse().ok().filter(|count| (LEAST..=Self::MOST).contains(count));
-        count
-            .map(Self)
-            .ok_or_else(|| format!("`{text}` is not a whole number from {LEAST} to {}", Self::MOST))
+        let count = text
+            .trim()
+            .parse()
+            .ok()
+            .filter(|count| (LEAST..=Self::MOST).contains(count));
+        count.map(Self).ok_or_else(|| {
+            format!(
+                "`{text}` is not a whole number from {LEAST} to {}",
+                Self::MOST
+            )
+        })
     }
 }
 
@@ -228,10 +252,12 @@ impl<T: FromStr<Err = String>, W: Lifted> FromStr for Limit<T, W> {
             return Ok(None.into());
         }
         let means_none = text.starts_with(|c: char| !c.is_ascii_digit()) || text == "0";
-        text.parse().map(|amount| Some(amount).into()).map_err(|error| match means_none {
-            true => format!("{error} (for no limit, write `{}`)", W::WORD),
-            false => error,
-        })
+        text.parse()
+            .map(|amount| Some(amount).into())
+            .map_err(|error| match means_none {
+                true => format!("{error} (for no limit, write `{}`)", W::WORD),
+                false => error,
+            })
     }
 }
 
@@ -259,7 +285,10 @@ impl<T: JsonSchema, W: Lifted> JsonSchema for Limit<T, W> {
     }
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
         let mut schema = T::json_schema(generator);
-        let amount = schema.get("pattern").and_then(|pattern| pattern.as_str()).unwrap_or_default();
+        let amount = schema
+            .get("pattern")
+            .and_then(|pattern| pattern.as_str())
+            .unwrap_or_default();
         let pattern = format!("{amount}|^{}$", any_case(W::WORD));
         schema.insert("pattern".into(), pattern.into());
         schema

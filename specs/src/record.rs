@@ -6,7 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::{kinds::spec, problem::unknown, *};
+use crate::{
+    BuildSpec, ConnectorSpec, ConversationSpec, Fault, HostPath, ImageSpec, Key, Kind, LabelKey,
+    Mount, Name, ProfileSpec, RuntimeSpec, Text, Timestamp, kinds::spec, problem, problem::unknown,
+};
 
 pub const API_VERSION: &str = "berth/v1";
 
@@ -88,15 +91,24 @@ pub(crate) struct Manifest<M, S> {
 impl Serialize for Record {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (metadata, spec) = (&self.metadata, &self.spec);
-        Manifest { api_version: API_VERSION.into(), kind: self.kind(), metadata, spec, status: None }
-            .serialize(serializer)
+        Manifest {
+            api_version: API_VERSION.into(),
+            kind: self.kind(),
+            metadata,
+            spec,
+            status: None,
+        }
+        .serialize(serializer)
     }
 }
 
 impl Record {
     /// The Runtime that is in force when none is declared.
     pub fn undeclared_runtime() -> Self {
-        Self { metadata: Metadata::named(Name::runtime()), spec: Spec::Runtime(RuntimeSpec::default()) }
+        Self {
+            metadata: Metadata::named(Name::runtime()),
+            spec: Spec::Runtime(RuntimeSpec::default()),
+        }
     }
 
     pub fn kind(&self) -> Kind {
@@ -124,34 +136,54 @@ impl Record {
     pub fn identity(&self) -> Option<Identity> {
         let spec = self.conversation()?;
         let id = spec.id.as_deref().unwrap_or(&self.metadata.name);
-        Some(Identity { platform: spec.platform.clone(), id: id.to_owned() })
+        Some(Identity {
+            platform: spec.platform.clone(),
+            id: id.to_owned(),
+        })
     }
 
     /// The record without the version at which it was exported, so that writing it depends on no version.
     pub fn into_declared(self) -> Self {
-        Self { metadata: Metadata { resource_version: None, ..self.metadata }, spec: self.spec }
+        Self {
+            metadata: Metadata {
+                resource_version: None,
+                ..self.metadata
+            },
+            spec: self.spec,
+        }
     }
 
     /// Whether the two differ only in what the daemon sets.
     pub fn says_the_same(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.metadata, &other.metadata);
-        self.spec == other.spec && ours.labels == theirs.labels && ours.annotations == theirs.annotations
+        self.spec == other.spec
+            && ours.labels == theirs.labels
+            && ours.annotations == theirs.annotations
     }
 
     /// Reads one record and checks all that needs no other. Relative paths start at `folder`.
     pub fn from_value(mut value: Value, folder: Option<&Path>) -> Result<Self, Fault> {
         let Some(fields) = value.as_object_mut() else {
-            return Err(Fault::new([""; 0], "a record is a map with apiVersion, kind, metadata and spec"));
+            return Err(Fault::new(
+                [""; 0],
+                "a record is a map with apiVersion, kind, metadata and spec",
+            ));
         };
         match fields.get("apiVersion") {
             Some(version) if version == API_VERSION => {}
             Some(version) => {
-                return Err(Fault::new(["apiVersion"], format!("{version} is not `{API_VERSION}`")));
+                return Err(Fault::new(
+                    ["apiVersion"],
+                    format!("{version} is not `{API_VERSION}`"),
+                ));
             }
             None => return Err(missing(fields, "apiVersion", "`apiVersion: berth/v1`")),
         }
-        let kind = fields.get("kind").ok_or_else(|| missing(fields, "kind", "`kind: Conversation`"))?;
-        let kind = Kind::deserialize(kind).map_err(|error| Fault::new(["kind"], error.to_string()))?;
+        let kind = fields
+            .get("kind")
+            .ok_or_else(|| missing(fields, "kind", "`kind: Conversation`"))?;
+        let kind =
+            Kind::deserialize(kind).map_err(|error| Fault::new(["kind"], error.to_string()))?;
         match fields.entry("spec").or_insert(Value::Null) {
             spec @ Value::Null => *spec = json!({}),
             spec => blank_empty_text(spec),
@@ -169,12 +201,17 @@ impl Record {
     }
 
     fn settle(&mut self, folder: Option<&Path>) -> Result<(), Fault> {
-        let Metadata { labels, annotations, .. } = &mut self.metadata;
+        let Metadata {
+            labels,
+            annotations,
+            ..
+        } = &mut self.metadata;
         for pairs in [labels, annotations] {
             pairs.take_if(|pairs| pairs.is_empty());
         }
-        let anchor =
-            |path: &mut HostPath, field: &str| path.anchor(folder).map_err(|why| Fault::at(field, why));
+        let anchor = |path: &mut HostPath, field: &str| {
+            path.anchor(folder).map_err(|why| Fault::at(field, why))
+        };
         let settle_mounts = |mounts: &mut Option<Vec<Mount>>, field: &str| {
             for (index, mount) in mounts.iter_mut().flatten().enumerate() {
                 anchor(&mut mount.source, &format!("{field}.{index}.source"))?;
@@ -185,11 +222,14 @@ impl Record {
             }
         };
         match &mut self.spec {
-            Spec::Runtime(_) if self.metadata.name != Name::runtime() => {
-                Err(Fault::at("metadata.name", "there is one Runtime, and its name is `default`"))
-            }
+            Spec::Runtime(_) if self.metadata.name != Name::runtime() => Err(Fault::at(
+                "metadata.name",
+                "there is one Runtime, and its name is `default`",
+            )),
             Spec::Runtime(spec) => {
-                spec.gateway_sockets.iter_mut().try_for_each(|it| anchor(it, "spec.gatewaySockets"))?;
+                spec.gateway_sockets
+                    .iter_mut()
+                    .try_for_each(|it| anchor(it, "spec.gatewaySockets"))?;
                 for (index, shared) in spec.shared_folders.iter_mut().flatten().enumerate() {
                     anchor(shared, &format!("spec.sharedFolders.{index}"))?;
                 }
@@ -198,22 +238,42 @@ impl Record {
                     .try_for_each(|spec| settle_mounts(&mut spec.mounts, "spec.defaults.mounts"))
             }
             Spec::Profile(spec) => settle_mounts(&mut spec.mounts, "spec.mounts"),
-            Spec::Image(spec) if spec.reference.contains('@') => {
-                Err(Fault::at("spec.reference", "a digest cannot be built; name a tag"))
-            }
+            Spec::Image(spec) if spec.reference.contains('@') => Err(Fault::at(
+                "spec.reference",
+                "a digest cannot be built; name a tag",
+            )),
             Spec::Image(spec) => {
-                let Some(BuildSpec { context, ca_bundle, containerfile, .. }) = &mut spec.build else {
+                let Some(BuildSpec {
+                    context,
+                    ca_bundle,
+                    containerfile,
+                    ..
+                }) = &mut spec.build
+                else {
                     return Ok(());
                 };
-                if context.is_none() && containerfile.as_deref().is_some_and(|file| file != "Containerfile") {
-                    return Err(Fault::at("spec.build.containerfile", "needs a `context` to lie in"));
+                if context.is_none()
+                    && containerfile
+                        .as_deref()
+                        .is_some_and(|file| file != "Containerfile")
+                {
+                    return Err(Fault::at(
+                        "spec.build.containerfile",
+                        "needs a `context` to lie in",
+                    ));
                 }
-                context.iter_mut().try_for_each(|context| anchor(context, "spec.build.context"))?;
-                ca_bundle.iter_mut().try_for_each(|bundle| anchor(bundle, "spec.build.caBundle"))
+                context
+                    .iter_mut()
+                    .try_for_each(|context| anchor(context, "spec.build.context"))?;
+                ca_bundle
+                    .iter_mut()
+                    .try_for_each(|bundle| anchor(bundle, "spec.build.caBundle"))
             }
             Spec::Connector(_) => Ok(()),
             Spec::Conversation(spec) => {
-                spec.workspace.iter_mut().try_for_each(|workspace| anchor(workspace, "spec.workspace"))?;
+                spec.workspace
+                    .iter_mut()
+                    .try_for_each(|workspace| anchor(workspace, "spec.workspace"))?;
                 settle_mounts(&mut spec.mounts, "spec.mounts")
             }
         }
@@ -228,9 +288,15 @@ pub struct Identity {
 }
 
 fn missing(fields: &serde_json::Map<String, Value>, field: &str, example: &str) -> Fault {
-    match fields.keys().find(|key| problem::closest(key, &[field]).is_some()) {
+    match fields
+        .keys()
+        .find(|key| problem::closest(key, &[field]).is_some())
+    {
         Some(key) => Fault::new([key], unknown("field", key, &[field])),
-        None => Fault::new([""; 0], format!("missing field `{field}`: add a line such as {example}")),
+        None => Fault::new(
+            [""; 0],
+            format!("missing field `{field}`: add a line such as {example}"),
+        ),
     }
 }
 
@@ -250,15 +316,24 @@ fn blank_empty_text(value: &mut Value) {
 /// Serde would read a list into a map of fields by position, which nobody means.
 fn refuse_lists_for_maps(value: &Value, path: &mut Vec<String>) -> Result<(), Fault> {
     let inner: Vec<(String, &Value)> = match (value, path.last().map(String::as_str)) {
-        (Value::Array(mounts), Some("mounts")) => {
-            mounts.iter().enumerate().map(|(index, it)| (index.to_string(), it)).collect()
-        }
+        (Value::Array(mounts), Some("mounts")) => mounts
+            .iter()
+            .enumerate()
+            .map(|(index, it)| (index.to_string(), it))
+            .collect(),
         (Value::Array(_), _) => {
-            return Err(Fault::new(path.iter(), "expected a map of fields, found a list"));
+            return Err(Fault::new(
+                path.iter(),
+                "expected a map of fields, found a list",
+            ));
         }
         (Value::Object(fields), _) => {
-            let maps = ["metadata", "spec", "cluster", "defaults", "limits", "network", "build", "mounts"];
-            maps.iter().filter_map(|name| Some((name.to_string(), fields.get(*name)?))).collect()
+            let maps = [
+                "metadata", "spec", "cluster", "defaults", "limits", "network", "build", "mounts",
+            ];
+            maps.iter()
+                .filter_map(|name| Some((name.to_string(), fields.get(*name)?)))
+                .collect()
         }
         _ => Vec::new(),
     };
@@ -276,7 +351,10 @@ pub(crate) fn holds_variables(field: &str) -> bool {
 
 fn read<S: DeserializeOwned>(value: &Value, wrap: fn(S) -> Spec) -> Result<Record, Fault> {
     let manifest: Manifest<Metadata, S> = read_value(value)?;
-    Ok(Record { metadata: manifest.metadata, spec: wrap(manifest.spec) })
+    Ok(Record {
+        metadata: manifest.metadata,
+        spec: wrap(manifest.spec),
+    })
 }
 
 /// Reads a typed value; an error names the field and, for a misspelled one, the likely field.
@@ -292,12 +370,20 @@ pub fn read_value<T: DeserializeOwned>(value: &Value) -> Result<T, Fault> {
 
 /// Turns serde's wording into the manual's.
 fn reword(message: String) -> String {
-    let unknown_field =
-        message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected "));
+    let unknown_field = message
+        .strip_prefix("unknown field `")
+        .and_then(|rest| rest.rsplit_once("`, expected "));
     if let Some((field, known)) = unknown_field {
-        return unknown("field", field, &known.split('`').skip(1).step_by(2).collect::<Vec<_>>());
+        return unknown(
+            "field",
+            field,
+            &known.split('`').skip(1).step_by(2).collect::<Vec<_>>(),
+        );
     }
-    match message.strip_prefix("invalid type: ").and_then(|rest| rest.rsplit_once(", expected ")) {
+    match message
+        .strip_prefix("invalid type: ")
+        .and_then(|rest| rest.rsplit_once(", expected "))
+    {
         Some((found, expected)) => {
             let found = match found {
                 "null" | "unit value" => "a blank",
@@ -305,7 +391,10 @@ fn reword(message: String) -> String {
                 "map" => "a map",
                 other => other,
             };
-            format!("expected {}, found {found}", expected.replace("a sequence", "a list"))
+            format!(
+                "expected {}, found {found}",
+                expected.replace("a sequence", "a list")
+            )
         }
         None => message,
     }
@@ -323,7 +412,10 @@ pub fn at_most<'de, const MOST: usize, D: serde::Deserializer<'de>, T: Deseriali
             write!(f, "a list of at most {} records", self.0)
         }
 
-        fn visit_seq<A: serde::de::SeqAccess<'de>>(mut self, mut list: A) -> Result<Vec<T>, A::Error> {
+        fn visit_seq<A: serde::de::SeqAccess<'de>>(
+            mut self,
+            mut list: A,
+        ) -> Result<Vec<T>, A::Error> {
             while let Some(item) = list.next_element()? {
                 if self.1.len() == self.0 {
                     return Err(serde::de::Error::invalid_length(self.0 + 1, &self));

@@ -5,7 +5,10 @@ use std::fmt::Write;
 use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Value, json};
 
-use crate::{record::Manifest, *};
+use crate::{
+    API_VERSION, ConnectorSpec, ConversationSpec, ImageSpec, Kind, Metadata, Name, ProfileSpec,
+    RuntimeSpec, record::Manifest, scalar, unknown,
+};
 
 fn manifest<S: JsonSchema>(generator: &mut SchemaGenerator) -> Schema {
     Manifest::<Metadata, S>::json_schema(generator)
@@ -13,8 +16,9 @@ fn manifest<S: JsonSchema>(generator: &mut SchemaGenerator) -> Schema {
 
 /// The schema of one kind of record, with nothing left to a `$ref`.
 pub fn of_kind(kind: Kind) -> Value {
-    let generator =
-        &mut SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true).into_generator();
+    let generator = &mut SchemaSettings::draft07()
+        .with(|settings| settings.inline_subschemas = true)
+        .into_generator();
     let mut schema = match kind {
         Kind::Runtime => manifest::<RuntimeSpec>(generator),
         Kind::Profile => manifest::<ProfileSpec>(generator),
@@ -32,7 +36,8 @@ pub fn of_kind(kind: Kind) -> Value {
     match kind {
         Kind::Runtime => fields["metadata"]["properties"]["name"]["const"] = json!(Name::runtime()),
         Kind::Image => {
-            fields["spec"]["properties"]["reference"]["not"] = json!({"type": "string", "pattern": "@"})
+            fields["spec"]["properties"]["reference"]["not"] =
+                json!({"type": "string", "pattern": "@"})
         }
         _ => {}
     }
@@ -51,16 +56,27 @@ fn kind_pattern(kind: Kind) -> String {
 
 /// Lets each field that may be left out also be `""`, as the reader does.
 fn allow_blanks(schema: &mut Value) {
-    let required = schema.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
+    let required = schema
+        .get("required")
+        .and_then(Value::as_array)
+        .cloned()
+        .unwrap_or_default();
     if let Some(items) = schema.get_mut("items") {
         allow_blanks(items);
     }
-    for (name, field) in schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten() {
+    for (name, field) in schema
+        .get_mut("properties")
+        .and_then(Value::as_object_mut)
+        .into_iter()
+        .flatten()
+    {
         allow_blanks(field);
         if required.contains(&json!(name)) {
             continue;
         }
-        field.as_object_mut().map(|field| field.shift_remove("minLength"));
+        field
+            .as_object_mut()
+            .map(|field| field.shift_remove("minLength"));
         if let Some(pattern) = field["pattern"].as_str() {
             field["pattern"] = json!(format!("^$|{pattern}"));
         } else if let Some(types) = field
@@ -104,14 +120,24 @@ struct Field<'a> {
 
 fn fields(schema: &Value) -> Vec<Field<'_>> {
     let schema = schema.get("items").unwrap_or(schema);
-    let is_required =
-        |name: &str| schema["required"].as_array().is_some_and(|names| names.contains(&json!(name)));
+    let is_required = |name: &str| {
+        schema["required"]
+            .as_array()
+            .is_some_and(|names| names.contains(&json!(name)))
+    };
     let all = schema["properties"].as_object().into_iter().flatten();
-    all.map(|(name, schema)| Field { name, schema, required: is_required(name) }).collect()
+    all.map(|(name, schema)| Field {
+        name,
+        schema,
+        required: is_required(name),
+    })
+    .collect()
 }
 
 fn spelled(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), str::to_owned)
 }
 
 impl Field<'_> {
@@ -124,27 +150,47 @@ impl Field<'_> {
             ("[\"integer", "number"),
             ("string", "text"),
         ];
-        shapes.iter().find(|(word, _)| types.contains(word)).map_or("any", |(_, shape)| shape)
+        shapes
+            .iter()
+            .find(|(word, _)| types.contains(word))
+            .map_or("any", |(_, shape)| shape)
     }
 
     fn description(&self) -> String {
-        self.schema["description"].as_str().unwrap_or_default().replace('\n', " ")
+        self.schema["description"]
+            .as_str()
+            .unwrap_or_default()
+            .replace('\n', " ")
     }
 
     fn default(&self) -> Option<String> {
-        self.schema.get("default").filter(|value| !value.is_null()).map(spelled)
+        self.schema
+            .get("default")
+            .filter(|value| !value.is_null())
+            .map(spelled)
     }
 
     fn examples(&self) -> Vec<String> {
-        self.schema["examples"].as_array().into_iter().flatten().map(spelled).collect()
+        self.schema["examples"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(spelled)
+            .collect()
     }
 }
 
 /// Describes `KIND` or `KIND.FIELD`, and the fields under it. The `spec` in a path may be left out.
 pub fn explain(kind: Kind, path: &[&str]) -> Result<String, String> {
     let schema = of_kind(kind);
-    let in_spec = path.first().is_none_or(|first| schema["properties"].get(first).is_none());
-    let mut field = Field { name: kind.as_str(), schema: &schema, required: true };
+    let in_spec = path
+        .first()
+        .is_none_or(|first| schema["properties"].get(first).is_none());
+    let mut field = Field {
+        name: kind.as_str(),
+        schema: &schema,
+        required: true,
+    };
     let mut walked = vec![];
     for step in in_spec.then_some(&"spec").into_iter().chain(path) {
         let known = fields(field.schema);
@@ -155,8 +201,16 @@ pub fn explain(kind: Kind, path: &[&str]) -> Result<String, String> {
             .ok_or_else(|| unknown("field", step, &names))?;
         walked.push(field.name);
     }
-    let mut text = format!("KIND:     {kind}\nFIELD:    {} <{}>\n", walked.join("."), field.shape());
-    text.extend(field.default().map(|default| format!("DEFAULT:  {default}\n")));
+    let mut text = format!(
+        "KIND:     {kind}\nFIELD:    {} <{}>\n",
+        walked.join("."),
+        field.shape()
+    );
+    text.extend(
+        field
+            .default()
+            .map(|default| format!("DEFAULT:  {default}\n")),
+    );
     text.extend(
         Some(field.examples())
             .filter(|all| !all.is_empty())
@@ -191,14 +245,23 @@ pub fn explain(kind: Kind, path: &[&str]) -> Result<String, String> {
 /// The field reference, in Markdown.
 pub fn reference() -> String {
     fn rows(text: &mut String, prefix: &str, schema: &Value, skip: &[&str]) {
-        for field in fields(schema).iter().filter(|field| !skip.contains(&field.name)) {
+        for field in fields(schema)
+            .iter()
+            .filter(|field| !skip.contains(&field.name))
+        {
             let default = if field.required {
                 "required".into()
             } else {
-                field.default().map(|it| format!("`{it}`")).unwrap_or_default()
+                field
+                    .default()
+                    .map(|it| format!("`{it}`"))
+                    .unwrap_or_default()
             };
-            let examples: Vec<String> =
-                field.examples().iter().map(|example| format!("`{example}`")).collect();
+            let examples: Vec<String> = field
+                .examples()
+                .iter()
+                .map(|example| format!("`{example}`"))
+                .collect();
             writeln!(
                 text,
                 "| `{prefix}{}` | {} | {default} | {} | {} |",
@@ -211,7 +274,11 @@ pub fn reference() -> String {
             if field.name != "defaults" {
                 rows(
                     text,
-                    &format!("{prefix}{}{}.", field.name, if field.shape() == "list" { "[]" } else { "" }),
+                    &format!(
+                        "{prefix}{}{}.",
+                        field.name,
+                        if field.shape() == "list" { "[]" } else { "" }
+                    ),
                     field.schema,
                     &[],
                 );
@@ -220,12 +287,20 @@ pub fn reference() -> String {
     }
     let mut text = "# Field reference\n\nGenerated from the record types by `./dev generate`. `berth explain` prints the same.\n".to_owned();
     let mut section = |title: &str, intro: &str, schema: &Value, skip: &[&str]| {
-        let about = Field { name: title, schema, required: true }.description();
+        let about = Field {
+            name: title,
+            schema,
+            required: true,
+        }
+        .description();
         write!(text, "\n## {title}\n\n{about}{intro}\n\n| Field | Type | Default | Meaning | Examples |\n|---|---|---|---|---|\n").ok();
         rows(&mut text, "", schema, skip);
     };
     let profile = of_kind(Kind::Profile);
-    let shared: Vec<&str> = fields(&profile["properties"]["spec"]).iter().map(|field| field.name).collect();
+    let shared: Vec<&str> = fields(&profile["properties"]["spec"])
+        .iter()
+        .map(|field| field.name)
+        .collect();
     section("metadata", "", &profile["properties"]["metadata"], &[]);
     for &kind in Kind::ALL {
         match kind {

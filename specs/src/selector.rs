@@ -21,11 +21,19 @@ impl Selector {
     }
 
     pub fn matches<'a>(&self, value_of: impl Fn(&LabelKey) -> Option<&'a str>) -> bool {
-        self.0.iter().all(|Requirement { key, values, negated }| {
-            value_of(key)
-                .is_some_and(|value| values.as_ref().is_none_or(|values| values.iter().any(|it| it == value)))
-                != *negated
-        })
+        self.0.iter().all(
+            |Requirement {
+                 key,
+                 values,
+                 negated,
+             }| {
+                value_of(key).is_some_and(|value| {
+                    values
+                        .as_ref()
+                        .is_none_or(|values| values.iter().any(|it| it == value))
+                }) != *negated
+            },
+        )
     }
 }
 
@@ -50,19 +58,30 @@ impl FromStr for Selector {
 }
 
 fn requirement(text: &str) -> Option<Requirement> {
-    let (key, values, negated) = if let Some((head, set)) =
-        text.strip_suffix(')').and_then(|text| text.split_once('('))
-    {
-        let (key, operator) = head.trim().split_once(char::is_whitespace)?;
-        let negated = [("in", false), ("notin", true)].iter().find(|(word, _)| *word == operator.trim())?.1;
-        (key, Some(set.split(',').collect()), negated)
-    } else if let Some((key, value)) = text.split_once('=') {
-        (key.trim_end_matches('!'), Some(vec![value.strip_prefix('=').unwrap_or(value)]), key.ends_with('!'))
-    } else {
-        (text.trim_start_matches('!'), None, text.starts_with('!'))
-    };
-    let values = values.map(|values: Vec<&str>| values.iter().map(|value| value.trim().to_owned()).collect());
-    Some(Requirement { key: key.trim().parse().ok()?, values, negated })
+    let (key, values, negated) =
+        if let Some((head, set)) = text.strip_suffix(')').and_then(|text| text.split_once('(')) {
+            let (key, operator) = head.trim().split_once(char::is_whitespace)?;
+            let negated = [("in", false), ("notin", true)]
+                .iter()
+                .find(|(word, _)| *word == operator.trim())?
+                .1;
+            (key, Some(set.split(',').collect()), negated)
+        } else if let Some((key, value)) = text.split_once('=') {
+            (
+                key.trim_end_matches('!'),
+                Some(vec![value.strip_prefix('=').unwrap_or(value)]),
+                key.ends_with('!'),
+            )
+        } else {
+            (text.trim_start_matches('!'), None, text.starts_with('!'))
+        };
+    let values = values
+        .map(|values: Vec<&str>| values.iter().map(|value| value.trim().to_owned()).collect());
+    Some(Requirement {
+        key: key.trim().parse().ok()?,
+        values,
+        negated,
+    })
 }
 
 #[cfg(test)]
@@ -71,8 +90,11 @@ mod tests {
 
     #[test]
     fn every_form_is_read() {
-        let matches =
-            |text: &str| text.parse::<Selector>().unwrap().matches(|key| (&**key == "team").then_some("eng"));
+        let matches = |text: &str| {
+            text.parse::<Selector>()
+                .unwrap()
+                .matches(|key| (&**key == "team").then_some("eng"))
+        };
         for yes in [
             "",
             "team",
@@ -86,9 +108,18 @@ mod tests {
         ] {
             assert!(matches(yes), "{yes}");
         }
-        for no in ["tier", "!team", "team=ops", "team=eng,tier", "team notin (eng,ops)", "tier in (a)"] {
+        for no in [
+            "tier",
+            "!team",
+            "team=ops",
+            "team=eng,tier",
+            "team notin (eng,ops)",
+            "tier in (a)",
+        ] {
             assert!(!matches(no), "{no}");
         }
-        assert!("team like (eng)".parse::<Selector>().is_err() && "=eng".parse::<Selector>().is_err());
+        assert!(
+            "team like (eng)".parse::<Selector>().is_err() && "=eng".parse::<Selector>().is_err()
+        );
     }
 }

@@ -8,7 +8,11 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{kinds::Layer, *};
+use crate::{
+    ClusterSpec, Count, Cpus, Endpoint, EngineChoice, EnvName, Flag, HostPath, HostPattern,
+    Identity, ImageRef, Memory, Mount, Name, NetworkMode, Pids, Principal, ProfileSpec, Record,
+    Run, RuntimeSpec, SUDO_PLATFORM, Sender, Size, Span, State, Text, kinds::Layer,
+};
 
 /// The Runtime, with every default filled in.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -52,7 +56,8 @@ impl Policy {
 
     /// The same, for a sudo thread, which only Slack has.
     pub fn sudoer<'a>(&self, claim: &'a Claim) -> Option<Admin<'a>> {
-        self.admin(claim).filter(|_| claim.sender.platform() == SUDO_PLATFORM)
+        self.admin(claim)
+            .filter(|_| claim.sender.platform() == SUDO_PLATFORM)
     }
 }
 
@@ -65,7 +70,10 @@ pub struct Claim {
 
 impl Claim {
     pub fn of(sender: Option<&Sender>, by: &Principal) -> Option<Self> {
-        sender.map(|sender| Self { sender: sender.clone(), by: by.clone() })
+        sender.map(|sender| Self {
+            sender: sender.clone(),
+            by: by.clone(),
+        })
     }
 }
 
@@ -84,7 +92,9 @@ impl From<&RuntimeSpec> for Policy {
         Self {
             engine: spec.engine.unwrap_or(EngineChoice::Auto),
             cluster: spec.cluster.clone().unwrap_or_default(),
-            max_running: spec.max_running.map_or(Self::MAX_RUNNING, |count| count.0 as usize),
+            max_running: spec
+                .max_running
+                .map_or(Self::MAX_RUNNING, |count| count.0 as usize),
             max_concurrent_runs: spec
                 .max_concurrent_runs
                 .and_then(|limit| limit.0)
@@ -170,8 +180,11 @@ impl Settings {
     ) -> Option<Self> {
         let spec = record.conversation()?;
         let granted = |flag: Option<Flag>| flag.unwrap_or_default().0;
-        let host_home = granted(spec.admin) && granted(runtime.and_then(|runtime| runtime.admin_host_home));
-        let admins = runtime.and_then(|runtime| runtime.admins.as_ref()).filter(|_| host_home);
+        let host_home =
+            granted(spec.admin) && granted(runtime.and_then(|runtime| runtime.admin_host_home));
+        let admins = runtime
+            .and_then(|runtime| runtime.admins.as_ref())
+            .filter(|_| host_home);
         let mut settings = Self {
             name: record.metadata.name.clone(),
             generation: record.metadata.generation.unwrap_or_default(),
@@ -182,14 +195,26 @@ impl Settings {
             workspace: spec.workspace.clone(),
             image: ImageRef::built_in(),
             idle_timeout: Some(Span(Self::IDLE_TIMEOUT)),
-            limits: Limits { pids: Some(Limits::PIDS), ..Limits::default() },
+            limits: Limits {
+                pids: Some(Limits::PIDS),
+                ..Limits::default()
+            },
             mounts: Vec::new(),
             env: BTreeMap::new(),
             gateway_sockets: runtime.and_then(|runtime| runtime.gateway_sockets.clone()),
-            network: Network { mode: NetworkMode::Proxy, allow: None, allow_private: Vec::new() },
+            network: Network {
+                mode: NetworkMode::Proxy,
+                allow: None,
+                allow_private: Vec::new(),
+            },
         };
         let defaults = runtime.and_then(|runtime| runtime.defaults.as_ref());
-        for layer in [defaults, profile].into_iter().flatten().map(ProfileSpec::layer).chain([spec.layer()]) {
+        for layer in [defaults, profile]
+            .into_iter()
+            .flatten()
+            .map(ProfileSpec::layer)
+            .chain([spec.layer()])
+        {
             settings.apply(&layer);
         }
         settings.mounts.sort_by(|a, b| a.target.cmp(&b.target));
@@ -204,11 +229,20 @@ impl Settings {
             ("mounts", self.mounts != other.mounts),
             ("workspace", self.workspace != other.workspace),
             ("network.mode", self.network.mode != other.network.mode),
-            ("gatewaySockets", self.gateway_sockets != other.gateway_sockets),
+            (
+                "gatewaySockets",
+                self.gateway_sockets != other.gateway_sockets,
+            ),
             ("host-home access", self.host_home != other.host_home),
-            ("admins", self.host_home == other.host_home && self.admins != other.admins),
+            (
+                "admins",
+                self.host_home == other.host_home && self.admins != other.admins,
+            ),
         ];
-        fields.into_iter().filter_map(|(field, differs)| differs.then_some(field)).collect()
+        fields
+            .into_iter()
+            .filter_map(|(field, differs)| differs.then_some(field))
+            .collect()
     }
 
     fn apply(&mut self, layer: &Layer) {
@@ -218,7 +252,10 @@ impl Settings {
             }
         }
         set(&mut self.image, layer.image.map(ImageRef::canonical));
-        set(&mut self.idle_timeout, layer.idle_timeout.map(|limit| limit.0));
+        set(
+            &mut self.idle_timeout,
+            layer.idle_timeout.map(|limit| limit.0),
+        );
         if let Some(limits) = layer.limits {
             set(&mut self.limits.memory, limits.memory.map(|limit| limit.0));
             set(&mut self.limits.cpus, limits.cpus.map(|limit| limit.0));
@@ -226,13 +263,26 @@ impl Settings {
         }
         for mount in layer.mounts {
             self.mounts.retain(|earlier| earlier.target != mount.target);
-            self.mounts.push(Mount { read_only: Some(Flag(mount.is_read_only())), ..mount.clone() });
+            self.mounts.push(Mount {
+                read_only: Some(Flag(mount.is_read_only())),
+                ..mount.clone()
+            });
         }
-        self.env.extend(layer.env.into_iter().flat_map(|env| env.0.clone()));
+        self.env
+            .extend(layer.env.into_iter().flat_map(|env| env.0.clone()));
         if let Some(network) = layer.network {
             set(&mut self.network.mode, network.mode);
-            set(&mut self.network.allow, network.allow.as_ref().map(|list| list.hosts().map(<[_]>::to_vec)));
-            set(&mut self.network.allow_private, network.allow_private.clone());
+            set(
+                &mut self.network.allow,
+                network
+                    .allow
+                    .as_ref()
+                    .map(|list| list.hosts().map(<[_]>::to_vec)),
+            );
+            set(
+                &mut self.network.allow_private,
+                network.allow_private.clone(),
+            );
         }
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{scalar::keywords, *};
+use crate::{EngineChoice, Key, Limits, Metadata, Name, Timestamp, scalar::keywords};
 
 /// Declares something that the daemon writes. Fields in `optional` are left out when they are absent.
 macro_rules! report {
@@ -68,18 +68,27 @@ report! {
 
 impl Refusal {
     pub fn new(reason: Reason, message: impl fmt::Display) -> Self {
-        Self { reason, message: message.to_string(), remedy: None }
+        Self {
+            reason,
+            message: message.to_string(),
+            remedy: None,
+        }
     }
 
     pub fn remedy(self, remedy: impl Into<String>) -> Self {
-        Self { remedy: Some(remedy.into()), ..self }
+        Self {
+            remedy: Some(remedy.into()),
+            ..self
+        }
     }
 }
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}: {}", self.reason, self.message)?;
-        self.remedy.iter().try_for_each(|remedy| write!(f, ". {remedy}"))
+        self.remedy
+            .iter()
+            .try_for_each(|remedy| write!(f, ". {remedy}"))
     }
 }
 
@@ -123,12 +132,26 @@ report! {
 
 impl Condition {
     pub fn new(r#type: &str, status: Truth, reason: &str, message: impl Into<String>) -> Self {
-        Self { r#type: r#type.into(), status, reason: reason.into(), message: message.into(), remedy: None }
+        Self {
+            r#type: r#type.into(),
+            status,
+            reason: reason.into(),
+            message: message.into(),
+            remedy: None,
+        }
     }
 
     pub fn refused(r#type: &str, refusal: &Refusal) -> Self {
-        let condition = Self::new(r#type, Truth::False, refusal.reason.as_str(), &refusal.message);
-        Self { remedy: refusal.remedy.clone(), ..condition }
+        let condition = Self::new(
+            r#type,
+            Truth::False,
+            refusal.reason.as_str(),
+            &refusal.message,
+        );
+        Self {
+            remedy: refusal.remedy.clone(),
+            ..condition
+        }
     }
 }
 
@@ -239,8 +262,15 @@ report! {
 
 impl Event {
     pub fn new(r#type: Severity, object: &Key, reason: &str, message: impl fmt::Display) -> Self {
-        let (object, reason, message) = (object.to_string(), reason.to_owned(), message.to_string());
-        Self { time: Timestamp::now(), r#type, object, reason, message }
+        let (object, reason, message) =
+            (object.to_string(), reason.to_owned(), message.to_string());
+        Self {
+            time: Timestamp::now(),
+            r#type,
+            object,
+            reason,
+            message,
+        }
     }
 }
 

@@ -27,12 +27,16 @@ impl FromStr for Span {
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
         if text.parse::<f64>().is_ok_and(f64::is_finite) {
-            return Err(format!("`{text}` has no unit; did you mean `{text}m` or `{text}s`?"));
+            return Err(format!(
+                "`{text}` has no unit; did you mean `{text}m` or `{text}s`?"
+            ));
         }
         match humantime::parse_duration(&text.to_lowercase()) {
             Ok(duration) if duration <= Self::LONGEST => Ok(Self(duration)),
             Ok(_) => Err(format!("`{text}` is more than ten years")),
-            Err(_) => Err(format!("`{text}` is not a duration, such as `90s`, `10m` or `1h 30m`")),
+            Err(_) => Err(format!(
+                "`{text}` is not a duration, such as `90s`, `10m` or `1h 30m`"
+            )),
         }
     }
 }
@@ -87,7 +91,9 @@ impl FromStr for Timestamp {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        humantime::parse_rfc3339(text).map(Self).map_err(|error| format!("`{text}`: {error}"))
+        humantime::parse_rfc3339(text)
+            .map(Self)
+            .map_err(|error| format!("`{text}`: {error}"))
     }
 }
 

@@ -6,10 +6,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    Access, EnvName, Labels, Metadata, Name, PlatformId, Priority, Refusal, Sender, Sessions, Span,
+    Text, Timestamp,
     kinds::spec,
     scalar::{keywords, scalar},
     status::report,
-    *,
 };
 
 /// Who calls the API.
@@ -26,7 +27,9 @@ impl FromStr for Principal {
         match text.strip_prefix("connector:") {
             Some(name) => name.parse().map(Self::Connector),
             None if text == "operator" => Ok(Self::Operator),
-            None => Err(format!("`{text}` is neither `operator` nor `connector:NAME`")),
+            None => Err(format!(
+                "`{text}` is neither `operator` nor `connector:NAME`"
+            )),
         }
     }
 }
@@ -204,9 +207,19 @@ impl RunStatus {
 
     /// The reason, the message and the remedy, as one line.
     pub fn explanation(&self) -> Option<String> {
-        let reason = self.reason.as_ref().map(|reason| format!("{reason}: ")).unwrap_or_default();
-        let remedy = self.remedy.as_ref().map(|remedy| format!(". {remedy}")).unwrap_or_default();
-        self.message.as_ref().map(|message| format!("{reason}{message}{remedy}"))
+        let reason = self
+            .reason
+            .as_ref()
+            .map(|reason| format!("{reason}: "))
+            .unwrap_or_default();
+        let remedy = self
+            .remedy
+            .as_ref()
+            .map(|remedy| format!(". {remedy}"))
+            .unwrap_or_default();
+        self.message
+            .as_ref()
+            .map(|message| format!("{reason}{message}{remedy}"))
     }
 }
 

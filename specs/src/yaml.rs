@@ -27,7 +27,10 @@ pub(crate) struct Place {
 
 impl From<&Marker> for Place {
     fn from(marker: &Marker) -> Self {
-        Self { line: marker.line(), column: marker.col() + 1 }
+        Self {
+            line: marker.line(),
+            column: marker.col() + 1,
+        }
     }
 }
 
@@ -61,12 +64,15 @@ impl Node {
         let (mut node, mut place) = (self, self.place);
         for step in path {
             let next = match &node.body {
-                Body::Map(entries) => {
-                    entries.iter().find(|entry| entry.key == *step).map(|e| (&e.value, e.place))
-                }
-                Body::List(items) => {
-                    step.parse().ok().and_then(|i: usize| items.get(i)).map(|n| (n, n.place))
-                }
+                Body::Map(entries) => entries
+                    .iter()
+                    .find(|entry| entry.key == *step)
+                    .map(|e| (&e.value, e.place)),
+                Body::List(items) => step
+                    .parse()
+                    .ok()
+                    .and_then(|i: usize| items.get(i))
+                    .map(|n| (n, n.place)),
                 _ => None,
             };
             let Some(next) = next else { break };
@@ -86,9 +92,10 @@ impl Node {
             },
             Body::Quoted(text) => Value::String(text.clone()),
             Body::List(items) => items.iter().map(Self::to_value).collect(),
-            Body::Map(entries) => {
-                entries.iter().map(|entry| (entry.key.clone(), entry.value.to_value())).collect()
-            }
+            Body::Map(entries) => entries
+                .iter()
+                .map(|entry| (entry.key.clone(), entry.value.to_value()))
+                .collect(),
         }
     }
 
@@ -97,8 +104,19 @@ impl Node {
         match self.body {
             Body::Plain(text) if is_null(&text) => Vec::new(),
             Body::Map(entries) if is_list(&entries) => {
-                let lists = entries.into_iter().filter(Entry::is_items).map(|entry| entry.value.body);
-                lists.flat_map(|list| if let Body::List(items) = list { items } else { Vec::new() }).collect()
+                let lists = entries
+                    .into_iter()
+                    .filter(Entry::is_items)
+                    .map(|entry| entry.value.body);
+                lists
+                    .flat_map(|list| {
+                        if let Body::List(items) = list {
+                            items
+                        } else {
+                            Vec::new()
+                        }
+                    })
+                    .collect()
             }
             _ => vec![self],
         }
@@ -113,8 +131,14 @@ impl Node {
             Body::Plain(text) | Body::Quoted(text) => (16 + text.len(), 0),
             Body::List(items) => items.iter().map(Self::measure).fold((16, 1), sum),
             Body::Map(entries) => {
-                let keys = entries.iter().map(|entry| 16 + entry.key.len()).sum::<usize>();
-                entries.iter().map(|entry| entry.value.measure()).fold((16 + keys, 1), sum)
+                let keys = entries
+                    .iter()
+                    .map(|entry| 16 + entry.key.len())
+                    .sum::<usize>();
+                entries
+                    .iter()
+                    .map(|entry| entry.value.measure())
+                    .fold((16 + keys, 1), sum)
             }
         }
     }
@@ -154,12 +178,18 @@ pub(crate) fn parse<'a>(text: &'a str, parts: &'a mut usize) -> Result<Vec<Node>
     loop {
         match reader.next()? {
             (Event::StreamEnd { .. }, _) => break,
-            (Event::StreamStart { .. } | Event::DocumentStart { .. } | Event::DocumentEnd { .. }, _) => {}
+            (
+                Event::StreamStart { .. } | Event::DocumentStart { .. } | Event::DocumentEnd { .. },
+                _,
+            ) => {}
             (event, place) => documents.push(reader.node(event, place, 0, false)?),
         }
     }
     match reader.unused_anchors.into_iter().min_by_key(|(id, _)| *id) {
-        Some((_, place)) => Err((place, "YAML takes a leading `&` for an anchor; quote the value".into())),
+        Some((_, place)) => Err((
+            place,
+            "YAML takes a leading `&` for an anchor; quote the value".into(),
+        )),
         None => Ok(documents),
     }
 }
@@ -180,12 +210,19 @@ impl<'a> Reader<'a> {
     fn next(&mut self) -> Result<(Event<'a>, Place), Error> {
         match self.events.next_event() {
             Some(Ok((event, span))) => {
-                self.rest = span.end.byte_offset().and_then(|end| self.text.get(end..)).unwrap_or_default();
+                self.rest = span
+                    .end
+                    .byte_offset()
+                    .and_then(|end| self.text.get(end..))
+                    .unwrap_or_default();
                 let place = Place::from(&span.start);
                 self.count(1, place).map(|()| (event, place))
             }
             Some(Err(error)) => Err(self.explain(Place::from(error.marker()), error.info())),
-            None => Err((Place { line: 1, column: 1 }, "the document ends early".into())),
+            None => Err((
+                Place { line: 1, column: 1 },
+                "the document ends early".into(),
+            )),
         }
     }
 
@@ -197,44 +234,76 @@ impl<'a> Reader<'a> {
             Some(Place { line, column: 1 })
         };
         let has_tab = |line: &str| line.trim_start_matches(' ').starts_with('\t');
-        let has_hard_space =
-            |line: &str| line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}');
+        let has_hard_space = |line: &str| {
+            line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}')
+        };
 
         if let Some(place) = find(1..=usize::MAX, |line| line.starts_with("<<<<<<< ")) {
             (place, "the file holds an unresolved merge conflict".into())
-        } else if let Some(place) = find(place.line..=usize::MAX, has_tab).filter(|_| info.contains("tab")) {
-            (place, "this line is indented with a tab; YAML indents with spaces".into())
-        } else if let Some(place) = find(place.line.saturating_sub(1)..=place.line, has_hard_space) {
-            (place, "this line holds a no-break space; type a plain space instead".into())
+        } else if let Some(place) =
+            find(place.line..=usize::MAX, has_tab).filter(|_| info.contains("tab"))
+        {
+            (
+                place,
+                "this line is indented with a tab; YAML indents with spaces".into(),
+            )
+        } else if let Some(place) = find(place.line.saturating_sub(1)..=place.line, has_hard_space)
+        {
+            (
+                place,
+                "this line holds a no-break space; type a plain space instead".into(),
+            )
         } else if info.contains("recursion limit") {
             too_deep(place)
         } else if info.contains("anchor") || info.contains("alias") {
-            (place, format!("{info}; quote a value that starts with `*` or `&`"))
+            (
+                place,
+                format!("{info}; quote a value that starts with `*` or `&`"),
+            )
         } else {
-            (place, format!("{info}; check the indentation, and quote values that hold punctuation"))
+            (
+                place,
+                format!("{info}; check the indentation, and quote values that hold punctuation"),
+            )
         }
     }
 
-    fn node(&mut self, event: Event<'a>, place: Place, depth: usize, variables: bool) -> Result<Node, Error> {
+    fn node(
+        &mut self,
+        event: Event<'a>,
+        place: Place,
+        depth: usize,
+        variables: bool,
+    ) -> Result<Node, Error> {
         if depth > MAX_DEPTH {
             return Err(too_deep(place));
         }
-        if let Some(tag) = event.tag().filter(|tag| !matches!(tag.core_suffix(), Some("str" | "map" | "seq")))
+        if let Some(tag) = event
+            .tag()
+            .filter(|tag| !matches!(tag.core_suffix(), Some("str" | "map" | "seq")))
         {
-            return Err((place, format!("YAML takes `{}` for a tag; quote the value", tag.original())));
+            return Err((
+                place,
+                format!("YAML takes `{}` for a tag; quote the value", tag.original()),
+            ));
         }
         let anchor = event.anchor_id();
         let body = match event {
-            Event::Scalar { value, style: ScalarStyle::Plain { .. }, tag: None, .. } => {
-                Body::Plain(value.into_owned())
-            }
+            Event::Scalar {
+                value,
+                style: ScalarStyle::Plain { .. },
+                tag: None,
+                ..
+            } => Body::Plain(value.into_owned()),
             Event::Scalar { value, .. } => Body::Quoted(value.into_owned()),
             Event::SequenceStart { .. } => Body::List(self.list(depth)?),
             Event::MappingStart { .. } => Body::Map(self.map(depth, variables)?),
             Event::Alias { anchor_id, .. } => {
                 self.unused_anchors.remove(&anchor_id);
-                let node =
-                    self.anchors.get(&anchor_id).ok_or((place, "an alias cannot contain itself".into()))?;
+                let node = self
+                    .anchors
+                    .get(&anchor_id)
+                    .ok_or((place, "an alias cannot contain itself".into()))?;
                 let (size, levels) = node.measure();
                 let body = node.body.clone();
                 self.copy(size, place)?;
@@ -256,9 +325,13 @@ impl<'a> Reader<'a> {
     fn copy(&mut self, size: usize, place: Place) -> Result<(), Error> {
         self.copied += size;
         match self.copied > MAX_EXPANDED {
-            true => {
-                Err((place, format!("anchors and aliases expand to more than {} MiB", MAX_EXPANDED >> 20)))
-            }
+            true => Err((
+                place,
+                format!(
+                    "anchors and aliases expand to more than {} MiB",
+                    MAX_EXPANDED >> 20
+                ),
+            )),
             false => self.count(size / 16, place),
         }
     }
@@ -266,7 +339,10 @@ impl<'a> Reader<'a> {
     fn count(&mut self, parts: usize, place: Place) -> Result<(), Error> {
         *self.parts += parts;
         match *self.parts > MAX_PARTS {
-            true => Err((place, format!("more than {MAX_PARTS} keys and values in one file; split it"))),
+            true => Err((
+                place,
+                format!("more than {MAX_PARTS} keys and values in one file; split it"),
+            )),
             false => Ok(()),
         }
     }
@@ -287,11 +363,16 @@ impl<'a> Reader<'a> {
         loop {
             let (key, place, plain) = match self.next()? {
                 (Event::MappingEnd { .. }, _) => break,
-                (Event::Scalar { value, style, .. }, at) => {
-                    (value.into_owned(), at, matches!(style, ScalarStyle::Plain { .. }))
-                }
+                (Event::Scalar { value, style, .. }, at) => (
+                    value.into_owned(),
+                    at,
+                    matches!(style, ScalarStyle::Plain { .. }),
+                ),
                 (_, place) => {
-                    return Err((place, "a key must be text; quote a value that starts with `{`".into()));
+                    return Err((
+                        place,
+                        "a key must be text; quote a value that starts with `{`".into(),
+                    ));
                 }
             };
             if let Some(first) = lines.insert(key.clone(), place.line) {
@@ -303,24 +384,37 @@ impl<'a> Reader<'a> {
             }
             let after_key = self.rest;
             let (event, at) = self.next()?;
-            if let Some(anchor) = event.anchor_id().filter(|_| variables && event.scalar().is_some()) {
+            if let Some(anchor) = event
+                .anchor_id()
+                .filter(|_| variables && event.scalar().is_some())
+            {
                 self.unused_anchors.insert(anchor, place);
             }
             let merges = plain && key == "<<";
-            let value = self.node(event, at, depth + 1, holds_variables(&key) || (merges && variables))?;
+            let value = self.node(
+                event,
+                at,
+                depth + 1,
+                holds_variables(&key) || (merges && variables),
+            )?;
             if merges {
                 merged = mergeable(value)?;
                 continue;
             }
             // JSON has no other way to write a blank.
-            let is_json_blank = !plain && matches!(&value.body, Body::Plain(text) if text == "null");
+            let is_json_blank =
+                !plain && matches!(&value.body, Body::Plain(text) if text == "null");
             if variables && !is_json_blank {
                 check_variable(&key, after_key, &value.body).map_err(|why| (place, why))?;
             }
             entries.push(Entry { key, place, value });
         }
         let mut taken: HashSet<String> = lines.into_keys().collect();
-        entries.extend(merged.into_iter().filter(|entry| taken.insert(entry.key.clone())));
+        entries.extend(
+            merged
+                .into_iter()
+                .filter(|entry| taken.insert(entry.key.clone())),
+        );
         Ok(entries)
     }
 }
@@ -335,13 +429,18 @@ fn check_variable(name: &str, after_key: &str, value: &Body) -> Result<(), Strin
     };
     let typed = typed.trim_start_matches(BLANKS);
     let misread = |what: &str, meaning: &str| {
-        Err(format!("YAML takes `{what}` for {meaning}; quote the value of `{name}`"))
+        Err(format!(
+            "YAML takes `{what}` for {meaning}; quote the value of `{name}`"
+        ))
     };
     match value {
         Body::Plain(text) if is_null(text) && typed.starts_with(text) => misread(text, "no value"),
         Body::Plain(text) => {
             // `# note` is a comment to anyone, but `#fff` or `#general` may well be part of the value.
-            let after = typed.strip_prefix(text).unwrap_or(typed).trim_start_matches(BLANKS);
+            let after = typed
+                .strip_prefix(text)
+                .unwrap_or(typed)
+                .trim_start_matches(BLANKS);
             if after.starts_with('#') && !after.starts_with("# ") {
                 misread("#", "a comment")
             } else {
@@ -359,7 +458,11 @@ fn check_variable(name: &str, after_key: &str, value: &Body) -> Result<(), Strin
 fn mergeable(value: Node) -> Result<Vec<Entry>, Error> {
     match value.body {
         Body::Map(entries) => Ok(entries),
-        Body::List(maps) => Ok(maps.into_iter().map(mergeable).collect::<Result<Vec<_>, _>>()?.concat()),
+        Body::List(maps) => Ok(maps
+            .into_iter()
+            .map(mergeable)
+            .collect::<Result<Vec<_>, _>>()?
+            .concat()),
         _ => Err((value.place, "`<<` merges a map, or a list of maps".into())),
     }
 }

@@ -14,11 +14,25 @@ fn is_current(path: &str, wanted: &str) -> bool {
 
 #[test]
 fn generated_files_are_current() {
-    let schemas = Kind::ALL.iter().copied().map(Some).chain([None]).map(|kind| {
-        let name = kind.map_or("berth", Kind::as_str).to_lowercase();
-        (format!("schemas/{name}.schema.json"), format!("{:#}\n", schema::document(kind)))
-    });
+    let schemas = Kind::ALL
+        .iter()
+        .copied()
+        .map(Some)
+        .chain([None])
+        .map(|kind| {
+            let name = kind.map_or("berth", Kind::as_str).to_lowercase();
+            (
+                format!("schemas/{name}.schema.json"),
+                format!("{:#}\n", schema::document(kind)),
+            )
+        });
     let files = schemas.chain([("../docs/fields.md".to_owned(), schema::reference())]);
-    let stale: Vec<_> = files.filter(|(path, text)| !is_current(path, text)).map(|(path, _)| path).collect();
-    assert!(stale.is_empty(), "{stale:?} are out of date. Run: ./dev generate");
+    let stale: Vec<_> = files
+        .filter(|(path, text)| !is_current(path, text))
+        .map(|(path, _)| path)
+        .collect();
+    assert!(
+        stale.is_empty(),
+        "{stale:?} are out of date. Run: ./dev generate"
+    );
 }

@@ -3,12 +3,12 @@
 use std::{collections::HashMap, path::PathBuf};
 
 use anyhow::{Result, anyhow, bail};
-use berth_specs::{load::Loaded, *};
+use berth_specs::{Clash, Diff, Fault, Key, Verb, load::Loaded};
 use clap::Args;
 
 use super::{client::Client, output, validate};
 use crate::{
-    store::Resource,
+    state::Resource,
     wire::{Applied, Apply, Cause, Status},
 };
 
@@ -28,9 +28,19 @@ struct Specs {
 impl Specs {
     async fn send(&self, dry_run: bool, as_folder: bool) -> Result<(Loaded, Applied)> {
         let loaded = validate::read_sound(&self.files)?;
-        let items = loaded.records.iter().map(|sourced| &sourced.record).collect();
-        let request =
-            Apply { items, delete: Vec::new(), prune: self.prune, force: self.force, dry_run, as_folder };
+        let items = loaded
+            .records
+            .iter()
+            .map(|sourced| &sourced.record)
+            .collect();
+        let request = Apply {
+            items,
+            delete: Vec::new(),
+            prune: self.prune,
+            force: self.force,
+            dry_run,
+            as_folder,
+        };
         match Client::new()?.post("apply", &request).await {
             Ok(applied) => Ok((loaded, applied)),
             Err(error) => {
@@ -44,7 +54,9 @@ impl Specs {
                         fault: Fault::at(&cause.field, &cause.message),
                     })
                 };
-                validate::refuse(&loaded.place(&causes.iter().filter_map(clash).collect::<Vec<_>>()))?;
+                validate::refuse(
+                    &loaded.place(&causes.iter().filter_map(clash).collect::<Vec<_>>()),
+                )?;
                 Err(error)
             }
         }
@@ -63,14 +75,25 @@ pub struct ApplyArgs {
 impl ApplyArgs {
     pub async fn run(self) -> Result<()> {
         let (loaded, Applied { changed, .. }) = self.specs.send(self.dry_run, false).await?;
-        let verbs: HashMap<&str, &str> =
-            changed.iter().map(|(object, verb)| (object.as_str(), verb.as_str())).collect();
-        let given = loaded.records.iter().map(|sourced| sourced.record.key().to_string());
-        let pruned =
-            changed.iter().filter(|(_, verb)| *verb == Verb::Deleted).map(|(object, _)| object.clone());
+        let verbs: HashMap<&str, &str> = changed
+            .iter()
+            .map(|(object, verb)| (object.as_str(), verb.as_str()))
+            .collect();
+        let given = loaded
+            .records
+            .iter()
+            .map(|sourced| sourced.record.key().to_string());
+        let pruned = changed
+            .iter()
+            .filter(|(_, verb)| *verb == Verb::Deleted)
+            .map(|(object, _)| object.clone());
         let suffix = if self.dry_run { " (dry run)" } else { "" };
-        let line =
-            |object: String| format!("{object} {}{suffix}\n", verbs.get(&*object).unwrap_or(&"unchanged"));
+        let line = |object: String| {
+            format!(
+                "{object} {}{suffix}\n",
+                verbs.get(&*object).unwrap_or(&"unchanged")
+            )
+        };
         output::print(given.chain(pruned).map(line).collect::<String>())
     }
 }
@@ -98,14 +121,24 @@ impl DiffArgs {
                 if !base.exists() {
                     validate::refuse(&old.problems)?;
                 }
-                old.problems
-                    .iter()
-                    .for_each(|problem| eprintln!("berth: left out of the base: {}", problem.headline()));
-                Diff::between(&old.records.into_iter().map(|sourced| sourced.record).collect(), &after)
+                old.problems.iter().for_each(|problem| {
+                    eprintln!("berth: left out of the base: {}", problem.headline())
+                });
+                Diff::between(
+                    &old.records
+                        .into_iter()
+                        .map(|sourced| sourced.record)
+                        .collect(),
+                    &after,
+                )
             }
-            None => {
-                self.specs.send(true, true).await?.1.diff.ok_or_else(|| anyhow!("the daemon sent no diff"))?
-            }
+            None => self
+                .specs
+                .send(true, true)
+                .await?
+                .1
+                .diff
+                .ok_or_else(|| anyhow!("the daemon sent no diff"))?,
         };
         self.form.print(&diff, || diff.to_string())?;
         Ok(u8::from(!diff.changes.is_empty()))
@@ -118,7 +151,12 @@ pub struct Delete {
     #[arg(value_name = "KIND NAME", required_unless_present = "files")]
     words: Vec<String>,
     /// Delete the records that these files declare
-    #[arg(short, long = "filename", value_name = "PATH", conflicts_with = "words")]
+    #[arg(
+        short,
+        long = "filename",
+        value_name = "PATH",
+        conflicts_with = "words"
+    )]
     files: Vec<PathBuf>,
     /// Delete records that the watched folder manages, too
     #[arg(long)]
@@ -136,9 +174,10 @@ impl Delete {
                 (_, names) if names.is_empty() => {
                     bail!("name what to delete, as in: berth delete conversation NAME")
                 }
-                (Resource::Records(kind), names) => {
-                    names.iter().map(|name| Key::new(kind, name).to_string()).collect()
-                }
+                (Resource::Records(kind), names) => names
+                    .iter()
+                    .map(|name| Key::new(kind, name).to_string())
+                    .collect(),
                 (Resource::Leases, names) => {
                     for name in names {
                         client.delete(&format!("leases/{name}")).await?;
@@ -157,7 +196,11 @@ impl Delete {
             }
         } else {
             let loaded = validate::read_sound(&self.files)?;
-            loaded.records.iter().map(|sourced| sourced.record.key().to_string()).collect()
+            loaded
+                .records
+                .iter()
+                .map(|sourced| sourced.record.key().to_string())
+                .collect()
         };
         let request = Apply::<()> {
             items: Vec::new(),
@@ -168,6 +211,11 @@ impl Delete {
             as_folder: false,
         };
         let Applied { changed, .. } = client.post("apply", &request).await?;
-        output::print(changed.iter().map(|(object, verb)| format!("{object} {verb}\n")).collect::<String>())
+        output::print(
+            changed
+                .iter()
+                .map(|(object, verb)| format!("{object} {verb}\n"))
+                .collect::<String>(),
+        )
     }
 }

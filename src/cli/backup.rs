@@ -9,8 +9,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use berth_image::files::{ArchiveReader, BUFFER};
-use berth_specs::*;
+use berth_specs::{Key, Name, Span, counted, printable};
+use berth_supervisor::files::{ArchiveReader, BUFFER};
 use clap::Args;
 use hyper::Method;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -22,15 +22,18 @@ use super::{
     output::{INCOMPLETE, confirm},
 };
 use crate::{
-    storage::archive::{self, Manifest, Part},
+    data::archive::{self, Manifest, Part},
     util::{blocking, body_from, human_size},
     wire::{BACKUP_FAILED, Restored},
 };
 
 /// Shows only on a terminal.
 fn progress() -> Result<ProgressBar> {
-    Ok(ProgressBar::no_length()
-        .with_style(ProgressStyle::with_template("{spinner} {bytes} at {bytes_per_sec} {msg}")?))
+    Ok(
+        ProgressBar::no_length().with_style(ProgressStyle::with_template(
+            "{spinner} {bytes} at {bytes_per_sec} {msg}",
+        )?),
+    )
 }
 
 /// Writes down what is read through it.
@@ -66,15 +69,29 @@ pub struct Backup {
 impl Backup {
     pub async fn run(self) -> Result<u8> {
         let (client, is_piped) = (Client::new()?, self.file == Path::new("-"));
-        ensure!(!(is_piped && io::stdout().is_terminal()), "an archive is not for a terminal; redirect it");
+        ensure!(
+            !(is_piped && io::stdout().is_terminal()),
+            "an archive is not for a terminal; redirect it"
+        );
         if !is_piped && self.file.exists() {
-            ensure!(self.file.is_file(), "{} is not a plain file; use - and redirect", self.file.display());
-            confirm(&format!("{} will be replaced.", self.file.display()), self.yes)?;
+            ensure!(
+                self.file.is_file(),
+                "{} is not a plain file; use - and redirect",
+                self.file.display()
+            );
+            confirm(
+                &format!("{} will be replaced.", self.file.display()),
+                self.yes,
+            )?;
         }
         // The file takes its name only once it is whole, so a failure leaves an earlier backup as it was.
         let folder = std::path::absolute(&self.file)?.with_file_name("");
         let partial = (!is_piped)
-            .then(|| tempfile::Builder::new().prefix(".berth-backup.").tempfile_in(&folder))
+            .then(|| {
+                tempfile::Builder::new()
+                    .prefix(".berth-backup.")
+                    .tempfile_in(&folder)
+            })
             .transpose();
         let partial = partial.with_context(|| format!("cannot write in {}", folder.display()))?;
         let to = File::from(partial.as_ref().map_or_else(
@@ -83,14 +100,21 @@ impl Backup {
         )?);
 
         let query = [
-            ("conversation", self.conversation.as_ref().map(ToString::to_string)),
+            (
+                "conversation",
+                self.conversation.as_ref().map(ToString::to_string),
+            ),
             ("wait", self.wait.map(|wait| wait.to_string())),
         ];
-        let (from, bar) =
-            (SyncIoBridge::new(client.stream(&path("backup", &query), "*/*").await?), progress()?);
+        let (from, bar) = (
+            SyncIoBridge::new(client.stream(&path("backup", &query), "*/*").await?),
+            progress()?,
+        );
         let shown = bar.clone();
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let (mut interrupt, mut terminate) = (
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+        );
         let compressed = tokio::select! {
             compressed = blocking(move || compress(from, to, &shown)) => compressed,
             // Returning removes the partial file.
@@ -104,7 +128,9 @@ impl Backup {
                 return Err(anyhow!("cannot write {}: {error}", self.file.display()));
             }
             Err(error) => {
-                let cause = client.explain(error, &Key::runtime(), BACKUP_FAILED, "").await;
+                let cause = client
+                    .explain(error, &Key::runtime(), BACKUP_FAILED, "")
+                    .await;
                 return Err(cause.context("the backup failed"));
             }
         };
@@ -113,7 +139,9 @@ impl Backup {
             partial.persist(&self.file)?;
             File::open(folder)?.sync_all()?;
         }
-        notes.iter().for_each(|note| eprintln!("berth: {}", printable(note)));
+        notes
+            .iter()
+            .for_each(|note| eprintln!("berth: {}", printable(note)));
         eprintln!(
             "Backed up {} ({} before compression).",
             counted(conversations, "conversation"),
@@ -127,21 +155,29 @@ impl Backup {
 fn compress(from: impl Read, to: File, bar: &ProgressBar) -> io::Result<(usize, Vec<String>)> {
     let mut encoder = zstd::Encoder::new(to, zstd::DEFAULT_COMPRESSION_LEVEL)?;
     encoder.include_checksum(true)?;
-    encoder.multithread(std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4) as u32))?;
-    let mut passing =
-        ArchiveReader::new(BufReader::with_capacity(BUFFER, Tee(bar.wrap_read(from), &mut encoder)));
+    encoder.multithread(
+        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4) as u32),
+    )?;
+    let mut passing = ArchiveReader::new(BufReader::with_capacity(
+        BUFFER,
+        Tee(bar.wrap_read(from), &mut encoder),
+    ));
     let (manifest, mut notes, mut current) = (Manifest::read(&mut passing)?, Vec::new(), None);
     while let Some(entry) = passing.next_entry()? {
         match Part::of(&entry.path) {
             Some((name, ..)) if current.as_ref() != Some(&name) => {
                 bar.set_message(current.insert(name).to_string())
             }
-            None if entry.path == Path::new(archive::NOTES) => notes = archive::read_notes(&mut passing)?,
+            None if entry.path == Path::new(archive::NOTES) => {
+                notes = archive::read_notes(&mut passing)?
+            }
             _ => {}
         }
     }
     io::copy(passing.get_mut(), &mut io::sink())?;
-    encoder.finish().map(|_| (manifest.conversations.len(), notes))
+    encoder
+        .finish()
+        .map(|_| (manifest.conversations.len(), notes))
 }
 
 #[derive(Args)]
@@ -166,14 +202,24 @@ pub struct Restore {
 
 impl Restore {
     pub async fn run(self) -> Result<u8> {
-        let restored =
-            self.restore().await.with_context(|| format!("{} was not restored", self.file.display()))?;
-        restored.notes.iter().chain(&restored.lacks).for_each(|note| eprintln!("berth: {}", printable(note)));
+        let restored = self
+            .restore()
+            .await
+            .with_context(|| format!("{} was not restored", self.file.display()))?;
+        restored
+            .notes
+            .iter()
+            .chain(&restored.lacks)
+            .for_each(|note| eprintln!("berth: {}", printable(note)));
         super::output::line(format_args!(
             "Restored {}.",
             counted(restored.conversations.len(), "conversation")
         ))?;
-        Ok(if restored.lacks.is_empty() { 0 } else { INCOMPLETE })
+        Ok(if restored.lacks.is_empty() {
+            0
+        } else {
+            INCOMPLETE
+        })
     }
 
     async fn restore(&self) -> Result<Restored> {
@@ -186,21 +232,33 @@ impl Restore {
         let mut start = Tee(zstd::Decoder::new(file)?, Vec::new());
         let manifest = Manifest::read(&mut ArchiveReader::new(&mut start))
             .context("it does not start as a backup does, with a manifest in tar and zstd")?;
-        let conversation = ("conversation", self.conversation.as_ref().map(ToString::to_string));
-        let Restored { overwrites, .. } =
-            client.post(&path("restore/survey", std::slice::from_ref(&conversation)), &manifest).await?;
+        let conversation = (
+            "conversation",
+            self.conversation.as_ref().map(ToString::to_string),
+        );
+        let Restored { overwrites, .. } = client
+            .post(
+                &path("restore/survey", std::slice::from_ref(&conversation)),
+                &manifest,
+            )
+            .await?;
         if let Some(first) = overwrites.chunks(20).next() {
             let more = if overwrites.len() > first.len() {
                 format!(" and {} more", overwrites.len() - first.len())
             } else {
                 String::new()
             };
-            confirm(&format!("This overwrites {}{more}.", first.join(", ")), self.yes)?;
+            confirm(
+                &format!("This overwrites {}{more}.", first.join(", ")),
+                self.yes,
+            )?;
         }
 
         let (bar, (failed, mut failure)) = (progress()?, tokio::sync::oneshot::channel());
-        let mut archive =
-            BufReader::with_capacity(BUFFER, bar.wrap_read(io::Cursor::new(start.1).chain(start.0)));
+        let mut archive = BufReader::with_capacity(
+            BUFFER,
+            bar.wrap_read(io::Cursor::new(start.1).chain(start.0)),
+        );
         let body = body_from(Duration::MAX, move |writer| {
             io::copy(&mut archive, writer)
                 .map(drop)

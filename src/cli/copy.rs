@@ -6,8 +6,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use berth_image::tools;
 use berth_specs::{Key, Kind, Name, printable};
+use berth_supervisor::tools;
 use clap::Args;
 use hyper::Method;
 use tokio_util::io::SyncIoBridge;
@@ -41,13 +41,22 @@ pub struct Cp {
 }
 
 fn remote(side: &str) -> Option<(Name, &str)> {
-    side.split_once(':').and_then(|(name, path)| Some((name.parse().ok()?, path)))
+    side.split_once(':')
+        .and_then(|(name, path)| Some((name.parse().ok()?, path)))
 }
 
 /// What a copy of `source` is called inside a folder. Empty if only its content is meant.
 fn name_of(source: &str) -> String {
-    let last = source.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-    if matches!(last, "." | ".." | "~") { String::new() } else { last.to_owned() }
+    let last = source
+        .trim_end_matches('/')
+        .rsplit('/')
+        .next()
+        .unwrap_or_default();
+    if matches!(last, "." | ".." | "~") {
+        String::new()
+    } else {
+        last.to_owned()
+    }
 }
 
 impl Cp {
@@ -58,23 +67,35 @@ impl Cp {
                 .await
                 .with_context(|| format!("cannot copy {}", self.source)),
             (None, Some((conversation, inside))) => {
-                Path::new(&self.source).symlink_metadata().with_context(|| self.source.clone())?;
+                Path::new(&self.source)
+                    .symlink_metadata()
+                    .with_context(|| self.source.clone())?;
                 let mut sent = self.upload(&conversation, inside, self.yes).await;
-                let status = sent.as_ref().err().and_then(|error| error.downcast_ref::<Status>());
-                if let Some(taken) = status.filter(|status| status.reason == "AlreadyExists" && !self.yes) {
+                let status = sent
+                    .as_ref()
+                    .err()
+                    .and_then(|error| error.downcast_ref::<Status>());
+                if let Some(taken) =
+                    status.filter(|status| status.reason == "AlreadyExists" && !self.yes)
+                {
                     self.confirm(&taken.message)?;
                     sent = self.upload(&conversation, inside, true).await;
                 }
                 sent.with_context(|| format!("cannot copy to {}", self.destination))
             }
             _ => {
-                bail!("exactly one side has to be NAME:PATH; write ./ before a local path that holds a colon")
+                bail!(
+                    "exactly one side has to be NAME:PATH; write ./ before a local path that holds a colon"
+                )
             }
         }
     }
 
     fn confirm(&self, taken: &str) -> Result<()> {
-        confirm(&format!("{}, and files may be overwritten.", printable(taken)), self.yes)
+        confirm(
+            &format!("{}, and files may be overwritten.", printable(taken)),
+            self.yes,
+        )
     }
 
     fn route(&self, conversation: &Name, inside: &str, overwrite: bool) -> String {
@@ -90,7 +111,9 @@ impl Cp {
 
     async fn download(&self, conversation: &Name, inside: &str) -> Result<()> {
         let client = Client::new()?;
-        let archive = client.stream(&self.route(conversation, inside, false), "*/*").await?;
+        let archive = client
+            .stream(&self.route(conversation, inside, false), "*/*")
+            .await?;
         let (mut archive, name) = (SyncIoBridge::new(archive), name_of(inside));
         let destination = PathBuf::from(&self.destination);
         tools::must_be_free(&tools::landing(&destination, &name))
@@ -100,16 +123,27 @@ impl Cp {
             // The answer's own end says whether the archive was whole.
             io::copy(&mut archive, &mut io::sink()).map(drop)
         });
-        let Err(error) = unpacked.await else { return Ok(()) };
+        let Err(error) = unpacked.await else {
+            return Ok(());
+        };
         let key = Key::new(Kind::Conversation, conversation);
-        Err(client.explain(error, &key, DOWNLOAD_FAILED, &format!("{inside}: ")).await)
+        Err(client
+            .explain(error, &key, DOWNLOAD_FAILED, &format!("{inside}: "))
+            .await)
     }
 
     async fn upload(&self, conversation: &Name, inside: &str, overwrite: bool) -> Result<()> {
         let source = PathBuf::from(&self.source);
-        let body = body_from(std::time::Duration::MAX, move |writer| tools::pack(&source, writer));
+        let body = body_from(std::time::Duration::MAX, move |writer| {
+            tools::pack(&source, writer)
+        });
         Client::new()?
-            .send(Method::PUT, &self.route(conversation, inside, overwrite), "*/*", body)
+            .send(
+                Method::PUT,
+                &self.route(conversation, inside, overwrite),
+                "*/*",
+                body,
+            )
             .await
             .map(drop)
     }

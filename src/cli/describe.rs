@@ -1,7 +1,7 @@
 //! `berth describe`
 
 use anyhow::{Result, bail};
-use berth_specs::*;
+use berth_specs::{Event, Kind, Name, printable};
 use clap::Args;
 use serde_json::Value;
 
@@ -10,7 +10,7 @@ use super::{
     get::selection,
     output,
 };
-use crate::{store::Resource, wire::Items};
+use crate::{state::Resource, wire::Items};
 
 /// How many of a record's latest events are shown.
 const EVENTS: usize = 20;
@@ -28,13 +28,22 @@ impl Describe {
         if names.is_empty() && resource == Resource::Records(Kind::Runtime) {
             names.push(Name::runtime());
         } else if names.is_empty() {
-            bail!("name what to describe, as in: berth describe {} NAME", resource.singular());
+            bail!(
+                "name what to describe, as in: berth describe {} NAME",
+                resource.singular()
+            );
         }
         for name in names {
             let object: Value = client.get(&format!("{}/{name}", resource.plural())).await?;
-            let about = [("fieldSelector", Some(format!("object={}/{name}", resource.singular())))];
+            let about = [(
+                "fieldSelector",
+                Some(format!("object={}/{name}", resource.singular())),
+            )];
             let Items::<Event> { items: events } = client.get(&path("events", &about)).await?;
-            output::print(describe(&object, &events[events.len().saturating_sub(EVENTS)..]))?;
+            output::print(describe(
+                &object,
+                &events[events.len().saturating_sub(EVENTS)..],
+            ))?;
         }
         Ok(())
     }
@@ -43,9 +52,19 @@ impl Describe {
 fn describe(object: &Value, events: &[Event]) -> String {
     let mut rows = Vec::new();
     let hidden = ["resourceVersion", "uid", "apiVersion", "kind", "metadata"];
-    for (name, value) in [&object["metadata"], object].into_iter().filter_map(Value::as_object).flatten() {
+    for (name, value) in [&object["metadata"], object]
+        .into_iter()
+        .filter_map(Value::as_object)
+        .flatten()
+    {
         if !hidden.contains(&name.as_str()) {
-            add(&mut rows, 0, &title(name), value, !matches!(name.as_str(), "labels" | "annotations"));
+            add(
+                &mut rows,
+                0,
+                &title(name),
+                value,
+                !matches!(name.as_str(), "labels" | "annotations"),
+            );
         }
     }
     let event = |event: &Event| {
@@ -87,14 +106,20 @@ fn add(rows: &mut Vec<Vec<String>>, depth: usize, name: &str, value: &Value, tit
     let label = format!("{}{}:", "  ".repeat(depth), printable(name));
     match value {
         Value::Array(items) if items.is_empty() => rows.push(vec![label, "(none)".into()]),
-        Value::Object(fields) if titled && fields.contains_key("reason") && fields.contains_key("type") => {
+        Value::Object(fields)
+            if titled && fields.contains_key("reason") && fields.contains_key("type") =>
+        {
             let [kind, status, reason, message] =
                 ["type", "status", "reason", "message"].map(|field| text(&value[field]));
             rows.push(vec![
                 format!("{}{kind}:", "  ".repeat(depth)),
                 format!("{status} ({reason}) {message}"),
             ]);
-            rows.extend(fields.get("remedy").map(|remedy| vec![String::new(), text(remedy)]));
+            rows.extend(
+                fields
+                    .get("remedy")
+                    .map(|remedy| vec![String::new(), text(remedy)]),
+            );
         }
         Value::Object(fields) => {
             rows.push(vec![label]);
@@ -126,8 +151,10 @@ mod tests {
     #[test]
     fn a_users_names_are_not_taken_for_a_condition() {
         let pairs = serde_json::json!({"type": "bug", "reason": "slow"});
-        let shown =
-            describe(&serde_json::json!({"metadata": {"labels": pairs}, "spec": {"env": pairs}}), &[]);
+        let shown = describe(
+            &serde_json::json!({"metadata": {"labels": pairs}, "spec": {"env": pairs}}),
+            &[],
+        );
         assert_eq!(shown.matches("reason:").count(), 2, "{shown}");
     }
 }

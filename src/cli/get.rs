@@ -1,7 +1,7 @@
 //! `berth get` and `berth events`
 
 use anyhow::{Result, anyhow, bail};
-use berth_specs::*;
+use berth_specs::{Condition, Key, Kind, Metadata, Name, RuntimeStatus, Truth, printable};
 use clap::Args;
 use serde::{Deserialize, Serialize, Serializer, de::DeserializeOwned, ser::Error};
 use serde_json::{Value, value::RawValue};
@@ -12,7 +12,7 @@ use super::{
     output::{self, Format},
 };
 use crate::{
-    store::Resource,
+    state::Resource,
     wire::{AS_TABLE, Items, Status, Table},
 };
 
@@ -20,13 +20,16 @@ use crate::{
 pub fn selection(words: &[String]) -> Result<(Resource, Vec<Name>)> {
     let first = words.first().map_or("", String::as_str);
     let kind = first.split('/').next().unwrap_or_default();
-    let names = words
-        .iter()
-        .skip(usize::from(kind == first))
-        .map(|word| word.strip_prefix(&format!("{kind}/")).unwrap_or(word).parse());
+    let names = words.iter().skip(usize::from(kind == first)).map(|word| {
+        word.strip_prefix(&format!("{kind}/"))
+            .unwrap_or(word)
+            .parse()
+    });
     Ok((
         kind.parse().map_err(anyhow::Error::msg)?,
-        names.collect::<Result<_, String>>().map_err(anyhow::Error::msg)?,
+        names
+            .collect::<Result<_, String>>()
+            .map_err(anyhow::Error::msg)?,
     ))
 }
 
@@ -95,7 +98,9 @@ impl Get {
         if matches!(resource, Resource::Records(kind) if kind != Kind::Runtime) {
             warn_of_unapplied_specs(&client).await?;
         }
-        self.how.list(&client, resource, self.selector, fields).await
+        self.how
+            .list(&client, resource, self.selector, fields)
+            .await
     }
 }
 
@@ -103,7 +108,9 @@ impl Get {
 async fn warn_of_unapplied_specs(client: &Client) -> Result<()> {
     let runtime: Value = client.get("runtimes/default").await?;
     let status: RuntimeStatus = serde_json::from_value(runtime["status"].clone())?;
-    for Condition { message, remedy, .. } in status
+    for Condition {
+        message, remedy, ..
+    } in status
         .conditions
         .iter()
         .filter(|it| it.r#type == RuntimeStatus::SPECS_APPLIED && it.status == Truth::False)
@@ -142,7 +149,9 @@ struct Unread(Box<RawValue>);
 
 impl Serialize for Unread {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        serde_json::from_str::<Value>(self.0.get()).map_err(S::Error::custom)?.serialize(to)
+        serde_json::from_str::<Value>(self.0.get())
+            .map_err(S::Error::custom)?
+            .serialize(to)
     }
 }
 
@@ -173,7 +182,11 @@ impl How {
         match (self.output, self.watch) {
             (None | Some(Format::Wide), _) => {
                 let mut body = Vec::new();
-                client.stream(&path(false, None), AS_TABLE).await?.read_to_end(&mut body).await?;
+                client
+                    .stream(&path(false, None), AS_TABLE)
+                    .await?
+                    .read_to_end(&mut body)
+                    .await?;
                 let table: Table = serde_json::from_slice(&body)?;
                 let (heading, rows) = self.cells(&table);
                 if rows.is_empty() && !self.watch {
@@ -181,39 +194,65 @@ impl How {
                     return Ok(());
                 }
                 // Later rows are laid out under the widest cells so far.
-                let mut widest = rows.iter().fold(heading.clone(), |widest, row| wider(widest, row));
+                let mut widest = rows
+                    .iter()
+                    .fold(heading.clone(), |widest, row| wider(widest, row));
                 output::line(output::columns([heading].into_iter().chain(rows)))?;
                 let print = |change: &str, table: Table| {
                     for mut row in self.cells(&table).1 {
                         widest = wider(std::mem::take(&mut widest), &row);
                         row.extend((change == "DELETED").then(|| "(deleted)".to_owned()));
                         output::line(
-                            output::columns([widest.clone(), row]).lines().last().unwrap_or_default(),
+                            output::columns([widest.clone(), row])
+                                .lines()
+                                .last()
+                                .unwrap_or_default(),
                         )?;
                     }
                     Ok(None)
                 };
-                let version = table.metadata["resourceVersion"].as_str().map(str::to_owned);
-                if self.watch { watch(client, &path(true, version), AS_TABLE, print).await } else { Ok(()) }
+                let version = table.metadata["resourceVersion"]
+                    .as_str()
+                    .map(str::to_owned);
+                if self.watch {
+                    watch(client, &path(true, version), AS_TABLE, print).await
+                } else {
+                    Ok(())
+                }
             }
             (Some(Format::Name), true) => {
-                let print = |_: &str, object: Named| output::print(object.line(resource)).map(|()| None);
+                let print =
+                    |_: &str, object: Named| output::print(object.line(resource)).map(|()| None);
                 watch(client, &path(true, None), "application/json", print).await
             }
             (Some(Format::Name), false) => {
                 let Items::<Named> { items } = client.get(&path(false, None)).await?;
-                output::print(items.iter().map(|object| object.line(resource)).collect::<String>())
+                output::print(
+                    items
+                        .iter()
+                        .map(|object| object.line(resource))
+                        .collect::<String>(),
+                )
             }
             (Some(format), true) => {
-                watch(client, &path(true, None), "application/json", |_, object: Value| {
-                    output::print(if format == Format::Yaml { "---\n" } else { "" })?;
-                    self.print_whole(&object).map(|()| None)
-                })
+                watch(
+                    client,
+                    &path(true, None),
+                    "application/json",
+                    |_, object: Value| {
+                        output::print(if format == Format::Yaml { "---\n" } else { "" })?;
+                        self.print_whole(&object).map(|()| None)
+                    },
+                )
                 .await
             }
             (Some(_), false) => {
                 let Items { items } = client.get(&path(false, None)).await?;
-                self.print_whole(&List { api_version: "v1", kind: "List", items })
+                self.print_whole(&List {
+                    api_version: "v1",
+                    kind: "List",
+                    items,
+                })
             }
         }
     }
@@ -227,8 +266,20 @@ impl How {
                 .map(|(cell, _)| cell)
                 .collect()
         };
-        let heading = shown(&mut table.column_definitions.iter().map(|column| column.name.to_uppercase()));
-        (heading, table.rows.iter().map(|row| shown(&mut row.cells.iter().cloned())).collect())
+        let heading = shown(
+            &mut table
+                .column_definitions
+                .iter()
+                .map(|column| column.name.to_uppercase()),
+        );
+        (
+            heading,
+            table
+                .rows
+                .iter()
+                .map(|row| shown(&mut row.cells.iter().cloned()))
+                .collect(),
+        )
     }
 }
 
@@ -236,7 +287,13 @@ fn wider(widest: Vec<String>, row: &[String]) -> Vec<String> {
     widest
         .into_iter()
         .zip(row)
-        .map(|(widest, cell)| if cell.len() > widest.len() { cell.clone() } else { widest })
+        .map(|(widest, cell)| {
+            if cell.len() > widest.len() {
+                cell.clone()
+            } else {
+                widest
+            }
+        })
         .collect()
 }
 
@@ -255,11 +312,22 @@ pub struct Events {
 impl Events {
     pub async fn run(self) -> Result<()> {
         let key = |name: String| {
-            if name.contains('/') { name } else { format!("conversation/{name}") }
-                .parse::<Key>()
-                .map_err(|why| anyhow!(why))
+            if name.contains('/') {
+                name
+            } else {
+                format!("conversation/{name}")
+            }
+            .parse::<Key>()
+            .map_err(|why| anyhow!(why))
         };
-        let fields = self.name.or(self.r#for).map(key).transpose()?.map(|key| format!("object={key}"));
-        self.how.list(&Client::new()?, Resource::Events, None, fields).await
+        let fields = self
+            .name
+            .or(self.r#for)
+            .map(key)
+            .transpose()?
+            .map(|key| format!("object={key}"));
+        self.how
+            .list(&Client::new()?, Resource::Events, None, fields)
+            .await
     }
 }

@@ -32,11 +32,24 @@ impl HealthArgs {
 fn describe(health: &Health) -> String {
     let row = |label: &str, value: String| vec![label.to_owned(), value];
     let mut host = vec![
-        row("CPU:", format!("{:.0}% of {} CPUs", health.cpu_busy * 100.0, health.cpus)),
-        row("Memory:", of(human_size(health.memory_used), Some(human_size(health.memory)))),
+        row(
+            "CPU:",
+            format!("{:.0}% of {} CPUs", health.cpu_busy * 100.0, health.cpus),
+        ),
+        row(
+            "Memory:",
+            of(
+                human_size(health.memory_used),
+                Some(human_size(health.memory)),
+            ),
+        ),
     ];
     host.extend(health.disks.iter().map(|disk| {
-        let low = if disk.free < health.min_free_disk { ", below minFreeDisk" } else { "" };
+        let low = if disk.free < health.min_free_disk {
+            ", below minFreeDisk"
+        } else {
+            ""
+        };
         row(
             "Disk:",
             format!(
@@ -47,7 +60,12 @@ fn describe(health: &Health) -> String {
             ),
         )
     }));
-    let first: Vec<&str> = health.queue.iter().take(10).map(|waiter| waiter.name.as_str()).collect();
+    let first: Vec<&str> = health
+        .queue
+        .iter()
+        .take(10)
+        .map(|waiter| waiter.name.as_str())
+        .collect();
     let queue = if health.queued == 0 {
         "empty".into()
     } else {
@@ -59,18 +77,29 @@ fn describe(health: &Health) -> String {
         row("Queue:", queue),
     ]);
 
-    let container =
-        |ContainerHealth { conversation, container, cpus, memory, pids, limits }: &ContainerHealth| {
-            let memory = of(human_size(*memory), limits.memory.map(|limit| human_size(limit.0.0)));
-            vec![
-                conversation.to_string(),
-                of(format!("{cpus:.2}"), limits.cpus),
-                memory,
-                of(pids, limits.pids),
-                container.clone(),
-            ]
-        };
-    let heading = ["CONVERSATION", "CPUS", "MEMORY", "PIDS", "CONTAINER"].map(String::from).into();
+    let container = |ContainerHealth {
+                         conversation,
+                         container,
+                         cpus,
+                         memory,
+                         pids,
+                         limits,
+                     }: &ContainerHealth| {
+        let memory = of(
+            human_size(*memory),
+            limits.memory.map(|limit| human_size(limit.0.0)),
+        );
+        vec![
+            conversation.to_string(),
+            of(format!("{cpus:.2}"), limits.cpus),
+            memory,
+            of(pids, limits.pids),
+            container.clone(),
+        ]
+    };
+    let heading = ["CONVERSATION", "CPUS", "MEMORY", "PIDS", "CONTAINER"]
+        .map(String::from)
+        .into();
     match &health.containers[..] {
         [] => columns(host),
         all => format!(
@@ -96,7 +125,12 @@ impl Dashboard {
     pub async fn run(self) -> Result<()> {
         output::line(
             Client::new()?
-                .post::<Link>("dashboard", &PageRequest { port: self.port.unwrap_or(0) })
+                .post::<Link>(
+                    "dashboard",
+                    &PageRequest {
+                        port: self.port.unwrap_or(0),
+                    },
+                )
                 .await?
                 .url,
         )

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use berth_specs::*;
+use berth_specs::{ImageRef, Policy, Refusal, printable, unknown};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
@@ -12,7 +12,7 @@ use crate::{
     engine::local::{self as engine, Client, Direct},
     images::{Hasher, Inputs, Recipe},
     layout::Layout,
-    store::Offline,
+    state::Offline,
     wire::{Items, Pull, Pulled},
 };
 
@@ -61,10 +61,15 @@ struct Meant {
 impl Which {
     async fn resolve(&self) -> Result<Meant> {
         let layout = Layout::from_env()?;
-        let Offline { mut catalog, facts, .. } = Offline::read(&layout)?;
+        let Offline {
+            mut catalog, facts, ..
+        } = Offline::read(&layout)?;
         if !self.files.is_empty() {
             let loaded = validate::read_sound(&self.files)?;
-            loaded.records.into_iter().for_each(|sourced| catalog.insert(Arc::new(sourced.record)));
+            loaded
+                .records
+                .into_iter()
+                .for_each(|sourced| catalog.insert(Arc::new(sourced.record)));
         }
         let mut recipes = Recipe::all(&catalog);
         let used = catalog.image_references();
@@ -78,7 +83,9 @@ impl Which {
             Some(name) => {
                 let is_named = |it: &&Recipe| {
                     it.name == *name
-                        || name.parse().is_ok_and(|named: ImageRef| named.canonical() == it.reference)
+                        || name
+                            .parse()
+                            .is_ok_and(|named: ImageRef| named.canonical() == it.reference)
                 };
                 let known: Vec<&str> = recipes.iter().map(|recipe| recipe.name.as_str()).collect();
                 recipes = vec![
@@ -97,10 +104,18 @@ impl Which {
         }
         let hasher = Hasher::default();
         let inputs = recipes.into_iter().map(|recipe| {
-            hasher.inputs(&recipe, &catalog, &layout.home).map_err(|refusal| (Box::new(recipe), refusal))
+            hasher
+                .inputs(&recipe, &catalog, &layout.home)
+                .map_err(|refusal| (Box::new(recipe), refusal))
         });
-        let engine = Direct::connect(&layout, policy.engine, &facts, Duration::from_secs(60)).await?;
-        Ok(Meant { engine, policy, built: inputs.collect(), pulled })
+        let engine =
+            Direct::connect(&layout, policy.engine, &facts, Duration::from_secs(60)).await?;
+        Ok(Meant {
+            engine,
+            policy,
+            built: inputs.collect(),
+            pulled,
+        })
     }
 }
 
@@ -108,7 +123,12 @@ impl Image {
     pub async fn run(self) -> Result<u8> {
         match self {
             Self::Build { which, no_cache } => {
-                let Meant { engine, policy, built: all, .. } = which.resolve().await?;
+                let Meant {
+                    engine,
+                    policy,
+                    built: all,
+                    ..
+                } = which.resolve().await?;
                 if all.is_empty() {
                     eprintln!("Nothing to build: no image in use has an Image record.");
                 }
@@ -116,11 +136,17 @@ impl Image {
                 for inputs in all {
                     let inputs = inputs.map_err(|(_, refusal)| refusal)?;
                     let is_for_cluster = policy.is_on_cluster();
-                    let pushed = is_for_cluster.then(|| inputs.pushed_tag(&policy.cluster)).transpose()?;
+                    let pushed = is_for_cluster
+                        .then(|| inputs.pushed_tag(&policy.cluster))
+                        .transpose()?;
                     build(&engine.client, &inputs, no_cache, &mut done).await?;
                     let Some(pushed) = pushed else { continue };
-                    engine::push(&engine.client, &engine::built(&engine.client, &inputs).await?, &pushed)
-                        .await?;
+                    engine::push(
+                        &engine.client,
+                        &engine::built(&engine.client, &inputs).await?,
+                        &pushed,
+                    )
+                    .await?;
                     if pull(Some(inputs.recipe.reference)).await.is_err() {
                         eprintln!(
                             "Pushed {pushed}. To move over at once, run beside the daemon: berth image pull"
@@ -130,17 +156,29 @@ impl Image {
                 Ok(0)
             }
             Self::Pull { reference } => {
-                for Pulled { reference, image_id } in pull(reference).await? {
+                for Pulled {
+                    reference,
+                    image_id,
+                } in pull(reference).await?
+                {
                     output::line(format_args!("{reference} is {image_id}"))?;
                 }
                 Ok(0)
             }
             Self::Status { which, form } => {
-                let Meant { engine, built: all, pulled, .. } = which.resolve().await?;
+                let Meant {
+                    engine,
+                    built: all,
+                    pulled,
+                    ..
+                } = which.resolve().await?;
                 let mut states = Vec::new();
                 for inputs in all {
                     let (recipe, state) = match inputs {
-                        Ok(inputs) => (inputs.recipe.clone(), engine::built(&engine.client, &inputs).await),
+                        Ok(inputs) => (
+                            inputs.recipe.clone(),
+                            engine::built(&engine.client, &inputs).await,
+                        ),
                         Err((recipe, refusal)) => (*recipe, Err(refusal)),
                     };
                     states.push((recipe.name, recipe.reference, state));
@@ -156,18 +194,35 @@ impl Image {
                 )| {
                     let (state, detail) = match state {
                         Ok(id) => ("Ready".into(), id.0.clone()),
-                        Err(Refusal { reason, message, remedy }) => (
+                        Err(Refusal {
+                            reason,
+                            message,
+                            remedy,
+                        }) => (
                             reason.to_string(),
-                            format!("{}. {}", printable(message), remedy.as_deref().unwrap_or_default()),
+                            format!(
+                                "{}. {}",
+                                printable(message),
+                                remedy.as_deref().unwrap_or_default()
+                            ),
                         ),
                     };
                     [name.clone(), reference.to_string(), state, detail]
                 };
                 let item = |[name, reference, state, detail]: [String; 4]| json!({"name": name, "reference": reference, "state": state, "detail": detail});
                 let heading = ["NAME", "REFERENCE", "STATE", "DETAIL"].map(String::from);
-                let table =
-                    || output::columns([heading].into_iter().chain(states.iter().map(row)).map(Vec::from));
-                form.print(&json!({"items": states.iter().map(row).map(item).collect::<Vec<_>>()}), table)?;
+                let table = || {
+                    output::columns(
+                        [heading]
+                            .into_iter()
+                            .chain(states.iter().map(row))
+                            .map(Vec::from),
+                    )
+                };
+                form.print(
+                    &json!({"items": states.iter().map(row).map(item).collect::<Vec<_>>()}),
+                    table,
+                )?;
                 Ok(u8::from(states.iter().any(|(.., state)| state.is_err())))
             }
         }
@@ -175,11 +230,19 @@ impl Image {
 }
 
 async fn pull(reference: Option<ImageRef>) -> Result<Vec<Pulled>> {
-    Ok(client::Client::new()?.post::<Items<Pulled>>("pull", &Pull { reference }).await?.items)
+    Ok(client::Client::new()?
+        .post::<Items<Pulled>>("pull", &Pull { reference })
+        .await?
+        .items)
 }
 
 /// Builds an image after those that it builds on. `done` are the references that have been dealt with.
-async fn build(client: &Client, inputs: &Inputs, no_cache: bool, done: &mut Vec<ImageRef>) -> Result<()> {
+async fn build(
+    client: &Client,
+    inputs: &Inputs,
+    no_cache: bool,
+    done: &mut Vec<ImageRef>,
+) -> Result<()> {
     let reference = &inputs.recipe.reference;
     if done.contains(reference) {
         return Ok(());
@@ -191,9 +254,12 @@ async fn build(client: &Client, inputs: &Inputs, no_cache: bool, done: &mut Vec<
         Ok(image) if !no_cache => (image, "is current"),
         _ => {
             eprintln!("Building {reference}");
-            let built = engine::build(client, inputs, no_cache, &mut |text| eprint!("{text}")).await;
+            let built =
+                engine::build(client, inputs, no_cache, &mut |text| eprint!("{text}")).await;
             (
-                built.with_context(|| format!("the build of {reference} failed, and nothing was changed"))?,
+                built.with_context(|| {
+                    format!("the build of {reference} failed, and nothing was changed")
+                })?,
                 "is built",
             )
         }

@@ -1,7 +1,7 @@
 //! `berth wait`, `berth wake` and `berth stop`
 
 use anyhow::{Result, anyhow, bail};
-use berth_specs::*;
+use berth_specs::{LeasePhase, Name, Phase, RunPhase, Sender, Span};
 use clap::Args;
 use serde_json::Value;
 
@@ -11,7 +11,7 @@ use super::{
     output,
 };
 use crate::{
-    store::Resource,
+    state::Resource,
     wire::{OnBehalf, Stop},
 };
 
@@ -57,38 +57,57 @@ impl Wait {
             _ => phase.parse::<Phase>().map(drop),
         }
         .map_err(|why| anyhow!("--for: {why}"))?;
-        let is =
-            |value: &Value, word: &str| value.as_str().is_some_and(|value| value.eq_ignore_ascii_case(word));
-        let conditions = |status: &Value| status["conditions"].as_array().cloned().unwrap_or_default();
+        let is = |value: &Value, word: &str| {
+            value
+                .as_str()
+                .is_some_and(|value| value.eq_ignore_ascii_case(word))
+        };
+        let conditions =
+            |status: &Value| status["conditions"].as_array().cloned().unwrap_or_default();
         let holds = |status: &Value| match condition {
-            Some(condition) => {
-                conditions(status).iter().any(|it| is(&it["type"], condition) && is(&it["status"], "True"))
-            }
+            Some(condition) => conditions(status)
+                .iter()
+                .any(|it| is(&it["type"], condition) && is(&it["status"], "True")),
             None => is(&status["phase"], phase),
         };
 
         let deadline = tokio::time::Instant::now() + self.timeout.0;
         for name in names {
             let object = format!("{}/{name}", resource.singular());
-            let mut last =
-                client.get::<Value>(&format!("{}/{name}", resource.plural())).await?["status"].take();
+            let mut last = client
+                .get::<Value>(&format!("{}/{name}", resource.plural()))
+                .await?["status"]
+                .take();
             if !holds(&last) {
                 let path = path(
                     resource.plural(),
-                    &[("fieldSelector", Some(format!("metadata.name={name}"))), ("watch", flag(true))],
+                    &[
+                        ("fieldSelector", Some(format!("metadata.name={name}"))),
+                        ("watch", flag(true)),
+                    ],
                 );
-                let reached = watch(&client, &path, "application/json", |change, mut found: Value| {
-                    last = found["status"].take();
-                    match change {
-                        "DELETED" => bail!("{object} was deleted"),
-                        _ if !holds(&last) && last.get("exitCode").is_some() => {
-                            bail!("{object} has ended as {}", last["phase"].as_str().unwrap_or_default())
+                let reached = watch(
+                    &client,
+                    &path,
+                    "application/json",
+                    |change, mut found: Value| {
+                        last = found["status"].take();
+                        match change {
+                            "DELETED" => bail!("{object} was deleted"),
+                            _ if !holds(&last) && last.get("exitCode").is_some() => {
+                                bail!(
+                                    "{object} has ended as {}",
+                                    last["phase"].as_str().unwrap_or_default()
+                                )
+                            }
+                            _ => Ok(holds(&last).then_some(())),
                         }
-                        _ => Ok(holds(&last).then_some(())),
-                    }
-                });
+                    },
+                );
                 let Ok(reached) = tokio::time::timeout_at(deadline, reached).await else {
-                    let problem = conditions(&last).into_iter().find(|it| is(&it["status"], "False"));
+                    let problem = conditions(&last)
+                        .into_iter()
+                        .find(|it| is(&it["status"], "False"));
                     let why = problem
                         .and_then(|it| Some(format!(" ({})", it["message"].as_str()?)))
                         .unwrap_or_default();
@@ -119,7 +138,9 @@ impl Wake {
         Client::new()?
             .post::<Value>(
                 &format!("conversations/{}/wake", self.name),
-                &OnBehalf { sender: self.r#as.sender },
+                &OnBehalf {
+                    sender: self.r#as.sender,
+                },
             )
             .await?;
         output::line(format_args!("conversation/{} is awake", self.name))
@@ -138,9 +159,18 @@ pub struct StopArgs {
 impl StopArgs {
     pub async fn run(self) -> Result<()> {
         let (client, route) = (Client::new()?, format!("conversations/{}", self.name));
-        client.post::<Value>(&format!("{route}/stop"), &Stop { force: self.force }).await?;
-        let is_kept_up = client.get::<Value>(&route).await.is_ok_and(|it| it["spec"]["state"] == "Running");
-        let then = if is_kept_up { ", and starts again because its state is Running" } else { "" };
+        client
+            .post::<Value>(&format!("{route}/stop"), &Stop { force: self.force })
+            .await?;
+        let is_kept_up = client
+            .get::<Value>(&route)
+            .await
+            .is_ok_and(|it| it["spec"]["state"] == "Running");
+        let then = if is_kept_up {
+            ", and starts again because its state is Running"
+        } else {
+            ""
+        };
         output::line(format_args!("conversation/{} stopped{then}", self.name))
     }
 }

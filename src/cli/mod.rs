@@ -168,28 +168,43 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
-    let command = Cli::try_parse().map(|cli| cli.command).unwrap_or_else(|error| {
-        // As with `docker exec`, a mistake in calling Berth must not look like the command's own status.
-        let is_run = error.use_stderr()
-            && std::env::args_os().nth(1).is_some_and(|verb| verb == "run" || verb == "attach");
-        error.print().ok();
-        std::process::exit(if is_run { RunStatus::FAILED.into() } else { error.exit_code() })
-    });
+    let command = Cli::try_parse()
+        .map(|cli| cli.command)
+        .unwrap_or_else(|error| {
+            // As with `docker exec`, a mistake in calling Berth must not look like the command's own status.
+            let is_run = error.use_stderr()
+                && std::env::args_os()
+                    .nth(1)
+                    .is_some_and(|verb| verb == "run" || verb == "attach");
+            error.print().ok();
+            std::process::exit(if is_run {
+                RunStatus::FAILED.into()
+            } else {
+                error.exit_code()
+            })
+        });
     let failure = command.failure();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(32).build();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(32)
+        .build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(Box::pin(command.run()));
         // Dropping the daemon's tasks would end the runs that they stand for.
         std::mem::forget(runtime);
         outcome
     });
-    ExitCode::from(outcome.unwrap_or_else(|error| match error.downcast_ref::<std::io::Error>() {
-        Some(closed) if closed.kind() == std::io::ErrorKind::BrokenPipe => 141,
-        _ => {
-            let lines: Vec<_> =
-                format!("{error:#}").lines().map(|line| printable(line).into_owned()).collect();
-            eprintln!("berth: {}", lines.join("\n"));
-            failure
-        }
-    }))
+    ExitCode::from(
+        outcome.unwrap_or_else(|error| match error.downcast_ref::<std::io::Error>() {
+            Some(closed) if closed.kind() == std::io::ErrorKind::BrokenPipe => 141,
+            _ => {
+                let lines: Vec<_> = format!("{error:#}")
+                    .lines()
+                    .map(|line| printable(line).into_owned())
+                    .collect();
+                eprintln!("berth: {}", lines.join("\n"));
+                failure
+            }
+        }),
+    )
 }

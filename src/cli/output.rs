@@ -41,7 +41,12 @@ impl Form {
     pub fn print(&self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
         match self.output.as_str() {
             "json" => json(value),
-            _ => print(text().lines().flat_map(|line| [line, "\n"]).collect::<String>()),
+            _ => print(
+                text()
+                    .lines()
+                    .flat_map(|line| [line, "\n"])
+                    .collect::<String>(),
+            ),
         }
     }
 }
@@ -54,7 +59,9 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 pub fn columns(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
+    table
+        .column_iter_mut()
+        .for_each(|column| _ = column.set_padding((0, 3)));
     table.trim_fmt()
 }
 
@@ -66,7 +73,12 @@ pub fn confirm(question: &str, yes: bool) -> Result<()> {
         bail!("{question} Nothing was changed; to go ahead, pass --yes");
     }
     eprint!("{question} Go ahead? [y/N] ");
-    let answer = io::stdin().lock().lines().next().transpose()?.unwrap_or_default();
+    let answer = io::stdin()
+        .lock()
+        .lines()
+        .next()
+        .transpose()?
+        .unwrap_or_default();
     if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
         Ok(())
     } else {

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Result, anyhow, bail};
-use berth_specs::*;
+use berth_specs::{
+    Name, PlatformId, Priority, Run, RunPhase, RunRequest, RunStatus, SessionId, Sessions, Size,
+    Span, Text, printable,
+};
 use clap::Args;
 
 use super::{
@@ -77,14 +80,18 @@ fn pairs<K: std::str::FromStr<Err = String> + Ord>(
         Some((name, value)) => Ok((name.parse()?, value.parse()?)),
         None => Ok((text.parse()?, fallback(text)?.parse()?)),
     };
-    let pairs =
-        given.iter().map(pair).collect::<Result<BTreeMap<_, _>, String>>().map_err(|why| anyhow!(why))?;
+    let pairs = given
+        .iter()
+        .map(pair)
+        .collect::<Result<BTreeMap<_, _>, String>>()
+        .map_err(|why| anyhow!(why))?;
     Ok(Some(pairs).filter(|pairs| !pairs.is_empty()))
 }
 
 fn read_context(file: std::path::PathBuf) -> Result<Text> {
-    let text =
-        std::fs::read_to_string(&file).map_err(|error| error.to_string()).and_then(|text| text.parse());
+    let text = std::fs::read_to_string(&file)
+        .map_err(|error| error.to_string())
+        .and_then(|text| text.parse());
     text.map_err(|why| anyhow!("{}: {why}", file.display()))
 }
 
@@ -92,7 +99,9 @@ impl RunArgs {
     pub async fn run(self) -> Result<u8> {
         let client = Client::new()?;
         let request = RunRequest {
-            env: pairs(&self.env, |name| std::env::var(name).map_err(|error| format!("-e {name}: {error}")))?,
+            env: pairs(&self.env, |name| {
+                std::env::var(name).map_err(|error| format!("-e {name}: {error}"))
+            })?,
             labels: pairs(&self.label, |name| {
                 Err(format!("--label {name} has no value; write {name}=VALUE"))
             })?,
@@ -104,22 +113,36 @@ impl RunArgs {
             sender: self.r#as.sender,
             thread: self.thread,
             idempotency_key: self.idempotency_key,
-            sessions: Some(Sessions { claude: self.claude, codex: self.codex })
-                .filter(|it| *it != Sessions::default()),
+            sessions: Some(Sessions {
+                claude: self.claude,
+                codex: self.codex,
+            })
+            .filter(|it| *it != Sessions::default()),
             context: self.context.map(read_context).transpose()?,
             command: self.command,
         };
-        let place =
-            format!("conversations/{}{}", self.name, if request.thread.is_some() { "/thread" } else { "" });
+        let place = format!(
+            "conversations/{}{}",
+            self.name,
+            if request.thread.is_some() {
+                "/thread"
+            } else {
+                ""
+            }
+        );
         if self.detach {
-            let run: Run = client.post(&format!("{place}/runs?settle=true"), &request).await?;
+            let run: Run = client
+                .post(&format!("{place}/runs?settle=true"), &request)
+                .await?;
             if run.status.phase == RunPhase::Refused {
                 return Ok(conclude(&run));
             }
             return output::line(&run.metadata.name).map(|()| 0);
         }
         let streams = Streams::standard(self.interactive, self.tty)?.owning();
-        let run = Session::new(client, streams).start(&format!("{place}/run"), Some(&request)).await?;
+        let run = Session::new(client, streams)
+            .start(&format!("{place}/run"), Some(&request))
+            .await?;
         Ok(conclude(&run))
     }
 }
@@ -127,7 +150,11 @@ impl RunArgs {
 /// Says why a run ended, if Berth has something to say, and gives the status to exit with.
 pub fn conclude(run: &Run) -> u8 {
     if let Some(explanation) = run.status.explanation() {
-        eprintln!("berth: {}: {}", run.spec.conversation, printable(&explanation));
+        eprintln!(
+            "berth: {}: {}",
+            run.spec.conversation,
+            printable(&explanation)
+        );
     }
     run.status.exit_code.unwrap_or(RunStatus::FAILED)
 }
@@ -137,7 +164,9 @@ fn run_name(text: &str) -> Result<Name, String> {
 }
 
 #[derive(Args)]
-#[command(after_help = "Ctrl-C leaves the run going, unless it has a terminal. `berth kill` ends it.")]
+#[command(
+    after_help = "Ctrl-C leaves the run going, unless it has a terminal. `berth kill` ends it."
+)]
 pub struct Attach {
     #[arg(value_parser = run_name)]
     /// The run's name
@@ -153,13 +182,20 @@ pub struct Attach {
 impl Attach {
     pub async fn run(self) -> Result<u8> {
         let client = Client::new()?;
-        let run: Arc<Run> = client.get(&format!("runs/{}/wait?timeoutSeconds=0", self.run)).await?;
+        let run: Arc<Run> = client
+            .get(&format!("runs/{}/wait?timeoutSeconds=0", self.run))
+            .await?;
         let streams = Streams::standard(run.spec.stdin && !self.no_stdin, run.spec.terminal)?;
         let path = path(
             format_args!("runs/{}/attach", self.run),
-            &[("offset", self.offset.map(|it| it.to_string())), ("stdin", flag(streams.has_input()))],
+            &[
+                ("offset", self.offset.map(|it| it.to_string())),
+                ("stdin", flag(streams.has_input())),
+            ],
         );
-        Ok(conclude(&*Session::new(client, streams).start(&path, None).await?))
+        Ok(conclude(
+            &*Session::new(client, streams).start(&path, None).await?,
+        ))
     }
 }
 
@@ -184,7 +220,8 @@ pub struct Logs {
 
 /// Unlike a size in a spec, a small number without a unit is no mistake here.
 fn byte_count(text: &str) -> Result<u64, String> {
-    text.parse().or_else(|_| text.parse().map(|Size(bytes)| bytes))
+    text.parse()
+        .or_else(|_| text.parse().map(|Size(bytes)| bytes))
 }
 
 impl Logs {
@@ -199,9 +236,17 @@ impl Logs {
             ],
         );
         let wants_all = self.tail.is_none() && self.offset.is_none();
-        let late_start = if wants_all { LateStart::Fail } else { LateStart::Accept };
+        let late_start = if wants_all {
+            LateStart::Fail
+        } else {
+            LateStart::Accept
+        };
         let session = Session::new(Client::new()?, Streams::standard(false, false)?);
-        session.on_late_start(late_start).start(&path, None).await.map(drop)
+        session
+            .on_late_start(late_start)
+            .start(&path, None)
+            .await
+            .map(drop)
     }
 }
 
@@ -220,15 +265,26 @@ pub struct Kill {
 
 impl Kill {
     pub async fn run(self) -> Result<()> {
-        let verb = if self.signal.is_some() { "signal" } else { "kill" };
+        let verb = if self.signal.is_some() {
+            "signal"
+        } else {
+            "kill"
+        };
         let run: Run = Client::new()?
             .post(
                 &format!("runs/{}/{verb}", self.run),
-                &SignalRequest { signal: self.signal, tree: self.tree },
+                &SignalRequest {
+                    signal: self.signal,
+                    tree: self.tree,
+                },
             )
             .await?;
         match run.status.phase {
-            RunPhase::Lost => bail!("run/{} is lost: {}", self.run, run.status.message.unwrap_or_default()),
+            RunPhase::Lost => bail!(
+                "run/{} is lost: {}",
+                self.run,
+                run.status.message.unwrap_or_default()
+            ),
             phase => output::line(format_args!("run/{} is {phase}", self.run)),
         }
     }

@@ -5,12 +5,19 @@ use berth_specs::{Kind, schema, unknown};
 use clap::{Args, CommandFactory};
 
 use super::output;
-use crate::store::Resource;
+use crate::state::Resource;
 
 fn kind(text: &str) -> Result<Kind, String> {
     match text.parse() {
         Ok(Resource::Records(kind)) => Ok(kind),
-        _ => Err(unknown("kind", text, &Kind::ALL.iter().map(|kind| kind.as_str()).collect::<Vec<_>>())),
+        _ => Err(unknown(
+            "kind",
+            text,
+            &Kind::ALL
+                .iter()
+                .map(|kind| kind.as_str())
+                .collect::<Vec<_>>(),
+        )),
     }
 }
 
@@ -38,7 +45,9 @@ impl Explain {
     pub fn run(self) -> Result<()> {
         let path: Vec<&str> = self.field.split('.').collect();
         output::print(
-            kind(path[0]).and_then(|kind| schema::explain(kind, &path[1..])).map_err(|why| anyhow!(why))?,
+            kind(path[0])
+                .and_then(|kind| schema::explain(kind, &path[1..]))
+                .map_err(|why| anyhow!(why))?,
         )
     }
 }

@@ -9,10 +9,10 @@ use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use crate::{
-    api::Listen,
     daemon::{self, Options},
+    data::recovery::Start,
+    http::Listen,
     layout::Layout,
-    storage::recovery::Start,
 };
 
 #[derive(Args)]
@@ -39,7 +39,12 @@ pub struct Serve {
     #[arg(long, value_enum, default_value = "text", env = "BERTH_LOG_FORMAT")]
     log_format: LogFormat,
     /// error, warn, info or debug
-    #[arg(long, value_name = "LEVEL", default_value = "info", env = "BERTH_LOG_LEVEL")]
+    #[arg(
+        long,
+        value_name = "LEVEL",
+        default_value = "info",
+        env = "BERTH_LOG_LEVEL"
+    )]
     log_level: Level,
     /// How often everything is looked at, in case an event was lost
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = period)]
@@ -71,24 +76,39 @@ fn address(text: &str) -> Result<SocketAddr, String> {
     } else {
         text.replacen("localhost", "127.0.0.1", 1)
     };
-    full.parse().map_err(|_| "expected ADDRESS:PORT, such as 127.0.0.1:7443".into())
+    full.parse()
+        .map_err(|_| "expected ADDRESS:PORT, such as 127.0.0.1:7443".into())
 }
 
 impl Serve {
     pub async fn run(self) -> Result<()> {
         // Libraries log request bodies at their lower levels, and those may hold a run's secrets.
-        let targets = Targets::new().with_target("berth", self.log_level).with_default(Level::WARN);
-        let logs = fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+        let targets = Targets::new()
+            .with_target("berth", self.log_level)
+            .with_default(Level::WARN);
+        let logs = fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_target(false)
+            .log_internal_errors(false);
         let logs = match self.log_format {
             LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).boxed(),
             LogFormat::Json => logs.json().flatten_event(true).boxed(),
         };
-        tracing_subscriber::registry().with(logs.with_filter(targets)).init();
+        tracing_subscriber::registry()
+            .with(logs.with_filter(targets))
+            .init();
 
-        let [specs, tls_key] =
-            [&self.specs, &self.tls_key].map(|path| path.as_ref().map(std::path::absolute).transpose());
-        let layout = Layout { specs: specs?, tls_key: tls_key?, ..Layout::from_env()? };
-        let listen = self.listen.map(|address| Listen { address, identity: self.tls_cert.zip(self.tls_key) });
+        let [specs, tls_key] = [&self.specs, &self.tls_key]
+            .map(|path| path.as_ref().map(std::path::absolute).transpose());
+        let layout = Layout {
+            specs: specs?,
+            tls_key: tls_key?,
+            ..Layout::from_env()?
+        };
+        let listen = self.listen.map(|address| Listen {
+            address,
+            identity: self.tls_cert.zip(self.tls_key),
+        });
         let start = match (self.new_install, self.recover) {
             (true, _) => Start::NewInstall,
             (_, true) => Start::Recover,

@@ -9,8 +9,8 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail, ensure};
-use berth_image::protocol::{Channel, Chunk, MAX_CHUNK, Outbox};
-use berth_specs::*;
+use berth_specs::{Name, Run, RunRequest};
+use berth_supervisor::protocol::{Channel, Chunk, MAX_CHUNK, Outbox};
 use futures_util::{SinkExt, StreamExt};
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -68,14 +68,22 @@ impl Streams {
     pub fn standard(stdin: bool, is_terminal: bool) -> io::Result<Self> {
         Ok(Self {
             _raw: (stdin && is_terminal).then(terminal::Raw::enter).flatten(),
-            resizes: is_terminal.then(|| signal(SignalKind::window_change())).transpose()?,
-            ..Self::new(stdin.then(|| unbuffered(io::stdin())).transpose()?, unbuffered(io::stdout())?)?
+            resizes: is_terminal
+                .then(|| signal(SignalKind::window_change()))
+                .transpose()?,
+            ..Self::new(
+                stdin.then(|| unbuffered(io::stdin())).transpose()?,
+                unbuffered(io::stdout())?,
+            )?
         })
     }
 
     /// Makes Ctrl-C interrupt the run, and not just this client.
     pub fn owning(self) -> Self {
-        Self { interrupts: signal(SignalKind::interrupt()).ok(), ..self }
+        Self {
+            interrupts: signal(SignalKind::interrupt()).ok(),
+            ..self
+        }
     }
 
     pub fn has_input(&self) -> bool {
@@ -91,7 +99,9 @@ impl Streams {
 
     /// Waits until all output is written.
     async fn finish(&mut self) -> io::Result<()> {
-        let Some((chunks, written)) = self.writer.take() else { return Ok(()) };
+        let Some((chunks, written)) = self.writer.take() else {
+            return Ok(());
+        };
         drop(chunks);
         written.await.map_err(io::Error::other)?
     }
@@ -125,7 +135,12 @@ fn write_in_thread(
             if chunk.size() > 64 << 10 && !std::mem::replace(&mut is_enlarged, true) {
                 rustix::pipe::fcntl_setpipe_size(io::stdout(), 1 << 20).ok();
             }
-            if chunk.channel() == Channel::Stderr { &mut stderr } else { &mut stdout }.write_all(chunk.data())
+            if chunk.channel() == Channel::Stderr {
+                &mut stderr
+            } else {
+                &mut stdout
+            }
+            .write_all(chunk.data())
         };
         done.send(std::iter::from_fn(|| received.blocking_recv()).try_for_each(&mut write))
     });
@@ -225,11 +240,16 @@ impl Session {
     }
 
     async fn reconnect(&mut self) -> Result<Socket> {
-        let run =
-            self.run.as_ref().ok_or_else(|| anyhow!("the daemon went away before it had taken the run"))?;
+        let run = self
+            .run
+            .as_ref()
+            .ok_or_else(|| anyhow!("the daemon went away before it had taken the run"))?;
         let path = path(
             format_args!("runs/{run}/attach"),
-            &[("offset", Some(self.offset.to_string())), ("stdin", flag(self.takes_input))],
+            &[
+                ("offset", Some(self.offset.to_string())),
+                ("stdin", flag(self.takes_input)),
+            ],
         );
         let deadline = Instant::now() + PATIENCE;
         loop {
@@ -272,8 +292,17 @@ impl Session {
                     order(ToRun::Eof);
                 }
             }
-            let writer = self.unwritten.is_some().then(|| self.streams.writer().cloned()).flatten();
-            let Streams { input, resizes, interrupts, .. } = &mut self.streams;
+            let writer = self
+                .unwritten
+                .is_some()
+                .then(|| self.streams.writer().cloned())
+                .flatten();
+            let Streams {
+                input,
+                resizes,
+                interrupts,
+                ..
+            } = &mut self.streams;
             let wants_input = input.is_some() && self.outbox.has_room();
             tokio::select! {
                 () = &mut sending => {}
@@ -325,7 +354,12 @@ impl Session {
     }
 
     fn tell_of_queue(&mut self, run: &Run) {
-        if let Some(why) = run.status.paused.as_ref().filter(|_| io::IsTerminal::is_terminal(&io::stderr())) {
+        if let Some(why) = run
+            .status
+            .paused
+            .as_ref()
+            .filter(|_| io::IsTerminal::is_terminal(&io::stderr()))
+        {
             eprint!("berth: paused for a moment: {why}\r\n");
         }
         if let Some(place) = run
@@ -345,7 +379,9 @@ impl Session {
     fn acknowledge(&mut self, offset: u64, is_first: bool) -> Result<()> {
         let ours = offset.saturating_sub(*self.base.get_or_insert(offset));
         if is_first {
-            self.outbox.rewind(ours).map_err(|_| anyhow!("someone else has written to the run's input"))?;
+            self.outbox
+                .rewind(ours)
+                .map_err(|_| anyhow!("someone else has written to the run's input"))?;
         }
         self.outbox.acknowledge(ours);
         Ok(())

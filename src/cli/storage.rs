@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use berth_specs::*;
+use berth_specs::{Name, printable};
 use clap::{Args, Subcommand};
 
 use super::{
@@ -11,11 +11,11 @@ use super::{
     output::{self, INCOMPLETE, columns, confirm},
 };
 use crate::{
-    layout::Layout,
-    storage::{
+    data::{
         markers::JOURNAL,
         relocate::{Move, Part},
     },
+    layout::Layout,
     util::human_size,
     wire::{AUDIT_LOG, Clear, Items, Removal, Used},
 };
@@ -77,17 +77,35 @@ pub struct What {
 }
 
 fn usage_table(all: &[Used]) -> String {
-    let row = |Used { conversation, retained, home, workspace, artifacts, images }: &Used| {
+    let row = |Used {
+                   conversation,
+                   retained,
+                   home,
+                   workspace,
+                   artifacts,
+                   images,
+               }: &Used| {
         let state = if *retained { "deleted" } else { "" }.into();
         let sizes = [workspace, artifacts, images].map(|size| human_size(*size));
-        [conversation.to_string(), home.map_or("missing".into(), human_size)]
-            .into_iter()
-            .chain(sizes)
-            .chain([state])
-            .collect()
+        [
+            conversation.to_string(),
+            home.map_or("missing".into(), human_size),
+        ]
+        .into_iter()
+        .chain(sizes)
+        .chain([state])
+        .collect()
     };
-    let heading =
-        ["CONVERSATION", "HOME", "WORKSPACE", "ARTIFACTS", "IMAGES (SHARED)", ""].map(String::from).into();
+    let heading = [
+        "CONVERSATION",
+        "HOME",
+        "WORKSPACE",
+        "ARTIFACTS",
+        "IMAGES (SHARED)",
+        "",
+    ]
+    .map(String::from)
+    .into();
     format!(
         "{}\nIn all: {}, and the images",
         columns([heading].into_iter().chain(all.iter().map(row))),
@@ -99,19 +117,34 @@ fn removal_table(all: &[Removal], verb: &str) -> String {
     if all.is_empty() {
         return "Nothing to delete.".into();
     }
-    columns(all.iter().map(|Removal { kind, name, size, kept }| {
-        let detail = kept.clone().or(size.map(human_size)).unwrap_or_default();
-        [if kept.is_some() { "kept" } else { verb }, kind, name, &detail]
+    columns(all.iter().map(
+        |Removal {
+             kind,
+             name,
+             size,
+             kept,
+         }| {
+            let detail = kept.clone().or(size.map(human_size)).unwrap_or_default();
+            [
+                if kept.is_some() { "kept" } else { verb },
+                kind,
+                name,
+                &detail,
+            ]
             .map(|cell| printable(cell).into_owned())
             .into()
-    }))
+        },
+    ))
 }
 
 impl StorageCommand {
     pub async fn run(self) -> Result<u8> {
         let client = Client::new()?;
-        let clear =
-            async |route: &str, confirm| client.post::<Items<Removal>>(route, &Clear { confirm }).await;
+        let clear = async |route: &str, confirm| {
+            client
+                .post::<Items<Removal>>(route, &Clear { confirm })
+                .await
+        };
         match self {
             Self::Usage { form } => {
                 let usage: Items<Used> = client.get("storage/usage").await?;
@@ -123,20 +156,29 @@ impl StorageCommand {
                     ([], _) => "Nothing to prune.".into(),
                     (all, true) => removal_table(all, "removed"),
                     (all, false) => {
-                        removal_table(all, "would remove") + "\nTo go ahead, run: berth storage prune --yes"
+                        removal_table(all, "would remove")
+                            + "\nTo go ahead, run: berth storage prune --yes"
                     }
                 })
             }
             Self::Purge { name, yes } => {
                 let route = format!("conversations/{name}/purge");
                 if !yes {
-                    eprintln!("{}", removal_table(&clear(&route, false).await?.items, "would delete"));
+                    eprintln!(
+                        "{}",
+                        removal_table(&clear(&route, false).await?.items, "would delete")
+                    );
                     confirm("This cannot be undone.", false)?;
                 }
                 let removals = clear(&route, true).await?.items;
                 output::line(removal_table(&removals, "deleted"))?;
-                let is_left = |removal: &Removal| removal.kept.is_some() && removal.kind != AUDIT_LOG;
-                return Ok(if removals.iter().any(is_left) { INCOMPLETE } else { 0 });
+                let is_left =
+                    |removal: &Removal| removal.kept.is_some() && removal.kind != AUDIT_LOG;
+                return Ok(if removals.iter().any(is_left) {
+                    INCOMPLETE
+                } else {
+                    0
+                });
             }
             Self::Move { what, dry_run, .. } => relocate(what, dry_run).await,
         }
@@ -144,11 +186,21 @@ impl StorageCommand {
     }
 }
 
-async fn relocate(What { state, database, workspaces, homes, .. }: What, dry_run: bool) -> Result<()> {
+async fn relocate(
+    What {
+        state,
+        database,
+        workspaces,
+        homes,
+        ..
+    }: What,
+    dry_run: bool,
+) -> Result<()> {
     let mut layout = Layout::from_env()?;
     // A crash just after the state folder was renamed leaves no trace at the old place.
-    if let Some(to) =
-        state.as_ref().filter(|to| !layout.state.join(JOURNAL).exists() && to.join(JOURNAL).exists())
+    if let Some(to) = state
+        .as_ref()
+        .filter(|to| !layout.state.join(JOURNAL).exists() && to.join(JOURNAL).exists())
     {
         layout.state = std::path::absolute(to)?;
     }
@@ -172,6 +224,13 @@ async fn relocate(What { state, database, workspaces, homes, .. }: What, dry_run
     if !dry_run {
         relocation.carry_out(&layout).await?;
     }
-    let lead = if dry_run { "Nothing was changed. Afterwards" } else { "Moved. From now on" };
-    output::line(format_args!("{lead}, run Berth with:\n  {}", relocation.after.settings()))
+    let lead = if dry_run {
+        "Nothing was changed. Afterwards"
+    } else {
+        "Moved. From now on"
+    };
+    output::line(format_args!(
+        "{lead}, run Berth with:\n  {}",
+        relocation.after.settings()
+    ))
 }

@@ -1,7 +1,7 @@
 //! `berth sudo`
 
 use anyhow::Result;
-use berth_specs::*;
+use berth_specs::{Audited, Name, PlatformId, Sender, SessionId, Sessions, Thread, printable};
 use clap::{Args, Subcommand};
 
 use super::{
@@ -61,11 +61,26 @@ impl SudoCommand {
         let (client, sudo) = (Client::new()?, matches!(self, Self::On(_)));
         let Thread { spec, status, .. } = match self {
             Self::On(switch) | Self::Off(switch) => {
-                let Switch { which: Which { name, thread }, sender, claude, codex } = switch;
-                let request = Sudo { thread, sender, sudo, sessions: Some(Sessions { claude, codex }) };
-                client.post(&format!("conversations/{name}/thread/sudo"), &request).await?
+                let Switch {
+                    which: Which { name, thread },
+                    sender,
+                    claude,
+                    codex,
+                } = switch;
+                let request = Sudo {
+                    thread,
+                    sender,
+                    sudo,
+                    sessions: Some(Sessions { claude, codex }),
+                };
+                client
+                    .post(&format!("conversations/{name}/thread/sudo"), &request)
+                    .await?
             }
-            Self::Status { which: Which { name, thread }, .. } => {
+            Self::Status {
+                which: Which { name, thread },
+                ..
+            } => {
                 client
                     .get(&path(
                         format_args!("conversations/{name}/thread"),
@@ -75,9 +90,15 @@ impl SudoCommand {
             }
             Self::Log { json } => return log(&client, json).await,
         };
-        let place =
-            if status.sudo { "on: its turns run on the host" } else { "off: its turns run in the container" };
-        let reason = status.reason.map(|reason| format!(" ({})", printable(&reason))).unwrap_or_default();
+        let place = if status.sudo {
+            "on: its turns run on the host"
+        } else {
+            "off: its turns run in the container"
+        };
+        let reason = status
+            .reason
+            .map(|reason| format!(" ({})", printable(&reason)))
+            .unwrap_or_default();
         output::line(format_args!(
             "{} thread {}: sudo is {place}\nHistory: {}{reason}",
             spec.conversation,
@@ -96,10 +117,22 @@ async fn log(client: &Client, json: bool) -> Result<()> {
         }
         skip += items.len();
         for entry in &items {
-            let Audited { time, action, conversation, by, detail, thread, sender } = entry;
-            let (thread, sender) = (thread.as_deref().unwrap_or("-"), sender.as_deref().unwrap_or("-"));
-            let text =
-                format!("{time} {action} {conversation} thread={thread} sender={sender} by={by} {detail}");
+            let Audited {
+                time,
+                action,
+                conversation,
+                by,
+                detail,
+                thread,
+                sender,
+            } = entry;
+            let (thread, sender) = (
+                thread.as_deref().unwrap_or("-"),
+                sender.as_deref().unwrap_or("-"),
+            );
+            let text = format!(
+                "{time} {action} {conversation} thread={thread} sender={sender} by={by} {detail}"
+            );
             output::line(if json {
                 crate::util::to_json(entry)
             } else {

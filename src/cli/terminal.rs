@@ -6,12 +6,20 @@ use berth_specs::TerminalSize;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
 pub fn size() -> TerminalSize {
-    let found =
-        tcgetwinsize(io::stdout()).or_else(|_| tcgetwinsize(io::stdin())).ok().filter(|size| size.ws_col > 0);
-    found.map_or(TerminalSize { columns: 80, rows: 24 }, |size| TerminalSize {
-        columns: size.ws_col,
-        rows: size.ws_row,
-    })
+    let found = tcgetwinsize(io::stdout())
+        .or_else(|_| tcgetwinsize(io::stdin()))
+        .ok()
+        .filter(|size| size.ws_col > 0);
+    found.map_or(
+        TerminalSize {
+            columns: 80,
+            rows: 24,
+        },
+        |size| TerminalSize {
+            columns: size.ws_col,
+            rows: size.ws_row,
+        },
+    )
 }
 
 /// Passes every key on as it is typed, until this is dropped.
@@ -23,7 +31,9 @@ impl Raw {
         let before = tcgetattr(io::stdin()).ok()?;
         let mut raw = before.clone();
         raw.make_raw();
-        tcsetattr(io::stdin(), OptionalActions::Now, &raw).ok().map(|()| Self(before))
+        tcsetattr(io::stdin(), OptionalActions::Now, &raw)
+            .ok()
+            .map(|()| Self(before))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use berth_specs::*;
+use berth_specs::{Name, Principal, counted};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
@@ -28,18 +28,25 @@ pub struct Whose {
 }
 
 fn request(connector: Option<Name>) -> TokenRequest {
-    TokenRequest { principal: connector.map_or(Principal::Operator, Principal::Connector) }
+    TokenRequest {
+        principal: connector.map_or(Principal::Operator, Principal::Connector),
+    }
 }
 
 impl TokenCommand {
     pub async fn run(self) -> Result<()> {
         let client = Client::new()?;
         match self {
-            Self::Create(whose) => {
-                output::line(client.post::<Token>("tokens", &request(whose.connector)).await?.token)
-            }
+            Self::Create(whose) => output::line(
+                client
+                    .post::<Token>("tokens", &request(whose.connector))
+                    .await?
+                    .token,
+            ),
             Self::Revoke(whose) => {
-                let Revoked { revoked } = client.post("tokens/revoke", &request(whose.connector)).await?;
+                let Revoked { revoked } = client
+                    .post("tokens/revoke", &request(whose.connector))
+                    .await?;
                 output::line(format_args!("{} revoked", counted(revoked, "token")))
             }
         }
@@ -47,7 +54,9 @@ impl TokenCommand {
 }
 
 #[derive(Args)]
-#[command(after_help = "The daemon has to run with --listen. Keep the config as you would a password.")]
+#[command(
+    after_help = "The daemon has to run with --listen. Keep the config as you would a password."
+)]
 pub struct Kubeconfig {
     /// Act as this connector, and not as the operator
     #[arg(long, value_name = "NAME")]

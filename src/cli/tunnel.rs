@@ -53,21 +53,33 @@ fn quoted(word: &str) -> String {
 
 /// Whether OpenSSH has started this process as its ProxyCommand, which it does through `exec`.
 fn is_proxy_command() -> bool {
-    let parent = std::fs::read_to_string(format!("/proc/{}/comm", std::os::unix::process::parent_id()));
+    let parent = std::fs::read_to_string(format!(
+        "/proc/{}/comm",
+        std::os::unix::process::parent_id()
+    ));
     parent.is_ok_and(|name| name.trim() == "ssh") && !io::stdin().is_terminal()
 }
 
 impl Ssh {
     pub async fn run(self) -> Result<u8> {
         let Some(name) = self.name.as_ref().filter(|_| !self.config) else {
-            let options: String = self.options()?.iter().map(|option| format!("  {option}\n")).collect();
+            let options: String = self
+                .options()?
+                .iter()
+                .map(|option| format!("  {option}\n"))
+                .collect();
             let host = self.name.map_or("*".into(), |name| name.to_string());
             return output::print(format_args!("Host {host}.berth\n{options}")).map(|()| 0);
         };
         if self.stdio || is_proxy_command() {
-            let route = path(format_args!("conversations/{name}/ssh"), &[self.r#as.query()]);
+            let route = path(
+                format_args!("conversations/{name}/ssh"),
+                &[self.r#as.query()],
+            );
             return Ok(conclude(
-                &*Session::new(Client::new()?, Streams::standard(true, false)?).start(&route, None).await?,
+                &*Session::new(Client::new()?, Streams::standard(true, false)?)
+                    .start(&route, None)
+                    .await?,
             ));
         }
         let mut ssh = Command::new("ssh");
@@ -75,15 +87,23 @@ impl Ssh {
             .arg("--")
             .arg(format!("{name}.berth"))
             .args(&self.command);
-        Err(ssh.exec()).context("cannot run ssh; install an OpenSSH client, or use: berth run NAME -it -- sh")
+        Err(ssh.exec())
+            .context("cannot run ssh; install an OpenSSH client, or use: berth run NAME -it -- sh")
     }
 
     /// No network lies between the two ends, so there is no host key to check. What runs inside is not
     /// trusted, so it gets neither the agent nor a display.
     fn options(&self) -> Result<Vec<String>> {
-        let state = quoted(&format!("BERTH_DIR={}", Layout::from_env()?.state.display()));
-        let sender =
-            self.r#as.sender.as_ref().map(|sender| format!(" --as {}", quoted(sender))).unwrap_or_default();
+        let state = quoted(&format!(
+            "BERTH_DIR={}",
+            Layout::from_env()?.state.display()
+        ));
+        let sender = self
+            .r#as
+            .sender
+            .as_ref()
+            .map(|sender| format!(" --as {}", quoted(sender)))
+            .unwrap_or_default();
         let proxy = format!(
             "ProxyCommand env {state} {} ssh --stdio{sender} %h",
             quoted(&std::env::current_exe()?.to_string_lossy())
@@ -113,7 +133,10 @@ pub struct Forward {
 
 fn ports(text: &str) -> Result<(u16, u16), std::num::ParseIntError> {
     let (local, inside) = text.split_once(':').unwrap_or((text, text));
-    Ok((if local.is_empty() { 0 } else { local.parse()? }, inside.parse()?))
+    Ok((
+        if local.is_empty() { 0 } else { local.parse()? },
+        inside.parse()?,
+    ))
 }
 
 impl Forward {
@@ -123,11 +146,22 @@ impl Forward {
             .await
             .with_context(|| format!("cannot listen on port {local}"))?;
         let place = format!("conversations/{}", self.name);
-        let lease =
-            super::hold::take(&client, &self.name, "berth forward", self.r#as.sender.as_ref()).await?;
-        output::line(format_args!("Forwarding {} to port {port} in {}", listener.local_addr()?, self.name))?;
-        let route =
-            path(format_args!("{place}/forward"), &[("port", Some(port.to_string())), self.r#as.query()]);
+        let lease = super::hold::take(
+            &client,
+            &self.name,
+            "berth forward",
+            self.r#as.sender.as_ref(),
+        )
+        .await?;
+        output::line(format_args!(
+            "Forwarding {} to port {port} in {}",
+            listener.local_addr()?,
+            self.name
+        ))?;
+        let route = path(
+            format_args!("{place}/forward"),
+            &[("port", Some(port.to_string())), self.r#as.query()],
+        );
         lease.during(accept(&listener, &client, &route)).await
     }
 }
@@ -138,7 +172,10 @@ async fn accept(listener: &TcpListener, client: &Client, route: &str) -> Result<
         socket.set_nonblocking(false)?;
         socket.set_nodelay(true)?;
         let (session, route) = (
-            Session::new(client.clone(), Streams::new(Some(socket.try_clone()?), socket.try_clone()?)?),
+            Session::new(
+                client.clone(),
+                Streams::new(Some(socket.try_clone()?), socket.try_clone()?)?,
+            ),
             route.to_owned(),
         );
         tokio::spawn(async move {

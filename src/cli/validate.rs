@@ -34,7 +34,9 @@ impl Validate {
     pub fn run(self) -> Result<u8> {
         let mut loaded = read(&[self.paths, self.filename].concat());
         let catalog = loaded.validate();
-        let Loaded { records, problems, .. } = &loaded;
+        let Loaded {
+            records, problems, ..
+        } = &loaded;
         match self.output {
             Format::Json => output::json(
                 &json!({"valid": problems.is_empty(), "records": records.len(), "problems": problems}),
@@ -56,9 +58,11 @@ impl Validate {
 pub fn read(paths: &[PathBuf]) -> Loaded {
     let mut loaded = Loaded::from_paths(paths);
     if loaded.records.is_empty() && loaded.problems.is_empty() {
-        loaded
-            .problems
-            .extend(paths.iter().map(|path| Problem::in_file(&path.to_string_lossy(), "holds no records")));
+        loaded.problems.extend(
+            paths
+                .iter()
+                .map(|path| Problem::in_file(&path.to_string_lossy(), "holds no records")),
+        );
     }
     loaded
 }
@@ -70,17 +74,45 @@ pub fn read_sound(paths: &[PathBuf]) -> Result<Loaded> {
 }
 
 fn report(problems: &[Problem]) -> String {
-    let each: String = problems.iter().map(|problem| format!("{problem}\n\n")).collect();
+    let each: String = problems
+        .iter()
+        .map(|problem| format!("{problem}\n\n"))
+        .collect();
     format!("{each}{} found", counted(problems.len(), "problem"))
 }
 
 pub fn refuse(problems: &[Problem]) -> Result<()> {
-    if problems.is_empty() { Ok(()) } else { bail!("{}; nothing was changed", report(problems)) }
+    if problems.is_empty() {
+        Ok(())
+    } else {
+        bail!("{}; nothing was changed", report(problems))
+    }
 }
 
-fn annotation(Problem { file, line, column, message, .. }: &Problem) -> String {
-    let data = |text: &str| text.replace('%', "%25").replace('\r', "%0D").replace('\n', "%0A");
-    let file = data(file.trim_start_matches("./")).replace(':', "%3A").replace(',', "%2C");
-    let place = if *line == 0 { String::new() } else { format!(",line={line},col={column}") };
-    format!("::error file={file}{place}::{}\n", data(&berth_specs::printable(message)))
+fn annotation(
+    Problem {
+        file,
+        line,
+        column,
+        message,
+        ..
+    }: &Problem,
+) -> String {
+    let data = |text: &str| {
+        text.replace('%', "%25")
+            .replace('\r', "%0D")
+            .replace('\n', "%0A")
+    };
+    let file = data(file.trim_start_matches("./"))
+        .replace(':', "%3A")
+        .replace(',', "%2C");
+    let place = if *line == 0 {
+        String::new()
+    } else {
+        format!(",line={line},col={column}")
+    };
+    format!(
+        "::error file={file}{place}::{}\n",
+        data(&berth_specs::printable(message))
+    )
 }

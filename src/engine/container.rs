@@ -2,9 +2,11 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use berth_controllers::*;
-use berth_image::protocol::{self, KernelLimits, Ticket};
-use berth_specs::*;
+use berth_controllers::{Fingerprint, ImageId};
+use berth_specs::{
+    Access, Grant, HOME, Limits, MountFact, NetworkMode, Place, Reason, Refusal, Role, Settings,
+};
+use berth_supervisor::protocol::{self, KernelLimits, Ticket};
 use serde_json::Value;
 
 use super::User;
@@ -16,7 +18,11 @@ pub const LINK: &str = "/.berth/link";
 pub const GATEWAY_SOCKET: &str = "/.berth/gateway/gateway.sock";
 pub const ARTIFACTS: &str = "/.berth/artifacts";
 
-pub const VARIABLES: [(&str, &str); 3] = [("HOME", HOME), ("USER", User::NAME), ("LOGNAME", User::NAME)];
+pub const VARIABLES: [(&str, &str); 3] = [
+    ("HOME", HOME),
+    ("USER", User::NAME),
+    ("LOGNAME", User::NAME),
+];
 
 pub fn ticket(settings: &Settings) -> Ticket {
     let Limits { memory, cpus, pids } = settings.limits;
@@ -26,12 +32,23 @@ pub fn ticket(settings: &Settings) -> Ticket {
         pids: pids.map(|pids| u64::from(pids.0)),
         nproc: None,
     };
-    Ticket { limits, proxy: settings.network.mode == NetworkMode::Proxy, ..Ticket::default() }
+    Ticket {
+        limits,
+        proxy: settings.network.mode == NetworkMode::Proxy,
+        ..Ticket::default()
+    }
 }
 
 /// The host's time zone, such as `Europe/Zurich`.
 pub fn zone() -> Option<String> {
-    Some(std::fs::read_link("/etc/localtime").ok()?.to_str()?.split_once("zoneinfo/")?.1.to_owned())
+    Some(
+        std::fs::read_link("/etc/localtime")
+            .ok()?
+            .to_str()?
+            .split_once("zoneinfo/")?
+            .1
+            .to_owned(),
+    )
 }
 
 pub fn access(
@@ -77,11 +94,22 @@ pub fn fingerprint(
         ("limits.pids", or_unlimited(settings.limits.pids)),
         ("network.mode", settings.network.mode.to_string()),
     ];
-    let fields: BTreeMap<_, _> =
-        fields.iter().chain(more).map(|(field, value)| (field.to_string(), value.clone())).collect();
-    let hash =
-        digest(&[&request.to_string(), &to_json(&fields), role.as_str(), &protocol::VERSION.to_string()]);
-    Fingerprint { hash: hash[..32].to_owned(), image: image.clone(), fields }
+    let fields: BTreeMap<_, _> = fields
+        .iter()
+        .chain(more)
+        .map(|(field, value)| (field.to_string(), value.clone()))
+        .collect();
+    let hash = digest(&[
+        &request.to_string(),
+        &to_json(&fields),
+        role.as_str(),
+        &protocol::VERSION.to_string(),
+    ]);
+    Fingerprint {
+        hash: hash[..32].to_owned(),
+        image: image.clone(),
+        fields,
+    }
 }
 
 /// An engine gives each `VOLUME` of an image storage that goes with the container. Inside a tree that is
@@ -93,8 +121,10 @@ pub fn refuse_volumes_within<'a>(
     let is_within =
         |volume: &&Path| !kept.contains(volume) && kept.iter().any(|tree| volume.starts_with(tree));
     volumes.find(is_within).map_or(Ok(()), |volume| {
-        let message =
-            format!("the image's VOLUME {} would lose the files written under it", volume.display());
+        let message = format!(
+            "the image's VOLUME {} would lose the files written under it",
+            volume.display()
+        );
         Err(Refusal::new(Reason::UnsafeMount, message).remedy("Remove that VOLUME from the image"))
     })
 }

@@ -16,21 +16,33 @@ use berth_specs::{Identity, Name, Reason, Refusal, Role};
 
 use crate::{
     layout::{Layout, MARKER, private_folder},
-    store::{Holds, Kept},
+    state::{Holds, Kept},
     util::to_json,
 };
 
 const OWNER: &str = "owner.json";
 
 pub fn holds_for(role: Role) -> Holds {
-    if role == Role::Admin { Holds::AdminHome } else { Holds::Home }
+    if role == Role::Admin {
+        Holds::AdminHome
+    } else {
+        Holds::Home
+    }
 }
 
 /// The refusal for a tree that is on record, and cannot be used. `problem` says what has become of it.
 pub fn missing(kept: &Kept, holds: Holds, problem: impl std::fmt::Display) -> Refusal {
     let name = &kept.name;
-    let first = if holds == Holds::Workspace { "delete the conversation and " } else { "" };
-    Refusal::new(Reason::HomeMissing, format!("the {holds} of {name} {problem}")).remedy(format!(
+    let first = if holds == Holds::Workspace {
+        "delete the conversation and "
+    } else {
+        ""
+    };
+    Refusal::new(
+        Reason::HomeMissing,
+        format!("the {holds} of {name} {problem}"),
+    )
+    .remedy(format!(
         "Restore it with `berth restore`, or {first}start afresh with: berth storage purge {name}"
     ))
 }
@@ -42,30 +54,41 @@ pub fn must_see_root(layout: &Layout) -> Result<(), Refusal> {
     }
     Err(Refusal::new(
         Reason::HomeMissing,
-        format!("the folder of all HOMEs, {}, is gone", layout.homes.display()),
+        format!(
+            "the folder of all HOMEs, {}, is gone",
+            layout.homes.display()
+        ),
     )
     .remedy("Mount its disk again. If it is lost, restart the daemon with --new-install"))
 }
 
 /// Whose HOMEs lie in `folder`.
 pub fn owner(layout: &Layout, folder: &Name) -> io::Result<Identity> {
-    Ok(serde_json::from_slice(&fs::read(layout.homes_of(folder).join(OWNER))?)?)
+    Ok(serde_json::from_slice(&fs::read(
+        layout.homes_of(folder).join(OWNER),
+    )?)?)
 }
 
 /// Makes the folder that holds a conversation's HOMEs, and says in it whose they are.
 pub fn claim_folder(layout: &Layout, kept: &Kept) -> Result<(), Refusal> {
     must_see_root(layout)?;
     let folder = layout.homes_of(&kept.folder);
-    let is_unused =
-        || Holds::HOMES.iter().all(|holds| !layout.home_folder(&kept.folder, holds.word()).exists());
+    let is_unused = || {
+        Holds::HOMES
+            .iter()
+            .all(|holds| !layout.home_folder(&kept.folder, holds.word()).exists())
+    };
     match owner(layout, &kept.folder) {
         Ok(owner) if owner == kept.identity => Ok(()),
         Err(_) if is_unused() || !kept.trees.is_empty() => {
             write_owner(&folder, &kept.identity).map_err(|error| cannot_make(&folder, error))
         }
         _ => {
-            let message =
-                format!("{} holds a HOME that is not known to be {}'s", folder.display(), kept.name);
+            let message = format!(
+                "{} holds a HOME that is not known to be {}'s",
+                folder.display(),
+                kept.name
+            );
             Err(Refusal::new(Reason::HomeMissing, message).remedy(format!(
                 "Move that folder away, or if it is this conversation's, write {} in its {OWNER}",
                 to_json(&kept.identity)
@@ -86,11 +109,15 @@ fn write_owner(folder: &Path, identity: &Identity) -> io::Result<()> {
 pub fn make(layout: &Layout, kept: &Kept, holds: Holds) -> Result<(), Refusal> {
     claim_folder(layout, kept)?;
     let home = layout.home_folder(&kept.folder, holds.word());
-    let made = private_folder(&home).and_then(|()| File::open(layout.homes_of(&kept.folder))?.sync_all());
+    let made =
+        private_folder(&home).and_then(|()| File::open(layout.homes_of(&kept.folder))?.sync_all());
     made.map_err(|error| cannot_make(&home, error))
 }
 
 fn cannot_make(path: &Path, error: io::Error) -> Refusal {
-    Refusal::new(Reason::StorageFailed, format!("cannot make {}: {error}", path.display()))
-        .remedy("Check the free space and the permissions of BERTH_HOMES_DIR")
+    Refusal::new(
+        Reason::StorageFailed,
+        format!("cannot make {}: {error}", path.display()),
+    )
+    .remedy("Check the free space and the permissions of BERTH_HOMES_DIR")
 }

@@ -24,8 +24,10 @@ mod volumes;
 
 use std::{sync::Arc, time::Duration};
 
-use berth_controllers::*;
-use berth_specs::*;
+use berth_controllers::{
+    Blueprint, ContainerName, Controller, Engine, EngineState, Fingerprint, Halted, ImageId, Listed,
+};
+use berth_specs::{EngineChoice, EngineInfo, ImageRef, Refusal, Role, RuntimeSpec, Settings};
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::watch,
@@ -43,7 +45,7 @@ pub use self::{
 use crate::{
     layout::Layout,
     links::Links,
-    store::{Discarded, Store},
+    state::{Discarded, Store},
     util::to_json,
 };
 
@@ -74,7 +76,10 @@ pub struct Known {
 
 impl From<&EngineInfo> for Known {
     fn from(info: &EngineInfo) -> Self {
-        Self { name: info.name, socket: info.socket.clone().into() }
+        Self {
+            name: info.name,
+            socket: info.socket.clone().into(),
+        }
     }
 }
 
@@ -92,8 +97,11 @@ pub struct Engines {
 
 #[cfg(not(feature = "kubernetes"))]
 fn not_built() -> Refusal {
-    Refusal::new(Reason::EngineUnavailable, "this build of Berth has no Kubernetes engine")
-        .remedy("Install it with: cargo install --locked --features kubernetes --path .")
+    Refusal::new(
+        berth_specs::Reason::EngineUnavailable,
+        "this build of Berth has no Kubernetes engine",
+    )
+    .remedy("Install it with: cargo install --locked --features kubernetes --path .")
 }
 
 #[cfg(not(feature = "kubernetes"))]
@@ -103,7 +111,10 @@ pub async fn examine_cluster() -> Result<EngineInfo, Refusal> {
 
 impl Engines {
     pub fn is_cluster(&self) -> bool {
-        self.store.catalog().runtime().is_some_and(RuntimeSpec::is_on_cluster)
+        self.store
+            .catalog()
+            .runtime()
+            .is_some_and(RuntimeSpec::is_on_cluster)
     }
 
     /// The engine on this host, unless the Runtime names the cluster.
@@ -118,21 +129,38 @@ impl Engines {
 
     /// Remembers which engine is in use. After a change, what is left on the last one is to be removed.
     async fn note_engine(&self, listed: &[Listed]) -> Result<(), Refusal> {
-        let Some(current) = self.store.engine() else { return Ok(()) };
+        let Some(current) = self.store.engine() else {
+            return Ok(());
+        };
         let last = self.store.json_fact::<Known>(LAST_ENGINE);
-        if let Some(last) = last.filter(|last| ![current.name, EngineChoice::Kubernetes].contains(&last.name))
+        if let Some(last) =
+            last.filter(|last| ![current.name, EngineChoice::Kubernetes].contains(&last.name))
         {
-            for container in
-                self.links.known().iter().filter(|name| listed.iter().all(|it| it.name != **name))
+            for container in self
+                .links
+                .known()
+                .iter()
+                .filter(|name| listed.iter().all(|it| it.name != **name))
             {
-                let Some(conversation) = container.conversation() else { continue };
+                let Some(conversation) = container.conversation() else {
+                    continue;
+                };
                 let (name, socket) = (container.to_string(), last.socket.clone());
                 self.store
-                    .discard(&conversation, &Discarded::Container { name, engine: last.name, socket })
+                    .discard(
+                        &conversation,
+                        &Discarded::Container {
+                            name,
+                            engine: last.name,
+                            socket,
+                        },
+                    )
                     .await?;
             }
         }
-        self.store.set_fact(LAST_ENGINE, to_json(&Known::from(&current))).await
+        self.store
+            .set_fact(LAST_ENGINE, to_json(&Known::from(&current)))
+            .await
     }
 
     /// Events differ between engines and get lost, so each is only a hint to look.
@@ -145,7 +173,11 @@ impl Engines {
                     tracing::debug!("no engine events: {}", refusal.message);
                 }
                 controller.containers_changed();
-                retry = if began.elapsed() > LAST_RETRY { FIRST_RETRY } else { LAST_RETRY.min(retry * 2) };
+                retry = if began.elapsed() > LAST_RETRY {
+                    FIRST_RETRY
+                } else {
+                    LAST_RETRY.min(retry * 2)
+                };
                 sleep(retry).await;
             };
             tokio::select! {
@@ -159,7 +191,11 @@ impl Engines {
 /// A container on an engine that the Runtime no longer names. Its supervisor can still stop it, so the loop
 /// looks after it like any other, though only its name is known.
 fn left_behind(name: ContainerName) -> Option<Listed> {
-    let fingerprint = Fingerprint { hash: String::new(), image: ImageId(String::new()), fields: [].into() };
+    let fingerprint = Fingerprint {
+        hash: String::new(),
+        image: ImageId(String::new()),
+        fields: [].into(),
+    };
     Some(Listed {
         conversation: name.conversation()?,
         name,
@@ -171,13 +207,21 @@ fn left_behind(name: ContainerName) -> Option<Listed> {
 
 impl Engine for Engines {
     async fn list(&self) -> Result<Vec<Listed>, Refusal> {
-        self.listed_cluster.send_if_modified(|was| std::mem::replace(was, self.is_cluster()) != *was);
+        self.listed_cluster
+            .send_if_modified(|was| std::mem::replace(was, self.is_cluster()) != *was);
         let mut listed = chosen!(self.list())?;
         // A full disk need not keep the engine from being used.
         self.note_engine(&listed).await.ok();
         let is_ours = |name: &ContainerName| name.0.ends_with(&self.store.install);
-        let unlisted = self.links.alive(|name| is_ours(name) && listed.iter().all(|it| it.name != *name));
-        listed.extend(unlisted.unwrap_or_default().into_iter().filter_map(left_behind));
+        let unlisted = self
+            .links
+            .alive(|name| is_ours(name) && listed.iter().all(|it| it.name != *name));
+        listed.extend(
+            unlisted
+                .unwrap_or_default()
+                .into_iter()
+                .filter_map(left_behind),
+        );
         Ok(listed)
     }
 
@@ -195,7 +239,10 @@ impl Engine for Engines {
             let kept = self.provide_homes(&settings, roles).await?;
             let blueprints = local.design(settings, image, roles, &kept).await?;
             // No engine removes a volume that a container uses, but any would make a missing one anew.
-            if !blueprints.iter().all(|blueprint| local.has_container(&blueprint.name)) {
+            if !blueprints
+                .iter()
+                .all(|blueprint| local.has_container(&blueprint.name))
+            {
                 for tree in &kept.trees {
                     self.must_have(&kept, tree).await?;
                 }
@@ -204,8 +251,11 @@ impl Engine for Engines {
         }
         #[cfg(feature = "kubernetes")]
         {
-            let blueprint =
-                self.cluster.blueprint(settings.clone(), &image, &*self.plan_claims(&settings).await?)?;
+            let blueprint = self.cluster.blueprint(
+                settings.clone(),
+                &image,
+                &*self.plan_claims(&settings).await?,
+            )?;
             // The cluster keeps a claim for as long as a Pod uses it, so a warm turn has nothing to ask.
             if self.links.link(&blueprint.name).is_none() {
                 self.cluster.refuse_lost_node(&settings.name)?;
@@ -224,10 +274,18 @@ impl Engine for Engines {
     async fn start(&self, blueprint: &Blueprint) -> Result<(), Refusal> {
         let settings = &blueprint.settings;
         if let Some(local) = self.on_host() {
-            return local.start(blueprint, &self.store.kept(&settings.name, &settings.identity)).await;
+            return local
+                .start(
+                    blueprint,
+                    &self.store.kept(&settings.name, &settings.identity),
+                )
+                .await;
         }
         #[cfg(feature = "kubernetes")]
-        return self.cluster.start_pod(blueprint, &*self.provide_claims(settings).await?).await;
+        return self
+            .cluster
+            .start_pod(blueprint, &*self.provide_claims(settings).await?)
+            .await;
         #[cfg(not(feature = "kubernetes"))]
         Err(not_built())
     }

@@ -17,27 +17,45 @@ pub struct User {
 impl User {
     pub const NAME: &str = "agent";
     /// The one in every Pod, too.
-    pub const FIRST: Self = Self { uid: 1000, gid: 1000 };
+    pub const FIRST: Self = Self {
+        uid: 1000,
+        gid: 1000,
+    };
 
     pub fn current() -> Self {
         match geteuid().is_root() {
             true => Self::FIRST,
-            false => Self { uid: geteuid().as_raw(), gid: getegid().as_raw() },
+            false => Self {
+                uid: geteuid().as_raw(),
+                gid: getegid().as_raw(),
+            },
         }
     }
 
     /// An image's `passwd` or `group`, with this user in place of whoever had its name or number.
     pub fn add_to(self, file: &str, original: &str) -> String {
         let (Self { uid, gid }, name) = (self, Self::NAME);
-        let shell = if original.contains("/bin/bash") { "/bin/bash" } else { "/bin/sh" };
+        let shell = if original.contains("/bin/bash") {
+            "/bin/bash"
+        } else {
+            "/bin/sh"
+        };
         let (id, entry) = match file {
-            "passwd" => (uid, format!("{name}:{EMPTY_PASSWORD}:{uid}:{gid}::{HOME}:{shell}")),
+            "passwd" => (
+                uid,
+                format!("{name}:{EMPTY_PASSWORD}:{uid}:{gid}::{HOME}:{shell}"),
+            ),
             _ => (gid, format!("{name}:x:{gid}:")),
         };
         let is_other = |line: &&str| {
             line.split(':').next() != Some(name) && line.split(':').nth(2) != Some(&id.to_string())
         };
-        original.lines().filter(is_other).chain([&*entry]).flat_map(|line| [line, "\n"]).collect()
+        original
+            .lines()
+            .filter(is_other)
+            .chain([&*entry])
+            .flat_map(|line| [line, "\n"])
+            .collect()
     }
 }
 
@@ -51,7 +69,9 @@ mod tests {
         let merged = User { uid: 1000, gid: 50 }.add_to("passwd", original);
         assert_eq!(
             merged,
-            format!("root:x:0:0::/root:/bin/bash\nagent:{EMPTY_PASSWORD}:1000:50::/home/agent:/bin/bash\n")
+            format!(
+                "root:x:0:0::/root:/bin/bash\nagent:{EMPTY_PASSWORD}:1000:50::/home/agent:/bin/bash\n"
+            )
         );
     }
 }

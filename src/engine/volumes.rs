@@ -2,7 +2,7 @@
 
 use berth_specs::{Identity, Name, Timestamp};
 
-use crate::store::Holds;
+use crate::state::Holds;
 
 /// One of this install's volumes or claims, as its engine lists it.
 pub struct ListedVolume {

@@ -23,14 +23,17 @@ pub enum Source {
 
 /// Each file by its name in the context, and the name of the Containerfile among them.
 pub fn files(build: &BuildSpec, home: &Path) -> io::Result<(BTreeMap<String, Source>, String)> {
-    let named =
-        |path: &Path, error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
+    let named = |path: &Path, error: io::Error| {
+        io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+    };
     let follow = |path: PathBuf| path.canonicalize().map_err(|error| named(&path, error));
     let mut containerfile = "Containerfile".to_owned();
     let mut files = BTreeMap::new();
     match &build.context {
         None => files.extend(
-            berth_image::SOURCES.iter().map(|(name, text)| (name.to_string(), Source::BuiltIn(text))),
+            crate::images::sources::SOURCES
+                .iter()
+                .map(|(name, text)| (name.to_string(), Source::BuiltIn(text))),
         ),
         Some(context) => {
             let root = follow(context.expand(home))?;
@@ -42,22 +45,39 @@ pub fn files(build: &BuildSpec, home: &Path) -> io::Result<(BTreeMap<String, Sou
             let given = Path::new(build.containerfile.as_deref().unwrap_or(usual));
             walk(&root, &Ignore::read(&root, given)?, &mut files)?;
             // It may be ignored, a link, or outside the context, and is an input all the same.
-            let inside = given.components().all(|part| matches!(part, std::path::Component::Normal(_)));
-            containerfile = if inside { given.display().to_string() } else { ".berth.Containerfile".into() };
-            files.insert(containerfile.clone(), Source::Path(follow(root.join(given))?));
+            let inside = given
+                .components()
+                .all(|part| matches!(part, std::path::Component::Normal(_)));
+            containerfile = if inside {
+                given.display().to_string()
+            } else {
+                ".berth.Containerfile".into()
+            };
+            files.insert(
+                containerfile.clone(),
+                Source::Path(follow(root.join(given))?),
+            );
         }
     }
     if let Some(bundle) = &build.ca_bundle {
-        files.insert(berth_image::CA_BUNDLE.into(), Source::Path(follow(bundle.expand(home))?));
+        files.insert(
+            crate::images::sources::CA_BUNDLE.into(),
+            Source::Path(follow(bundle.expand(home))?),
+        );
     }
     Ok((files, containerfile))
 }
 
 fn walk(root: &Path, ignore: &Ignore, files: &mut BTreeMap<String, Source>) -> io::Result<()> {
     let relative = |path: &Path| path.strip_prefix(root).unwrap_or(path).to_owned();
-    let may_count =
-        |entry: &walkdir::DirEntry| ignore.has_exceptions() || !ignore.leaves_out(&relative(entry.path()));
-    for entry in WalkDir::new(root).min_depth(1).into_iter().filter_entry(may_count) {
+    let may_count = |entry: &walkdir::DirEntry| {
+        ignore.has_exceptions() || !ignore.leaves_out(&relative(entry.path()))
+    };
+    for entry in WalkDir::new(root)
+        .min_depth(1)
+        .into_iter()
+        .filter_entry(may_count)
+    {
         let entry = entry?;
         let (name, kind) = (relative(entry.path()), entry.file_type());
         // The ignore files have had their say. An engine must not apply another one on top.
@@ -66,7 +86,10 @@ fn walk(root: &Path, ignore: &Ignore, files: &mut BTreeMap<String, Source>) -> i
             && !is_ignore_file
             && !ignore.leaves_out(&name)
         {
-            files.insert(name.to_string_lossy().into_owned(), Source::Path(entry.into_path()));
+            files.insert(
+                name.to_string_lossy().into_owned(),
+                Source::Path(entry.into_path()),
+            );
         }
         if files.len() > MAX_ENTRIES {
             return Err(io::Error::other(format!(
@@ -94,16 +117,26 @@ impl Ignore {
             .chain(Self::FILES)
             .map(|file| root.join(file))
             .find(|file| file.exists());
-        let text = found.map(fs::read_to_string).transpose()?.unwrap_or_default();
-        Self::parse(&format!("{}\n{}", Self::EDITORS, text.trim_start_matches('\u{feff}')))
+        let text = found
+            .map(fs::read_to_string)
+            .transpose()?
+            .unwrap_or_default();
+        Self::parse(&format!(
+            "{}\n{}",
+            Self::EDITORS,
+            text.trim_start_matches('\u{feff}')
+        ))
     }
 
     fn parse(text: &str) -> io::Result<Self> {
         let rule = |line: &str| {
-            let (pattern, ignores) =
-                line.strip_prefix('!').map_or((line, true), |pattern| (pattern.trim(), false));
-            let parts: Vec<&str> =
-                pattern.split('/').filter(|part| !part.is_empty() && *part != ".").collect();
+            let (pattern, ignores) = line
+                .strip_prefix('!')
+                .map_or((line, true), |pattern| (pattern.trim(), false));
+            let parts: Vec<&str> = pattern
+                .split('/')
+                .filter(|part| !part.is_empty() && *part != ".")
+                .collect();
             // Braces mean nothing in an ignore file.
             let pattern = parts.join("/").replace('{', "[{]").replace('}', "[}]");
             Ok((
@@ -129,9 +162,13 @@ impl Ignore {
 
     fn leaves_out(&self, path: &Path) -> bool {
         let covers = |pattern: &GlobMatcher| {
-            path.ancestors().any(|it| !it.as_os_str().is_empty() && pattern.is_match(it))
+            path.ancestors()
+                .any(|it| !it.as_os_str().is_empty() && pattern.is_match(it))
         };
-        self.0.iter().rfind(|(pattern, _)| covers(pattern)).is_some_and(|(_, ignores)| *ignores)
+        self.0
+            .iter()
+            .rfind(|(pattern, _)| covers(pattern))
+            .is_some_and(|(_, ignores)| *ignores)
     }
 }
 
@@ -142,10 +179,31 @@ mod tests {
     #[test]
     fn ignore_files_follow_the_engines_rules() {
         let ignore =
-            Ignore::parse("# notes\r\n*.md\r\n!README.md\n/build/\n**/*.log\ndocs\n!docs/keep\n").unwrap();
-        let left_out = ["a.md", "build", "build/x/y", "a.log", "x/y/a.log", "docs/other"];
-        let kept = ["README.md", "sub/a.md", "sub/build", "docs/keep", "docs/keep/x", "notes"];
-        assert_eq!(left_out.map(|path| ignore.leaves_out(path.as_ref())), [true; 6]);
-        assert_eq!(kept.map(|path| ignore.leaves_out(path.as_ref())), [false; 6]);
+            Ignore::parse("# notes\r\n*.md\r\n!README.md\n/build/\n**/*.log\ndocs\n!docs/keep\n")
+                .unwrap();
+        let left_out = [
+            "a.md",
+            "build",
+            "build/x/y",
+            "a.log",
+            "x/y/a.log",
+            "docs/other",
+        ];
+        let kept = [
+            "README.md",
+            "sub/a.md",
+            "sub/build",
+            "docs/keep",
+            "docs/keep/x",
+            "notes",
+        ];
+        assert_eq!(
+            left_out.map(|path| ignore.leaves_out(path.as_ref())),
+            [true; 6]
+        );
+        assert_eq!(
+            kept.map(|path| ignore.leaves_out(path.as_ref())),
+            [false; 6]
+        );
     }
 }

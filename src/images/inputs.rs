@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use berth_specs::*;
+use berth_specs::{Catalog, ClusterSpec, ImageRef, Reason, Refusal};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
@@ -45,11 +45,21 @@ pub struct Inputs {
 pub struct Hasher(Mutex<HashMap<PathBuf, (Stamp, String)>>);
 
 impl Hasher {
-    pub fn inputs(&self, recipe: &Recipe, catalog: &Catalog, home: &Path) -> Result<Inputs, Refusal> {
+    pub fn inputs(
+        &self,
+        recipe: &Recipe,
+        catalog: &Catalog,
+        home: &Path,
+    ) -> Result<Inputs, Refusal> {
         self.gather(recipe, catalog, home, 0).map_err(|error| {
-            let message = format!("cannot read the build inputs of image {}: {error}", recipe.reference);
-            Refusal::new(Reason::ImageStale, message)
-                .remedy(format!("Correct image/{}, then run: berth image build", recipe.name))
+            let message = format!(
+                "cannot read the build inputs of image {}: {error}",
+                recipe.reference
+            );
+            Refusal::new(Reason::ImageStale, message).remedy(format!(
+                "Correct image/{}, then run: berth image build",
+                recipe.name
+            ))
         })
     }
 
@@ -62,20 +72,37 @@ impl Hasher {
         blocking(move || self.inputs(&recipe, &catalog, &home)).await
     }
 
-    fn gather(&self, recipe: &Recipe, catalog: &Catalog, home: &Path, depth: usize) -> io::Result<Inputs> {
+    fn gather(
+        &self,
+        recipe: &Recipe,
+        catalog: &Catalog,
+        home: &Path,
+        depth: usize,
+    ) -> io::Result<Inputs> {
         if depth > MAX_CHAIN {
-            return Err(io::Error::other("Image records build on each other in a circle"));
+            return Err(io::Error::other(
+                "Image records build on each other in a circle",
+            ));
         }
         let (files, containerfile) = context::files(&recipe.build, home)?;
         let mut hashes = BTreeMap::new();
         for (name, source) in &files {
             hashes.insert(
                 name.clone(),
-                self.hash(source).map_err(|error| io::Error::other(format!("{name}: {error}")))?,
+                self.hash(source)
+                    .map_err(|error| io::Error::other(format!("{name}: {error}")))?,
             );
         }
-        hashes.extend(recipe.args.iter().map(|(name, value)| (format!("argument {name}"), digest(&[value]))));
-        hashes.insert("choice of Containerfile".into(), digest(&[&containerfile, &recipe.reference]));
+        hashes.extend(
+            recipe
+                .args
+                .iter()
+                .map(|(name, value)| (format!("argument {name}"), digest(&[value]))),
+        );
+        hashes.insert(
+            "choice of Containerfile".into(),
+            digest(&[&containerfile, &recipe.reference]),
+        );
 
         let text = match &files[&containerfile] {
             Source::BuiltIn(text) => text.to_string(),
@@ -88,10 +115,20 @@ impl Hasher {
                 None => foreign_bases.push(base),
             }
         }
-        hashes.extend(
-            own_bases.iter().map(|base| (format!("base image {}", base.recipe.reference), base.digest())),
-        );
-        Ok(Inputs { recipe: recipe.clone(), containerfile, own_bases, foreign_bases, files, hashes })
+        hashes.extend(own_bases.iter().map(|base| {
+            (
+                format!("base image {}", base.recipe.reference),
+                base.digest(),
+            )
+        }));
+        Ok(Inputs {
+            recipe: recipe.clone(),
+            containerfile,
+            own_bases,
+            foreign_bases,
+            files,
+            hashes,
+        })
     }
 
     fn hash(&self, source: &Source) -> io::Result<String> {
@@ -106,20 +143,31 @@ impl Hasher {
             return Ok(digest(&["folder"]));
         }
         let stamp = Stamp::of(&found, Duration::from_secs(2));
-        if let Some((_, hash)) = self.0.lock().get(path).filter(|(known, _)| Some(*known) == stamp) {
+        if let Some((_, hash)) = self
+            .0
+            .lock()
+            .get(path)
+            .filter(|(known, _)| Some(*known) == stamp)
+        {
             return Ok(hash.clone());
         }
         let mut hashed = Hashed::new(File::open(path)?);
         io::copy(&mut hashed, &mut io::sink())?;
         let hash = file_hash(hashed.into_hash(), mode(&found));
-        self.0.lock().extend(stamp.map(|stamp| (path.clone(), (stamp, hash.clone()))));
+        self.0
+            .lock()
+            .extend(stamp.map(|stamp| (path.clone(), (stamp, hash.clone()))));
         Ok(hash)
     }
 }
 
 /// Modes count as they do in git, so that a checkout under another umask is the same input.
 fn mode(found: &Metadata) -> u32 {
-    if found.is_dir() || found.mode() & 0o100 != 0 { 0o755 } else { 0o644 }
+    if found.is_dir() || found.mode() & 0o100 != 0 {
+        0o755
+    } else {
+        0o644
+    }
 }
 
 fn file_hash(content: Sha256, mode: u32) -> String {
@@ -134,8 +182,14 @@ impl Inputs {
     /// Every image beneath this one, and where the engine has it. A build remembers their ids.
     pub fn bases(&self) -> Vec<(&ImageRef, ImageRef)> {
         let foreign = self.foreign_bases.iter().map(|base| (base, base.clone()));
-        let own = self.own_bases.iter().map(|base| (&base.recipe.reference, base.tag()));
-        foreign.chain(own).chain(self.own_bases.iter().flat_map(Self::bases)).collect()
+        let own = self
+            .own_bases
+            .iter()
+            .map(|base| (&base.recipe.reference, base.tag()));
+        foreign
+            .chain(own)
+            .chain(self.own_bases.iter().flat_map(Self::bases))
+            .collect()
     }
 
     /// Where the build of exactly these inputs is kept.
@@ -148,17 +202,30 @@ impl Inputs {
     /// The same in a cluster's registry. A reference's own registry need not be the operator's to trust.
     pub fn pushed_tag(&self, cluster: &ClusterSpec) -> Result<ImageRef, Refusal> {
         let refuse = |why: String| {
-            let message = format!("image {} cannot reach the cluster: {why}", self.recipe.reference);
-            Refusal::new(Reason::ImageMissing, message).remedy("Set cluster.registry in the Runtime")
+            let message = format!(
+                "image {} cannot reach the cluster: {why}",
+                self.recipe.reference
+            );
+            Refusal::new(Reason::ImageMissing, message)
+                .remedy("Set cluster.registry in the Runtime")
         };
-        let (registry, tag) =
-            (cluster.registry.as_ref().ok_or_else(|| refuse("no registry is named".into()))?, self.tag());
+        let (registry, tag) = (
+            cluster
+                .registry
+                .as_ref()
+                .ok_or_else(|| refuse("no registry is named".into()))?,
+            self.tag(),
+        );
         let path = tag
             .split_once('/')
             .filter(|(first, _)| first.contains(['.', ':']))
             .map_or(&*tag, |(_, path)| path);
         let is_there = tag.starts_with(&format!("{registry}/"));
-        if is_there { Ok(tag) } else { format!("{registry}/{path}").parse().map_err(refuse) }
+        if is_there {
+            Ok(tag)
+        } else {
+            format!("{registry}/{path}").parse().map_err(refuse)
+        }
     }
 
     /// Why no turn can be served: the image `is` stale, or the like.
@@ -170,7 +237,10 @@ impl Inputs {
     /// The same, given the summary of the last build if there was one.
     pub fn unbuilt(&self, last: Option<&BTreeMap<String, String>>) -> Refusal {
         match last {
-            Some(last) => self.refusal(Reason::ImageStale, &format!("is stale ({})", self.changes(last))),
+            Some(last) => self.refusal(
+                Reason::ImageStale,
+                &format!("is stale ({})", self.changes(last)),
+            ),
             None => self.refusal(Reason::ImageMissing, "has not been built"),
         }
     }
@@ -242,7 +312,9 @@ impl Inputs {
             let mut hashed = Hashed::new(content);
             archive.append_data(&mut header, name, &mut hashed)?;
             if file_hash(hashed.into_hash(), header.mode()?) != self.hashes[name] {
-                return Err(io::Error::other(format!("{name} changed while it was being read; build again")));
+                return Err(io::Error::other(format!(
+                    "{name} changed while it was being read; build again"
+                )));
             }
         }
         archive.into_inner()?.flush()

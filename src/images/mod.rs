@@ -4,10 +4,11 @@
 mod containerfile;
 mod context;
 mod inputs;
+pub mod sources;
 
 use std::collections::BTreeMap;
 
-use berth_specs::*;
+use berth_specs::{BuildSpec, Catalog, ImageRef};
 
 pub use self::inputs::{Hasher, Inputs};
 
@@ -37,24 +38,42 @@ impl Recipe {
             .iter()
             .flat_map(|args| &args.0)
             .map(|(name, value)| (name.to_string(), value.to_string()));
-        Self { name: name.to_owned(), reference: reference.canonical(), args: args.collect(), build }
+        Self {
+            name: name.to_owned(),
+            reference: reference.canonical(),
+            args: args.collect(),
+            build,
+        }
     }
 
     /// Every Image record, and the built-in one unless a record replaces it.
     pub fn all(catalog: &Catalog) -> Vec<Self> {
-        let declared = catalog
-            .images()
-            .map(|(name, spec)| Self::new(name, &spec.reference, spec.build.clone().unwrap_or_default()));
+        let declared = catalog.images().map(|(name, spec)| {
+            Self::new(
+                name,
+                &spec.reference,
+                spec.build.clone().unwrap_or_default(),
+            )
+        });
         let mut all: Vec<Self> = declared.collect();
-        if all.iter().all(|recipe| recipe.reference != ImageRef::built_in()) {
-            all.push(Self::new(Self::BUILT_IN, &ImageRef::built_in(), BuildSpec::default()));
+        if all
+            .iter()
+            .all(|recipe| recipe.reference != ImageRef::built_in())
+        {
+            all.push(Self::new(
+                Self::BUILT_IN,
+                &ImageRef::built_in(),
+                BuildSpec::default(),
+            ));
         }
         all
     }
 
     pub fn find(catalog: &Catalog, reference: &ImageRef) -> Option<Self> {
         let reference = reference.canonical();
-        Self::all(catalog).into_iter().find(|recipe| recipe.reference == reference)
+        Self::all(catalog)
+            .into_iter()
+            .find(|recipe| recipe.reference == reference)
     }
 
     /// What the tag of each of this recipe's builds starts with.

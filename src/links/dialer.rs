@@ -3,8 +3,8 @@
 use std::{fs, io, net::IpAddr, time::Duration};
 
 use berth_controllers::ContainerName;
-use berth_image::pod::tls;
 use berth_specs::{Reason, Refusal};
+use berth_supervisor::pod::tls;
 
 use super::Links;
 use crate::{
@@ -35,27 +35,45 @@ impl Links {
     }
 
     pub fn dialer(&self, pod: &ContainerName, address: IpAddr) -> Dialer {
-        Dialer { address, key: tls::key(&self.pod_secret(), &pod.0) }
+        Dialer {
+            address,
+            key: tls::key(&self.pod_secret(), &pod.0),
+        }
     }
 
     pub(super) fn saved_address(&self, pod: &ContainerName) -> Option<IpAddr> {
-        fs::read_to_string(self.layout.link(pod).join(ADDRESS)).ok()?.parse().ok()
+        fs::read_to_string(self.layout.link(pod).join(ADDRESS))
+            .ok()?
+            .parse()
+            .ok()
     }
 
     /// Keeps a connection to the Pod from now on.
     pub fn call(&self, pod: &ContainerName, address: IpAddr) -> io::Result<()> {
-        if self.posts.lock().get(pod).is_some_and(|post| post.address == Some(address)) {
+        if self
+            .posts
+            .lock()
+            .get(pod)
+            .is_some_and(|post| post.address == Some(address))
+        {
             return Ok(());
         }
         private_folder(&self.layout.link(pod))?;
-        replace_file(&self.layout.link(pod).join(ADDRESS), address.to_string().as_bytes(), 0o600)?;
+        replace_file(
+            &self.layout.link(pod).join(ADDRESS),
+            address.to_string().as_bytes(),
+            0o600,
+        )?;
         self.listen(pod)
     }
 }
 
 impl Dialer {
     /// Calls until the Pod answers and is isolated. `exposed` hears of each time that it is not, and may give up.
-    pub async fn call<E>(&self, mut exposed: impl FnMut() -> Result<(), E>) -> Result<tls::Call, E> {
+    pub async fn call<E>(
+        &self,
+        mut exposed: impl FnMut() -> Result<(), E>,
+    ) -> Result<tls::Call, E> {
         loop {
             match tls::call(self.address, &self.key).await {
                 Some(call) => return Ok(call),

@@ -8,7 +8,7 @@ use std::{
     path::PathBuf,
 };
 
-use berth_image::protocol::{KEY_LENGTH, SOCKET, TICKET};
+use berth_supervisor::protocol::{KEY_LENGTH, SOCKET, TICKET};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
@@ -28,7 +28,11 @@ pub struct Door {
 
 impl Door {
     pub fn open(folder: PathBuf, key: String) -> io::Result<Self> {
-        let mut door = Self { folder, key_digest: digest(&[&key]), listener: None };
+        let mut door = Self {
+            folder,
+            key_digest: digest(&[&key]),
+            listener: None,
+        };
         door.listener = Some(door.bind()?);
         Ok(door)
     }

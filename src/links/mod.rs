@@ -18,8 +18,11 @@ use std::{
 };
 
 use berth_controllers::ContainerName;
-use berth_image::protocol::*;
 use berth_specs::Refusal;
+use berth_supervisor::protocol::{
+    Census, Connection, Control, Finish, Hello, Link, Message, Purpose, Request, Stream, TICKET,
+    Ticket, Usage,
+};
 use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, watch},
@@ -89,7 +92,12 @@ impl Links {
         secret: &str,
         news: mpsc::UnboundedSender<(ContainerName, News)>,
     ) -> io::Result<Self> {
-        let links = Self { layout: layout.clone(), secret: secret.to_owned(), news, posts: Mutex::default() };
+        let links = Self {
+            layout: layout.clone(),
+            secret: secret.to_owned(),
+            news,
+            posts: Mutex::default(),
+        };
         crate::layout::private_folder(&layout.links())?;
         for entry in fs::read_dir(layout.links())? {
             let container = ContainerName(entry?.file_name().to_string_lossy().into());
@@ -104,9 +112,17 @@ impl Links {
 
     /// Those of the `wanted` supervisors that are alive. One on this host has its folder locked, so it counts
     /// whether or not it answers.
-    pub fn alive(&self, wanted: impl Fn(&ContainerName) -> bool) -> io::Result<HashSet<ContainerName>> {
+    pub fn alive(
+        &self,
+        wanted: impl Fn(&ContainerName) -> bool,
+    ) -> io::Result<HashSet<ContainerName>> {
         let mut alive = HashSet::new();
-        for (container, post) in self.posts.lock().iter().filter(|(container, _)| wanted(container)) {
+        for (container, post) in self
+            .posts
+            .lock()
+            .iter()
+            .filter(|(container, _)| wanted(container))
+        {
             let is_connected = matches!(*post.presence.borrow(), Presence::Connected(_));
             if is_connected || is_locked(&self.layout.link(container))? {
                 alive.insert(container.clone());
@@ -134,17 +150,28 @@ impl Links {
 
     /// Waits until the container's supervisor is not connected.
     pub async fn gone(&self, container: &ContainerName) {
-        let presence = self.posts.lock().get(container).map(|post| post.presence.subscribe());
+        let presence = self
+            .posts
+            .lock()
+            .get(container)
+            .map(|post| post.presence.subscribe());
         if let Some(mut presence) = presence {
-            presence.wait_for(|it| !matches!(it, Presence::Connected(_))).await.ok();
+            presence
+                .wait_for(|it| !matches!(it, Presence::Connected(_)))
+                .await
+                .ok();
         }
     }
 
     /// Tells the supervisor to end its container, and says whether it did.
     pub async fn shut_down(&self, container: &ContainerName) -> bool {
-        let Some(link) = self.link(container) else { return false };
+        let Some(link) = self.link(container) else {
+            return false;
+        };
         link.send(Control::Shutdown);
-        tokio::time::timeout(SHUTDOWN_TIMEOUT, self.gone(container)).await.is_ok()
+        tokio::time::timeout(SHUTDOWN_TIMEOUT, self.gone(container))
+            .await
+            .is_ok()
     }
 
     pub fn link(&self, container: &ContainerName) -> Option<Link> {
@@ -157,7 +184,11 @@ impl Links {
     /// Closes the folders of containers that are not `listed`. A create that has timed out may still
     /// succeed, and then needs its folder, so only those that nobody has touched for a while go.
     pub fn close_unlisted(&self, listed: impl Fn(&ContainerName) -> bool) {
-        for entry in fs::read_dir(self.layout.links()).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(self.layout.links())
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
             let container = ContainerName(entry.file_name().to_string_lossy().into());
             let is_old = || {
                 entry
@@ -172,11 +203,18 @@ impl Links {
     }
 
     /// Gets ready for a container that is about to start.
-    pub fn expect(&self, container: &ContainerName, ticket: Ticket) -> io::Result<watch::Receiver<Presence>> {
+    pub fn expect(
+        &self,
+        container: &ContainerName,
+        ticket: Ticket,
+    ) -> io::Result<watch::Receiver<Presence>> {
         let folder = self.layout.link(container);
         readable_folder(&folder)?;
         self.listen(container)?;
-        let ticket = serde_json::to_vec(&Ticket { key: self.key(container), ..ticket })?;
+        let ticket = serde_json::to_vec(&Ticket {
+            key: self.key(container),
+            ..ticket
+        })?;
         replace_file(&folder.join(TICKET), &ticket, 0o644)?;
         Ok(self.with_post(container, |post| {
             post.presence.send_replace(Presence::Absent);
@@ -230,7 +268,10 @@ impl Links {
 
 /// What a container's processes use. The answer also shows that the supervisor has obeyed all that came before.
 pub async fn usage(link: &Link, timeout: Duration) -> Option<Usage> {
-    match tokio::time::timeout(timeout, link.open(Purpose::Usage).recv()).await.ok()?? {
+    match tokio::time::timeout(timeout, link.open(Purpose::Usage).recv())
+        .await
+        .ok()??
+    {
         Message::Finish(Finish::Usage(usage)) => Some(usage),
         _ => None,
     }
@@ -330,7 +371,9 @@ impl Session {
         };
         while let Some(request) = incoming.next().await? {
             match request {
-                Request::Control(Control::Census(census)) if accepted => self.tell(News::Census(census)),
+                Request::Control(Control::Census(census)) if accepted => {
+                    self.tell(News::Census(census))
+                }
                 Request::Open(Purpose::Proxy, stream) if accepted => self.tell(News::Proxy(stream)),
                 Request::Control(_) | Request::Open(..) => {}
             }
@@ -341,7 +384,10 @@ impl Session {
 
 /// A supervisor that exits with something unread resets the connection, and none says goodbye in TLS. Neither is a fault.
 fn hung_up(error: io::Error) -> io::Result<()> {
-    if matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::UnexpectedEof) {
+    if matches!(
+        error.kind(),
+        io::ErrorKind::ConnectionReset | io::ErrorKind::UnexpectedEof
+    ) {
         Ok(())
     } else {
         Err(error)

@@ -71,7 +71,13 @@ const CONNECTORS: &str = "
 ";
 
 /// Writes to these are dry runs, so that every caller finds the same records.
-const KINDS: [&str; 5] = ["connectors", "conversations", "images", "profiles", "runtimes"];
+const KINDS: [&str; 5] = [
+    "connectors",
+    "conversations",
+    "images",
+    "profiles",
+    "runtimes",
+];
 
 /// The status code of one call, with a body and a query that the route accepts.
 fn call(api: &Api, method: &str, route: &str, owner: &Api) -> String {
@@ -108,39 +114,69 @@ fn call(api: &Api, method: &str, route: &str, owner: &Api) -> String {
         _ if method != "GET" && KINDS.contains(&route.trim_end_matches("/{name}")) => "dryRun=All",
         _ => "",
     };
-    let mut curl = api.curl(method, &format!("{}?{query}", route.replace("{name}", &name)));
+    let mut curl = api.curl(
+        method,
+        &format!("{}?{query}", route.replace("{name}", &name)),
+    );
     curl.args(["--output", "/dev/null", "--write-out", "%{http_code}"]);
     if method != "GET" {
         curl.args(["--data-binary", &body.to_string()]);
-    } else if ["/run", "/attach", "/ssh", "/forward"].iter().any(|ending| route.ends_with(ending)) {
+    } else if ["/run", "/attach", "/ssh", "/forward"]
+        .iter()
+        .any(|ending| route.ends_with(ending))
+    {
         let headers = [
             "Connection: Upgrade",
             "Upgrade: websocket",
             "Sec-WebSocket-Version: 13",
             "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==",
         ];
-        curl.args(headers.iter().flat_map(|header| ["--header", header])).args(["--max-time", "2"]);
+        curl.args(headers.iter().flat_map(|header| ["--header", header]))
+            .args(["--max-time", "2"]);
     }
     let code = curl.outcome().stdout;
-    assert!(code != "000" && !code.starts_with('5'), "{method} {route}: {code}");
-    if ["401", "403", "404"].contains(&&*code) { code } else { "ok".into() }
+    assert!(
+        code != "000" && !code.starts_with('5'),
+        "{method} {route}: {code}"
+    );
+    if ["401", "403", "404"].contains(&&*code) {
+        code
+    } else {
+        "ok".into()
+    }
 }
 
 #[test]
 fn every_route_against_every_kind_of_caller() {
     let berth = start(Engine::shared(Kind::Docker));
-    let [owner, peer, stranger, revoked] =
-        [("owner", "slack"), ("peer", "slack"), ("stranger", "teams"), ("revoked", "slack")].map(
-            |(name, platform)| {
-                berth.connector(name, json!({"platforms": [platform], "speaksForAdmins": name != "peer"}))
-            },
-        );
+    let [owner, peer, stranger, revoked] = [
+        ("owner", "slack"),
+        ("peer", "slack"),
+        ("stranger", "teams"),
+        ("revoked", "slack"),
+    ]
+    .map(|(name, platform)| {
+        berth.connector(
+            name,
+            json!({"platforms": [platform], "speaksForAdmins": name != "peer"}),
+        )
+    });
     berth.cli("token revoke revoked").ok();
-    let (nobody, operator) =
-        (berth.api_with("wrong"), berth.api_with(&berth.cli("token create --operator").ok()));
-    owner.post("conversations", record("Conversation", "chat", json!({"platform": "slack"})));
+    let (nobody, operator) = (
+        berth.api_with("wrong"),
+        berth.api_with(&berth.cli("token create --operator").ok()),
+    );
+    owner.post(
+        "conversations",
+        record("Conversation", "chat", json!({"platform": "slack"})),
+    );
     berth.runtime(json!({"admins": ["slack:ADMIN"]}));
-    berth.sh("chat --thread 1 --claude 00000000-0000-0000-0000-000000000000", "touch file").ok();
+    berth
+        .sh(
+            "chat --thread 1 --claude 00000000-0000-0000-0000-000000000000",
+            "touch file",
+        )
+        .ok();
 
     let mut table: BTreeMap<String, Vec<&str>> = CONNECTORS
         .trim()
@@ -184,7 +220,10 @@ fn every_route_against_every_kind_of_caller() {
     });
     for list in ["conversations", "runs", "leases", "threads", "events"] {
         assert_eq!(
-            (stranger.get(list)["items"].take(), peer.get(list)["items"][0].is_object()),
+            (
+                stranger.get(list)["items"].take(),
+                peer.get(list)["items"][0].is_object()
+            ),
             (json!([]), true),
             "{list}"
         );
@@ -195,9 +234,17 @@ fn every_route_against_every_kind_of_caller() {
 fn a_connector_cannot_widen_access() {
     let berth = start(Engine::shared(Kind::Docker));
     berth.apply(&["default", "other", "wide"].map(|name| record("Profile", name, json!({}))));
-    let bot = berth.connector("bot", json!({"platforms": ["slack"], "profiles": ["default", "other"]}));
-    let chat =
-        |spec: &Value| record("Conversation", "chat", merged(json!({"platform": "slack"}), spec.clone()));
+    let bot = berth.connector(
+        "bot",
+        json!({"platforms": ["slack"], "profiles": ["default", "other"]}),
+    );
+    let chat = |spec: &Value| {
+        record(
+            "Conversation",
+            "chat",
+            merged(json!({"platform": "slack"}), spec.clone()),
+        )
+    };
     let widening = [
         json!({"mounts": [{"source": berth.shared("a"), "target": "/mnt/a"}]}),
         json!({"workspace": berth.shared("a")}),
@@ -210,11 +257,22 @@ fn a_connector_cannot_widen_access() {
         json!({"platform": "teams"}),
     ];
     widening.iter().for_each(|spec| {
-        assert_eq!(bot.refusal("POST", "conversations", chat(spec)), "403 Forbidden", "{spec}")
+        assert_eq!(
+            bot.refusal("POST", "conversations", chat(spec)),
+            "403 Forbidden",
+            "{spec}"
+        )
     });
-    assert_eq!(bot.post("conversations", chat(&json!({})))["spec"]["profile"], "default");
+    assert_eq!(
+        bot.post("conversations", chat(&json!({})))["spec"]["profile"],
+        "default"
+    );
     for spec in &widening {
-        assert_eq!(bot.refusal("PUT", "conversations/chat", chat(spec)), "403 Forbidden", "{spec}");
+        assert_eq!(
+            bot.refusal("PUT", "conversations/chat", chat(spec)),
+            "403 Forbidden",
+            "{spec}"
+        );
         assert_eq!(
             bot.refusal("PATCH", "conversations/chat", json!({"spec": spec})),
             "403 Forbidden",
@@ -222,11 +280,19 @@ fn a_connector_cannot_widen_access() {
         );
     }
     assert_eq!(
-        bot.refusal("POST", "ensure", json!({"platform": "slack", "id": "new", "profile": "wide"})),
+        bot.refusal(
+            "POST",
+            "ensure",
+            json!({"platform": "slack", "id": "new", "profile": "wide"})
+        ),
         "403 Forbidden"
     );
     assert_eq!(
-        bot.ok("PATCH", "conversations/chat", Some(json!({"spec": {"profile": null}})))["spec"]["profile"],
+        bot.ok(
+            "PATCH",
+            "conversations/chat",
+            Some(json!({"spec": {"profile": null}}))
+        )["spec"]["profile"],
         "default"
     );
 
@@ -239,21 +305,44 @@ fn a_connector_cannot_widen_access() {
         ],
         ["409 Conflict", "403 Forbidden"]
     );
-    assert_eq!(bot.refusal("DELETE", "conversations/one", json!({})), "409 Conflict");
-    assert_eq!(bot.refusal("POST", "conversations/one/stop", json!({"force": true})), "403 Forbidden");
     assert_eq!(
-        bot.refusal("POST", "conversations/one/exec", json!({"command": ["true"], "sender": "teams:U1"})),
+        bot.refusal("DELETE", "conversations/one", json!({})),
+        "409 Conflict"
+    );
+    assert_eq!(
+        bot.refusal("POST", "conversations/one/stop", json!({"force": true})),
+        "403 Forbidden"
+    );
+    assert_eq!(
+        bot.refusal(
+            "POST",
+            "conversations/one/exec",
+            json!({"command": ["true"], "sender": "teams:U1"})
+        ),
         "403 Forbidden"
     );
 
     // Its variables never reach the supervisor, and the operator's record adopts its own, HOME included.
     bot.ok("PATCH", "conversations/chat", Some(env));
-    bot.post("conversations/chat/exec", json!({"command": ["touch", "/home/agent/kept"]}));
-    assert!(!berth.engine.cli(&format!("inspect {}", berth.container("chat"))).ok().contains("LD_PRELOAD"));
+    bot.post(
+        "conversations/chat/exec",
+        json!({"command": ["touch", "/home/agent/kept"]}),
+    );
+    assert!(
+        !berth
+            .engine
+            .cli(&format!("inspect {}", berth.container("chat")))
+            .ok()
+            .contains("LD_PRELOAD")
+    );
     berth.declare("chat", json!({}));
     berth.sh("chat", "test -e ~/kept").ok();
     assert_eq!(
-        bot.refusal("PATCH", "conversations/chat", json!({"spec": {"idleTimeout": "1h"}})),
+        bot.refusal(
+            "PATCH",
+            "conversations/chat",
+            json!({"spec": {"idleTimeout": "1h"}})
+        ),
         "409 Conflict"
     );
 }
@@ -264,16 +353,26 @@ fn revocation_ends_open_streams_and_tokens_are_stored_hashed() {
     berth.apply(&[record("Connector", "bot", json!({"platforms": ["slack"]}))]);
     let token = berth.cli("token create bot").ok();
     berth.restart();
-    Command::new("grep").args(["-r", &token]).arg(berth.path("")).fails(1);
+    Command::new("grep")
+        .args(["-r", &token])
+        .arg(berth.path(""))
+        .fails(1);
 
     let bot = berth.api_with(&token);
     let run = text(
-        &bot.post("conversations/one/runs", json!({"command": ["sh", "-c", "echo up; sleep 900"]}))["metadata"]
-            ["name"],
+        &bot.post(
+            "conversations/one/runs",
+            json!({"command": ["sh", "-c", "echo up; sleep 900"]}),
+        )["metadata"]["name"],
     );
-    let mut streams = ["conversations?watch=true".into(), format!("runs/{run}/logs?follow=true")]
-        .map(|path: String| Job::spawn(&mut bot.curl("GET", &path)));
-    streams.iter_mut().for_each(|stream| assert_ne!(stream.line(), ""));
+    let mut streams = [
+        "conversations?watch=true".into(),
+        format!("runs/{run}/logs?follow=true"),
+    ]
+    .map(|path: String| Job::spawn(&mut bot.curl("GET", &path)));
+    streams
+        .iter_mut()
+        .for_each(|stream| assert_ne!(stream.line(), ""));
     let mut socket = bot.curl("GET", &format!("runs/{run}/attach"));
     let mut socket = Job::spawn(socket.args([
         "-H",
@@ -288,7 +387,10 @@ fn revocation_ends_open_streams_and_tokens_are_stored_hashed() {
     socket.read(4);
     assert_eq!(berth.cli("token revoke bot").ok(), "1 token revoked");
     streams.iter_mut().for_each(|stream| {
-        assert!(![0, 28].contains(&stream.outcome().code), "it is cut off, and does not time out")
+        assert!(
+            ![0, 28].contains(&stream.outcome().code),
+            "it is cut off, and does not time out"
+        )
     });
     assert_contains!(socket.outcome().stdout, "the token was revoked");
     assert_eq!(berth.status(&format!("runs/{run}"))["phase"], "Running");
@@ -324,8 +426,12 @@ fn the_operators_own_certificate_is_served() {
     let request = "req -x509 -newkey rsa:2048 -nodes -keyout own.key -out own.crt -subj /CN=own -addext subjectAltName=IP:127.0.0.1";
     berth.command("openssl").args(request.split(' ')).ok();
     berth.serve();
-    Api::tls(&berth.url(), &berth.path("own.crt"), &berth.cli("token create --operator").ok())
-        .get("conversations");
+    Api::tls(
+        &berth.url(),
+        &berth.path("own.crt"),
+        &berth.cli("token create --operator").ok(),
+    )
+    .get("conversations");
 }
 
 fn a_secret_is_kept_nowhere(engine: &Engine) {
@@ -334,7 +440,10 @@ fn a_secret_is_kept_nowhere(engine: &Engine) {
     let script = "test ${#TOKEN} -gt 20 && echo up && sleep 900";
     let mut attached = Job::spawn(berth.sh("one -e TOKEN", script).env("TOKEN", &secret));
     assert_eq!(attached.line(), "up");
-    berth.sh("one -d -e TOKEN", script).env("TOKEN", &secret).ok();
+    berth
+        .sh("one -d -e TOKEN", script)
+        .env("TOKEN", &secret)
+        .ok();
     berth.api().post(
         "conversations/one/exec",
         json!({"command": ["true"], "env": {"TOKEN": secret}, "idempotencyKey": "1"}),
@@ -349,13 +458,22 @@ fn a_secret_is_kept_nowhere(engine: &Engine) {
         .into_iter()
         .flatten()
         .filter(|file| file.file_type().is_file() && file.file_name() != "berth");
-    let inspect = if engine.is_cluster() { "get -o json pod" } else { "inspect" };
+    let inspect = if engine.is_cluster() {
+        "get -o json pod"
+    } else {
+        "inspect"
+    };
     let shown = [
-        engine.cli(&format!("{inspect} {}", berth.container("one"))).ok(),
+        engine
+            .cli(&format!("{inspect} {}", berth.container("one")))
+            .ok(),
         berth.cli("get runs -o json").ok(),
     ]
     .map(String::into_bytes);
-    for bytes in processes.chain(files.filter_map(|file| fs::read(file.path()).ok())).chain(shown) {
+    for bytes in processes
+        .chain(files.filter_map(|file| fs::read(file.path()).ok()))
+        .chain(shown)
+    {
         assert!(!String::from_utf8_lossy(&bytes).contains(&secret));
     }
 }

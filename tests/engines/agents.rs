@@ -21,17 +21,35 @@ const SESSION: &str = "11111111-2222-4333-8444-555555555555";
 
 fn the_runtime_image_serves_real_tools(engine: &Engine) {
     let mut berth = Berth::new(engine);
-    berth
-        .env
-        .push(("PATH", format!("{}:{}", berth.path("bin").display(), std::env::var("PATH").unwrap()).into()));
+    berth.env.push((
+        "PATH",
+        format!(
+            "{}:{}",
+            berth.path("bin").display(),
+            std::env::var("PATH").unwrap()
+        )
+        .into(),
+    ));
     let berth = berth.started();
     let server = Server::start(&berth.workspace("one"));
     berth.runtime(json!({"admins": ["slack:ADMIN"], "defaults": {"image": null, "network": {"allow": [], "allowPrivate": [server.address]}}}));
-    assert_contains!(berth.refusal("one"), "ImageMissing", "berth/runtime:latest", "berth image build");
+    assert_contains!(
+        berth.refusal("one"),
+        "ImageMissing",
+        "berth/runtime:latest",
+        "berth image build"
+    );
 
-    engine.import(&repository().join("target/tools/debian.tar"), "berth-test/debian:latest");
+    engine.import(
+        &repository().join("target/tools/debian.tar"),
+        "berth-test/debian:latest",
+    );
     let build = json!({"args": {"BASE_IMAGE": "berth-test/debian"}, "caBundle": "/etc/ssl/certs/ca-certificates.crt"});
-    berth.apply(&[record("Image", "runtime", json!({"reference": "berth/runtime:latest", "build": build}))]);
+    berth.apply(&[record(
+        "Image",
+        "runtime",
+        json!({"reference": "berth/runtime:latest", "build": build}),
+    )]);
     berth.cli("image build").ok();
 
     the_agents_are_pinned_and_cannot_be_replaced(&berth);
@@ -42,16 +60,31 @@ fn the_runtime_image_serves_real_tools(engine: &Engine) {
 
 fn the_agents_are_pinned_and_cannot_be_replaced(berth: &Berth) {
     let pinned = fs::read_to_string(repository().join("image/versions.env")).unwrap();
-    for (agent, version) in
-        ["claude", "codex"].into_iter().zip(pinned.lines().map(|line| line.split('=').nth(1).unwrap()))
+    for (agent, version) in ["claude", "codex"]
+        .into_iter()
+        .zip(pinned.lines().map(|line| line.split('=').nth(1).unwrap()))
     {
         let replace = format!(
             "it=$(command -v {agent}); rm -f $it || echo >> $(realpath $it) || mv /opt/berth /opt/other"
         );
         berth.sh("one", &replace).fails(1);
-        berth.sh("one", &format!("mkdir -p ~/.local/bin; cp /bin/true ~/.local/bin/{agent}")).ok();
-        assert_contains!(berth.cli(&format!("run one -- {agent} --version")).ok(), version);
-        assert_contains!(berth.cli("run one -- bash -lc").arg(format!("{agent} --version")).ok(), version);
+        berth
+            .sh(
+                "one",
+                &format!("mkdir -p ~/.local/bin; cp /bin/true ~/.local/bin/{agent}"),
+            )
+            .ok();
+        assert_contains!(
+            berth.cli(&format!("run one -- {agent} --version")).ok(),
+            version
+        );
+        assert_contains!(
+            berth
+                .cli("run one -- bash -lc")
+                .arg(format!("{agent} --version"))
+                .ok(),
+            version
+        );
     }
     assert_eq!(berth.sh("one", "find /opt /usr /etc -xdev ! -type l -writable 2>/dev/null; rg --version >/dev/null && echo 'int main(){}' | c++ -x c++ -o /tmp/made -").ok(), "");
 }
@@ -76,10 +109,17 @@ fn tools_install_through_the_proxy_into_home(berth: &Berth, server: &Server) {
         git clone -q $URL/repository/.git ~/clone
         npm install --global --no-audit $URL/tool.tgz
         pip install --user --no-index $URL/tool-1-py3-none-any.whl"#;
-    berth.sh(&format!("one -e URL={}", server.url()), script).ok();
+    berth
+        .sh(&format!("one -e URL={}", server.url()), script)
+        .ok();
     berth.declare("one", json!({"limits": {"pids": 900}}));
     assert_eq!(
-        berth.sh("one", "cd /; npm-tool; python3 -m tool; git -C ~/clone log --format=%s").ok(),
+        berth
+            .sh(
+                "one",
+                "cd /; npm-tool; python3 -m tool; git -C ~/clone log --format=%s"
+            )
+            .ok(),
         "from npm\nfrom pip\nfrom git"
     );
 }
@@ -87,13 +127,20 @@ fn tools_install_through_the_proxy_into_home(berth: &Berth, server: &Server) {
 fn openssh_connects(berth: &Berth) {
     berth.declare("one", json!({"env": {"QUOTED": r#"a "b" \c"#}}));
     assert_eq!(
-        berth.cli("ssh one").arg(r#"id -un; command -v claude; printf %s "$QUOTED""#).ok(),
+        berth
+            .cli("ssh one")
+            .arg(r#"id -un; command -v claude; printf %s "$QUOTED""#)
+            .ok(),
         "agent\n/opt/berth/bin/claude\na \"b\" \\c"
     );
     fs::write(berth.path("ssh_config"), berth.cli("ssh --config").ok()).unwrap();
     fs::write(berth.path("sent"), noise(3 << 20)).unwrap();
     for sides in [["sent", "one.berth:copy"], ["one.berth:copy", "back"]] {
-        berth.command("scp").args(["-F", "ssh_config"]).args(sides).ok();
+        berth
+            .command("scp")
+            .args(["-F", "ssh_config"])
+            .args(sides)
+            .ok();
     }
     assert!(fs::read(berth.path("back")).unwrap() == noise(3 << 20));
 
@@ -111,11 +158,21 @@ fn openssh_connects(berth: &Berth) {
 
 fn both_agents_resume_after_a_carry_in_each_direction(berth: &Berth, server: &Server) {
     // The host gets the very programs that the image has.
-    for (agent, find) in
-        [("claude", "realpath /opt/berth/bin/claude"), ("codex", "find /opt/berth -type f -name codex")]
-    {
-        berth.cli(&format!("cp one:{} bin/{agent}", berth.sh("one", find).ok())).ok();
-        fs::set_permissions(berth.path("bin").join(agent), fs::Permissions::from_mode(0o755)).unwrap();
+    for (agent, find) in [
+        ("claude", "realpath /opt/berth/bin/claude"),
+        ("codex", "find /opt/berth -type f -name codex"),
+    ] {
+        berth
+            .cli(&format!(
+                "cp one:{} bin/{agent}",
+                berth.sh("one", find).ok()
+            ))
+            .ok();
+        fs::set_permissions(
+            berth.path("bin").join(agent),
+            fs::Permissions::from_mode(0o755),
+        )
+        .unwrap();
     }
     let url = server.url();
     let inside = format!(
@@ -130,16 +187,31 @@ fn both_agents_resume_after_a_carry_in_each_direction(berth: &Berth, server: &Se
         r#"-c model_provider=own -c 'model_providers.own={{name="own",base_url="{url}/v1",env_key="OPENAI_API_KEY"}}'"#
     );
     let codex = format!("codex exec --json --skip-git-repo-check {provider}");
-    berth.sh(&inside, &format!("claude --print --session-id {SESSION} said-inside")).ok();
-    let started: Value =
-        serde_json::from_str(berth.sh(&inside, &format!("{codex} said-inside")).ok().lines().next().unwrap())
-            .unwrap();
+    berth
+        .sh(
+            &inside,
+            &format!("claude --print --session-id {SESSION} said-inside"),
+        )
+        .ok();
+    let started: Value = serde_json::from_str(
+        berth
+            .sh(&inside, &format!("{codex} said-inside"))
+            .ok()
+            .lines()
+            .next()
+            .unwrap(),
+    )
+    .unwrap();
     let codex_session = text(&started["thread_id"]);
 
     let mut said = vec!["said-inside"];
-    for (verb, how, next) in [("on", &outside, "said-outside"), ("off", &inside, "said-last")] {
-        let switch =
-            format!("sudo {verb} one --thread t --as slack:ADMIN --claude {SESSION} --codex {codex_session}");
+    for (verb, how, next) in [
+        ("on", &outside, "said-outside"),
+        ("off", &inside, "said-last"),
+    ] {
+        let switch = format!(
+            "sudo {verb} one --thread t --as slack:ADMIN --claude {SESSION} --codex {codex_session}"
+        );
         assert_contains!(berth.cli(&switch).ok(), "History: Carried");
         said.push(next);
         for resume in [
@@ -150,7 +222,10 @@ fn both_agents_resume_after_a_carry_in_each_direction(berth: &Berth, server: &Se
             assert_contains!(berth.sh(how, &resume).ok(), "noted");
             let asked = server.take_requests();
             said.iter().for_each(|earlier| {
-                assert!(asked.contains(earlier), "after sudo {verb}, `{resume}` did not recall {earlier}")
+                assert!(
+                    asked.contains(earlier),
+                    "after sudo {verb}, `{resume}` did not recall {earlier}"
+                )
             });
         }
     }

@@ -6,7 +6,9 @@ use crate::support::*;
 
 /// A daemon whose kubeconfig lies where clients look for it.
 fn start() -> Berth<'static> {
-    let berth = Berth::new(Engine::shared(Kind::Docker)).with("--listen 127.0.0.1:0").started();
+    let berth = Berth::new(Engine::shared(Kind::Docker))
+        .with("--listen 127.0.0.1:0")
+        .started();
     fs::create_dir(berth.path(".kube")).unwrap();
     fs::write(berth.path(".kube/config"), berth.cli("kubeconfig").ok()).unwrap();
     berth
@@ -43,17 +45,39 @@ fn kubectl_reads() {
     );
 
     let mut watch = Job::spawn(&mut kubectl("get conversations -w"));
-    assert_eq!(words(&watch.line()), words("NAME PLATFORM PHASE REASON LEASES STOPS IN AGE"));
+    assert_eq!(
+        words(&watch.line()),
+        words("NAME PLATFORM PHASE REASON LEASES STOPS IN AGE")
+    );
     assert_eq!(words(&watch.line())[..3], ["one", "slack", "Stopped"]);
     let run = berth.detach("one", "sleep 900");
     while words(&watch.line())[2] != "Busy" {}
 
     berth.wait_for(&format!("runs/{run}"), "Running");
-    assert_eq!(words(&kubectl("get runs --no-headers").ok())[..3], [&run, "one", "Running"]);
-    assert_contains!(kubectl("get conversation one -o wide").ok(), "MANAGER", "cli");
-    assert_contains!(kubectl("describe conversation one").ok(), "Platform:", "slack", "Busy");
-    assert_contains!(kubectl("explain conversation.spec.idleTimeout").ok(), "How long a container stays up");
-    assert_contains!(kubectl("get conversation absent").fails(1), "NotFound", "absent");
+    assert_eq!(
+        words(&kubectl("get runs --no-headers").ok())[..3],
+        [&run, "one", "Running"]
+    );
+    assert_contains!(
+        kubectl("get conversation one -o wide").ok(),
+        "MANAGER",
+        "cli"
+    );
+    assert_contains!(
+        kubectl("describe conversation one").ok(),
+        "Platform:",
+        "slack",
+        "Busy"
+    );
+    assert_contains!(
+        kubectl("explain conversation.spec.idleTimeout").ok(),
+        "How long a container stays up"
+    );
+    assert_contains!(
+        kubectl("get conversation absent").fails(1),
+        "NotFound",
+        "absent"
+    );
 }
 
 #[test]
@@ -61,25 +85,53 @@ fn kubectl_writes_and_waits() {
     let berth = start();
     let kubectl = |arguments| kubectl(&berth, arguments);
     let apply = |spec: Value| {
-        let record = record("Conversation", "two", merged(json!({"platform": "slack"}), spec));
+        let record = record(
+            "Conversation",
+            "two",
+            merged(json!({"platform": "slack"}), spec),
+        );
         fs::write(berth.path("two.json"), record.to_string()).unwrap();
         kubectl("apply -f two.json")
     };
     let two = || berth.api().get("conversations/two");
-    assert_eq!(apply(json!({"env": {"A": "1"}})).ok(), "conversation.berth/two created");
-    assert_eq!(apply(json!({"idleTimeout": "1h"})).ok(), "conversation.berth/two configured");
-    assert_eq!(apply(json!({"idleTimeout": "1h"})).ok(), "conversation.berth/two unchanged");
+    assert_eq!(
+        apply(json!({"env": {"A": "1"}})).ok(),
+        "conversation.berth/two created"
+    );
+    assert_eq!(
+        apply(json!({"idleTimeout": "1h"})).ok(),
+        "conversation.berth/two configured"
+    );
+    assert_eq!(
+        apply(json!({"idleTimeout": "1h"})).ok(),
+        "conversation.berth/two unchanged"
+    );
     assert_eq!(kubectl("diff -f two.json").ok(), "");
-    assert_contains!(apply(json!({"idleTimout": "2h"})).fails(1), "idleTimout", "idleTimeout");
-    assert_eq!(two()["spec"], json!({"platform": "slack", "idleTimeout": "1h"}));
+    assert_contains!(
+        apply(json!({"idleTimout": "2h"})).fails(1),
+        "idleTimout",
+        "idleTimeout"
+    );
+    assert_eq!(
+        two()["spec"],
+        json!({"platform": "slack", "idleTimeout": "1h"})
+    );
 
     kubectl("label conversation two team=eng").ok();
-    assert_eq!(kubectl("get conversations -l team=eng -o name").ok(), "conversation.berth/two");
+    assert_eq!(
+        kubectl("get conversations -l team=eng -o name").ok(),
+        "conversation.berth/two"
+    );
 
-    let mut waits = ["--for=condition=Ready", "--for=jsonpath={.status.phase}=Idle"]
-        .map(|until| Job::spawn(kubectl("wait conversation/two --timeout=90s").arg(until)));
+    let mut waits = [
+        "--for=condition=Ready",
+        "--for=jsonpath={.status.phase}=Idle",
+    ]
+    .map(|until| Job::spawn(kubectl("wait conversation/two --timeout=90s").arg(until)));
     kubectl(r#"patch conversation two -p {"spec":{"state":"Running"}}"#).ok();
-    waits.iter_mut().for_each(|wait| assert_eq!(wait.ok(), "conversation.berth/two condition met"));
+    waits
+        .iter_mut()
+        .for_each(|wait| assert_eq!(wait.ok(), "conversation.berth/two condition met"));
     berth.container("two");
 
     assert_contains!(kubectl("delete conversation two").ok(), "deleted");
@@ -90,7 +142,10 @@ fn kubectl_writes_and_waits() {
 fn the_python_client_lists_patches_and_watches() {
     let berth = start();
     berth.declare("two", json!({}));
-    let printed = berth.command("python3").arg(repository().join("tests/clients/kubernetes_client.py")).ok();
+    let printed = berth
+        .command("python3")
+        .arg(repository().join("tests/clients/kubernetes_client.py"))
+        .ok();
     assert_eq!(
         printed.lines().collect::<Vec<_>>(),
         [
@@ -109,11 +164,12 @@ fn schemathesis_finds_no_server_error_and_no_answer_that_breaks_the_document() {
     berth.declare("two", json!({}));
     let run = berth.detach("one", "echo out; touch $BERTH_ARTIFACTS/file");
     berth.wait_for(&format!("runs/{run}"), "Exited");
-    let lease =
-        berth.api().post("leases", json!({"spec": {"conversation": "one", "holder": "test", "ttl": "1h"}}));
+    let lease = berth.api().post(
+        "leases",
+        json!({"spec": {"conversation": "one", "holder": "test", "ttl": "1h"}}),
+    );
     let token = berth.cli("token create --operator").ok();
-    let checks =
-        "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance";
+    let checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance";
     berth
         .command("schemathesis")
         .env("SCHEMATHESIS_HOOKS", folder.join("schemathesis_hooks.py"))

@@ -11,28 +11,46 @@ fn start() -> (Berth<'static>, &'static Cluster) {
 }
 
 fn pod(berth: &Berth, conversation: &str) -> Value {
-    berth.engine.api().get(&format!("pods/{}", berth.container(conversation)))
+    berth
+        .engine
+        .api()
+        .get(&format!("pods/{}", berth.container(conversation)))
 }
 
 /// Whether a run can open a connection.
 fn reaches(berth: &Berth, conversation: &str, address: &str) -> bool {
-    berth.sh(conversation, &format!("nc -w 1 {address} -e true")).outcome().code == 0
+    berth
+        .sh(conversation, &format!("nc -w 1 {address} -e true"))
+        .outcome()
+        .code
+        == 0
 }
 
 #[test]
 fn a_pod_runs_by_digest_without_a_token_and_its_claims_outlive_it() {
     let (berth, cluster) = start();
     assert_eq!(
-        berth.sh("one", "find /var/run /run /.berth/link -type f 2>/dev/null; env | grep SECRET; true").ok(),
+        berth
+            .sh(
+                "one",
+                "find /var/run /run /.berth/link -type f 2>/dev/null; env | grep SECRET; true"
+            )
+            .ok(),
         ""
     );
-    assert_contains!(pod(&berth, "one")["spec"]["containers"][0]["image"], "berth-test/busybox@sha256:");
+    assert_contains!(
+        pod(&berth, "one")["spec"]["containers"][0]["image"],
+        "berth-test/busybox@sha256:"
+    );
     berth.cli("stop one").ok();
     let selector = format!("berth.install={}", berth.install);
     assert_eq!(cluster.list("pods", &selector), [Value::Null; 0]);
     let claims = cluster.list("persistentvolumeclaims", &selector);
     assert_eq!(
-        claims.iter().map(|claim| claim["metadata"]["ownerReferences"].is_null()).collect::<Vec<_>>(),
+        claims
+            .iter()
+            .map(|claim| claim["metadata"]["ownerReferences"].is_null())
+            .collect::<Vec<_>>(),
         [true; 2]
     );
     assert_contains!(berth.cli("doctor").ok(), "kubernetes v1.");
@@ -45,20 +63,34 @@ fn a_warm_turn_and_a_live_run_need_no_api_server() {
     let engine = Engine::shared(Kind::Cluster);
     let mut berth = Berth::new(engine).with("--resync 1h");
     // The daemon acts as an account of this test's own, whose rights can be taken away.
-    let mut config: Value = serde_json::from_slice(&fs::read(&engine.env["KUBECONFIG"]).unwrap()).unwrap();
+    let mut config: Value =
+        serde_json::from_slice(&fs::read(&engine.env["KUBECONFIG"]).unwrap()).unwrap();
     engine.cli("create serviceaccount doomed").ok();
-    engine.cli("create rolebinding doomed --role berth --serviceaccount berth:doomed").ok();
+    engine
+        .cli("create rolebinding doomed --role berth --serviceaccount berth:doomed")
+        .ok();
     config["users"][0]["user"]["token"] = engine.cli("create token doomed").ok().into();
     fs::write(berth.path("kubeconfig"), config.to_string()).unwrap();
-    berth.env.push(("KUBECONFIG", berth.path("kubeconfig").into()));
+    berth
+        .env
+        .push(("KUBECONFIG", berth.path("kubeconfig").into()));
     let mut berth = berth.started();
     let job = Job::start(&berth, "one", "echo finished");
-    engine.cli(&format!("wait --for condition=Ready pod/{}", berth.container("one"))).ok();
+    engine
+        .cli(&format!(
+            "wait --for condition=Ready pod/{}",
+            berth.container("one")
+        ))
+        .ok();
     sleep(2.0);
 
     engine.cli("delete rolebinding doomed").ok();
     eventually("its rights are gone", || {
-        berth.cli("doctor").outcome().stdout.contains("may not create pods")
+        berth
+            .cli("doctor")
+            .outcome()
+            .stdout
+            .contains("may not create pods")
     });
     sleep(1.0);
     assert_eq!(berth.sh("one", "echo warm").ok(), "warm");
@@ -70,15 +102,29 @@ fn a_warm_turn_and_a_live_run_need_no_api_server() {
 #[test]
 fn each_network_mode_has_its_policy() {
     let (berth, cluster) = start();
-    let modes = [("one", "Proxy"), ("none", "None"), ("bridge", "Bridge"), ("other", "Bridge")];
+    let modes = [
+        ("one", "Proxy"),
+        ("none", "None"),
+        ("bridge", "Bridge"),
+        ("other", "Bridge"),
+    ];
     let woken = modes.map(|(name, mode)| {
         berth.declare(name, json!({"network": {"mode": mode}}));
         Job::spawn(&mut berth.sh(name, "nc -ll -p 7000 -e true >/dev/null 2>&1 &"))
     });
     woken.into_iter().for_each(|mut job| drop(job.ok()));
-    let (hub, other) = (cluster.registry.replace(':', " "), text(&pod(&berth, "other")["status"]["podIP"]));
-    assert_eq!(["one", "none", "bridge"].map(|name| reaches(&berth, name, &hub)), [false, false, true]);
-    assert_eq!([7000, 3130].map(|port| reaches(&berth, "bridge", &format!("{other} {port}"))), [false; 2]);
+    let (hub, other) = (
+        cluster.registry.replace(':', " "),
+        text(&pod(&berth, "other")["status"]["podIP"]),
+    );
+    assert_eq!(
+        ["one", "none", "bridge"].map(|name| reaches(&berth, name, &hub)),
+        [false, false, true]
+    );
+    assert_eq!(
+        [7000, 3130].map(|port| reaches(&berth, "bridge", &format!("{other} {port}"))),
+        [false; 2]
+    );
     assert!(reaches(&berth, "other", &format!("{other} 7000")));
 }
 
@@ -87,11 +133,15 @@ fn a_caller_without_the_key_neither_gets_in_nor_cuts_the_daemon_off() {
     let (berth, _) = start();
     let job = Job::start(&berth, "one", "echo alive");
     let address = text(&pod(&berth, "one")["status"]["podIP"]);
-    let stranger =
-        Command::new("curl").args(["-sSk", "--noproxy", "*", &format!("https://{address}:3130")]).outcome();
+    let stranger = Command::new("curl")
+        .args(["-sSk", "--noproxy", "*", &format!("https://{address}:3130")])
+        .outcome();
     assert_contains!(stranger.stderr, "certificate required");
     berth
-        .sh("one", &format!("for i in $(seq 50); do sleep 60 | nc {address} 3130 & done >/dev/null 2>&1"))
+        .sh(
+            "one",
+            &format!("for i in $(seq 50); do sleep 60 | nc {address} 3130 & done >/dev/null 2>&1"),
+        )
         .ok();
     assert!(!berth.log().contains("lost the supervisor"));
     let mut berth = berth;
@@ -102,18 +152,42 @@ fn a_caller_without_the_key_neither_gets_in_nor_cuts_the_daemon_off() {
 #[test]
 fn what_a_cluster_cannot_give_is_refused_by_name() {
     let (berth, _) = start();
-    let one = |spec| record("Conversation", "one", merged(json!({"platform": "slack"}), spec));
+    let one = |spec| {
+        record(
+            "Conversation",
+            "one",
+            merged(json!({"platform": "slack"}), spec),
+        )
+    };
     let cases = [
         (
             one(json!({"mounts": [{"source": "/srv/a", "target": "/a"}]})),
             "cannot give host folders; remove `mounts.0`",
         ),
-        (one(json!({"workspace": "/srv/a"})), "cannot give host folders; remove `workspace`"),
-        (one(json!({"limits": {"pids": 64}})), "cannot enforce `limits.pids` of 64"),
-        (one(json!({"admin": true})), "cannot give the host home; remove `admin`"),
-        (berth.runtime_record(json!({"adminHostHome": true})), "cannot give the host home"),
-        (berth.runtime_record(json!({"admins": ["slack:ADMIN"]})), "cannot give sudo threads"),
-        (berth.runtime_record(json!({"gatewaySockets": "/run/gateway"})), "remove `gatewaySockets`"),
+        (
+            one(json!({"workspace": "/srv/a"})),
+            "cannot give host folders; remove `workspace`",
+        ),
+        (
+            one(json!({"limits": {"pids": 64}})),
+            "cannot enforce `limits.pids` of 64",
+        ),
+        (
+            one(json!({"admin": true})),
+            "cannot give the host home; remove `admin`",
+        ),
+        (
+            berth.runtime_record(json!({"adminHostHome": true})),
+            "cannot give the host home",
+        ),
+        (
+            berth.runtime_record(json!({"admins": ["slack:ADMIN"]})),
+            "cannot give sudo threads",
+        ),
+        (
+            berth.runtime_record(json!({"gatewaySockets": "/run/gateway"})),
+            "remove `gatewaySockets`",
+        ),
         (
             berth.runtime_record(json!({"cluster": {"podPidsLimit": null}})),
             "state that in the Runtime's `cluster.podPidsLimit`",
@@ -121,12 +195,21 @@ fn what_a_cluster_cannot_give_is_refused_by_name() {
     ];
     for (record, why) in cases {
         let runtime = (record["kind"] != "Runtime").then(|| berth.runtime_record(json!({})));
-        let offline = berth.feed("validate -", &Vec::from_iter(runtime.into_iter().chain([record.clone()])));
+        let offline = berth.feed(
+            "validate -",
+            &Vec::from_iter(runtime.into_iter().chain([record.clone()])),
+        );
         assert_contains!(offline.stdout + &offline.stderr, why);
-        assert_contains!(berth.feed("apply -f -", &[record]).stderr, why, "nothing was changed");
+        assert_contains!(
+            berth.feed("apply -f -", &[record]).stderr,
+            why,
+            "nothing was changed"
+        );
     }
     assert_contains!(
-        berth.cli("sudo on one --thread t --as slack:ADMIN").fails(1),
+        berth
+            .cli("sudo on one --thread t --as slack:ADMIN")
+            .fails(1),
         "cannot give sudo threads"
     );
 
@@ -154,7 +237,9 @@ fn a_cluster_that_does_not_enforce_network_policy_gets_no_work() {
 
 #[test]
 fn what_keeps_a_pod_from_running_appears_as_a_condition() {
-    let berth = Berth::new(Engine::shared(Kind::Cluster)).with("--engine-timeout 8s").started();
+    let berth = Berth::new(Engine::shared(Kind::Cluster))
+        .with("--engine-timeout 8s")
+        .started();
     berth.declare("large", json!({"limits": {"memory": "900t"}}));
     let mut large = Job::spawn(&mut berth.sh("large", "true"));
 
@@ -162,29 +247,52 @@ fn what_keeps_a_pod_from_running_appears_as_a_condition() {
     berth.once_served("one", "true");
     let mut job = Job::start(&berth, "one", "true");
     let name = berth.container("one");
-    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
-    berth.engine.api().post(&format!("pods/{name}/eviction"), eviction);
+    let eviction =
+        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
+    berth
+        .engine
+        .api()
+        .post(&format!("pods/{name}/eviction"), eviction);
     assert_contains!(job.fails(125), "Lost");
     eventually("status says why", || {
-        berth.condition("one", "Interrupted").to_string().contains("evicted it: Eviction API")
+        berth
+            .condition("one", "Interrupted")
+            .to_string()
+            .contains("evicted it: Eviction API")
     });
     berth.once_served("one", "true");
 
     assert_contains!(large.fails(125), "Unschedulable", "Insufficient memory");
     assert_eq!(berth.condition("large", "Ready")["reason"], "Unschedulable");
-    assert_contains!(berth.cli("doctor").ok(), "large is blocked", "Lower its limits");
+    assert_contains!(
+        berth.cli("doctor").ok(),
+        "large is blocked",
+        "Lower its limits"
+    );
     berth.declare("large", json!({"image": "berth-test/nowhere"}));
     eventually("status says why", || {
-        berth.condition("large", "ImageReady").to_string().contains("cannot be pulled")
+        berth
+            .condition("large", "ImageReady")
+            .to_string()
+            .contains("cannot be pulled")
     });
 }
 
 #[test]
 fn a_mistyped_storage_class_is_named_and_can_be_corrected() {
-    let berth = Berth::new(Engine::shared(Kind::Cluster)).with("--engine-timeout 8s").started();
+    let berth = Berth::new(Engine::shared(Kind::Cluster))
+        .with("--engine-timeout 8s")
+        .started();
     berth.runtime(json!({"cluster": {"storageClass": "nope"}}));
-    assert_contains!(berth.refusal("one"), "Unschedulable", "cluster.storageClass");
-    assert_contains!(berth.cli("backup backup").fails(3), "the HOME of one is left out");
+    assert_contains!(
+        berth.refusal("one"),
+        "Unschedulable",
+        "cluster.storageClass"
+    );
+    assert_contains!(
+        berth.cli("backup backup").fails(3),
+        "the HOME of one is left out"
+    );
     berth.runtime(json!({}));
     berth.once_served("one", "touch ~/note");
     berth.runtime(json!({"cluster": {"homeSize": "1g"}}));
@@ -213,11 +321,17 @@ fn a_stale_image_refuses_new_work_until_it_is_built_and_pushed() {
     let (mut berth, _) = start();
     // It runs in the hub's network namespace, since that is where the registry is.
     let builder = Engine::start(Kind::Docker);
-    berth.env.push(("CONTAINER_HOST", format!("unix://{}", builder.socket.display()).into()));
+    berth.env.push((
+        "CONTAINER_HOST",
+        format!("unix://{}", builder.socket.display()).into(),
+    ));
     let write = |version: &str| {
         fs::create_dir_all(berth.path("context")).unwrap();
-        fs::write(berth.path("context/Containerfile"), format!("FROM {BUSYBOX}\nENV VERSION={version}\n"))
-            .unwrap();
+        fs::write(
+            berth.path("context/Containerfile"),
+            format!("FROM {BUSYBOX}\nENV VERSION={version}\n"),
+        )
+        .unwrap();
     };
     write("1");
     berth.runtime(json!({"cluster": {"registry": "127.0.0.1:5000/team"}}));
@@ -227,15 +341,27 @@ fn a_stale_image_refuses_new_work_until_it_is_built_and_pushed() {
         json!({"reference": "berth-test/tools", "build": {"context": berth.path("context")}}),
     )]);
     berth.declare("one", json!({"image": "berth-test/tools"}));
-    assert_contains!(berth.refusal("one"), "ImageMissing", "berth image build tools -f");
+    assert_contains!(
+        berth.refusal("one"),
+        "ImageMissing",
+        "berth image build tools -f"
+    );
     berth.cli("image build").ok();
     let long = Job::start(&berth, "one", "echo $VERSION; cat ~/note");
 
     write("2");
     sleep(1.0);
-    assert_contains!(berth.refusal("one"), "ImageStale", "Containerfile changed", "berth image build");
+    assert_contains!(
+        berth.refusal("one"),
+        "ImageStale",
+        "Containerfile changed",
+        "berth image build"
+    );
     berth.cli("image build").ok();
-    assert_eq!(berth.sh("one", "echo kept > ~/note; echo $VERSION").ok(), "2");
+    assert_eq!(
+        berth.sh("one", "echo kept > ~/note; echo $VERSION").ok(),
+        "2"
+    );
     assert_eq!(long.finish(), "1\nkept");
 }
 
@@ -245,11 +371,17 @@ fn purge_resets_a_home_or_deletes_both_claims() {
     berth.sh("one", "touch note ~/note").ok();
     berth.cli("stop one").ok();
     berth.cli("storage purge one --yes").ok();
-    assert_eq!(berth.sh("one", "touch ~/new; ls ~; ls note").ok(), "new\nnote");
+    assert_eq!(
+        berth.sh("one", "touch ~/new; ls ~; ls note").ok(),
+        "new\nnote"
+    );
     berth.cli("delete conversation one").ok();
     berth.cli("storage purge one --yes").ok();
     assert_eq!(
-        cluster.list("persistentvolumeclaims", &format!("berth.install={}", berth.install)),
+        cluster.list(
+            "persistentvolumeclaims",
+            &format!("berth.install={}", berth.install)
+        ),
         [Value::Null; 0]
     );
 }
@@ -264,20 +396,41 @@ fn the_example_runs_the_daemon_in_the_cluster_and_restores_a_backup_from_a_host(
     let files = host.sh("one", backup::DESCRIBE).ok();
     host.cli("backup backup").ok();
 
-    let (engine, example) = (Engine::shared(Kind::Cluster), repository().join("examples/kubernetes"));
+    let (engine, example) = (
+        Engine::shared(Kind::Cluster),
+        repository().join("examples/kubernetes"),
+    );
     let manifest = fs::read_to_string(example.join("daemon.yaml")).unwrap();
-    fs::write(host.path("daemon.yaml"), manifest.replace("registry.example/team/berth:0.1.0", OWN_IMAGE))
-        .unwrap();
+    fs::write(
+        host.path("daemon.yaml"),
+        manifest.replace("registry.example/team/berth:0.1.0", OWN_IMAGE),
+    )
+    .unwrap();
     engine.cli("apply -f").arg(host.path("daemon.yaml")).ok();
     let berth = |arguments: &str| engine.cli(&format!("exec -i berth-0 -- berth {arguments}"));
-    let is_up = || eventually("the daemon serves", || berth("get runtimes").outcome().code == 0);
+    let is_up = || {
+        eventually("the daemon serves", || {
+            berth("get runtimes").outcome().code == 0
+        })
+    };
     is_up();
-    berth("apply -f -").stdin(fs::File::open(example.join("runtime.yaml")).unwrap()).ok();
-    let restored = berth("restore - --yes").stdin(fs::File::open(host.path("backup")).unwrap()).outcome();
-    assert_contains!(restored.stderr, "admins is left out", "sharedFolders is left out", "sudo is off");
+    berth("apply -f -")
+        .stdin(fs::File::open(example.join("runtime.yaml")).unwrap())
+        .ok();
+    let restored = berth("restore - --yes")
+        .stdin(fs::File::open(host.path("backup")).unwrap())
+        .outcome();
+    assert_contains!(
+        restored.stderr,
+        "admins is left out",
+        "sharedFolders is left out",
+        "sudo is off"
+    );
     assert_eq!(berth("run one -- sh -c").arg(backup::DESCRIBE).ok(), files);
 
-    let run = berth("run one -d -- sh -c").arg("until [ -e go ]; do sleep 0.1; done; echo finished").ok();
+    let run = berth("run one -d -- sh -c")
+        .arg("until [ -e go ]; do sleep 0.1; done; echo finished")
+        .ok();
     engine.remove("berth-0");
     is_up();
     berth("run one -- touch go").ok();
@@ -300,14 +453,33 @@ fn conversations_spread_over_two_nodes_under_a_quota_and_one_is_lost() {
         engine.cli(&format!("uncordon {closed}")).ok();
         job
     });
-    assert_eq!(["one", "two"].map(|name| pod(&berth, name)["spec"]["nodeName"].take()), ["node-1", "node-2"]);
+    assert_eq!(
+        ["one", "two"].map(|name| pod(&berth, name)["spec"]["nodeName"].take()),
+        ["node-1", "node-2"]
+    );
 
-    engine.cluster.as_ref().unwrap().script("lose").arg("node-2").ok();
+    engine
+        .cluster
+        .as_ref()
+        .unwrap()
+        .script("lose")
+        .arg("node-2")
+        .ok();
     berth.declare("one", json!({"limits": {"pids": 2000}}));
     berth.sh("one", "echo shared > ~/note").ok();
     assert_contains!(goes.fails(125), "Lost");
-    eventually("status says why", || berth.condition("two", "Ready")["reason"] == "NodeLost");
-    assert_contains!(berth.refusal("two"), "NodeLost", "kubectl delete node node-2");
+    eventually("status says why", || {
+        berth.condition("two", "Ready")["reason"] == "NodeLost"
+    });
+    assert_contains!(
+        berth.refusal("two"),
+        "NodeLost",
+        "kubectl delete node node-2"
+    );
     assert_eq!(stays.finish(), "shared");
-    assert_eq!(berth.homes().len(), 2, "no empty HOME stands in for the one that cannot be reached");
+    assert_eq!(
+        berth.homes().len(),
+        2,
+        "no empty HOME stands in for the one that cannot be reached"
+    );
 }

@@ -11,15 +11,23 @@ const GATE: &str = "until [ -e gate ]; do sleep 0.05; done";
 
 /// A daemon that keeps its port across restarts, with the Connector `bot`.
 fn start(connector: Value) -> Berth<'static> {
-    let mut berth = Berth::new(Engine::shared(Kind::Docker)).with("--listen 127.0.0.1:0").started();
+    let mut berth = Berth::new(Engine::shared(Kind::Docker))
+        .with("--listen 127.0.0.1:0")
+        .started();
     berth.arguments[1] = berth.url().replace("https://", "");
-    berth.apply(&[record("Connector", "bot", merged(json!({"platforms": ["slack"]}), connector))]);
+    berth.apply(&[record(
+        "Connector",
+        "bot",
+        merged(json!({"platforms": ["slack"]}), connector),
+    )]);
     berth
 }
 
 fn as_bot(berth: &Berth, program: &str) -> Command {
     let mut command = berth.command(program);
-    command.env("BERTH_URL", berth.url()).env("BERTH_CA", berth.state.join("tls/ca.crt"));
+    command
+        .env("BERTH_URL", berth.url())
+        .env("BERTH_CA", berth.state.join("tls/ca.crt"));
     command.env("BERTH_TOKEN", berth.cli("token create bot").ok());
     command
 }
@@ -42,10 +50,19 @@ impl Bot {
     fn with(berth: &Berth, env: &[(&str, &str)]) -> Self {
         static BUILD: Once = Once::new();
         let folder = repository().join("examples/connector");
-        BUILD.call_once(|| drop(Command::new("npm").args(["run", "build"]).current_dir(&folder).ok()));
+        BUILD.call_once(|| {
+            drop(
+                Command::new("npm")
+                    .args(["run", "build"])
+                    .current_dir(&folder)
+                    .ok(),
+            )
+        });
         let mut node = as_bot(berth, "node");
         Self(Job::spawn(
-            node.arg(folder.join("dist/main.js")).env("AGENT", OBEDIENT).envs(env.iter().copied()),
+            node.arg(folder.join("dist/main.js"))
+                .env("AGENT", OBEDIENT)
+                .envs(env.iter().copied()),
         ))
     }
 
@@ -99,14 +116,29 @@ fn typing_warms_a_new_channel_and_a_message_gets_its_reply() {
     let berth = start(json!({}));
     let mut bot = Bot::with(&berth, &[("AGENT_ENV", "KEY"), ("KEY", "secret")]);
     bot.send(json!({"type": "typing", "channel": "C1", "user": "U1"}));
-    eventually("a lease is held", || berth.api().get("leases")["items"][0]["status"]["phase"] == "Held");
-    berth.container(&text(&berth.api().get("leases")["items"][0]["spec"]["conversation"]));
+    eventually("a lease is held", || {
+        berth.api().get("leases")["items"][0]["status"]["phase"] == "Held"
+    });
+    berth.container(&text(
+        &berth.api().get("leases")["items"][0]["spec"]["conversation"],
+    ));
 
-    bot.message("1", r#"echo "$KEY:$RESUME"; echo aside >&2"#, json!({"channel": "C1"}));
-    bot.message("2", r#"echo "$KEY:$RESUME"; exit 3"#, json!({"channel": "C1"}));
+    bot.message(
+        "1",
+        r#"echo "$KEY:$RESUME"; echo aside >&2"#,
+        json!({"channel": "C1"}),
+    );
+    bot.message(
+        "2",
+        r#"echo "$KEY:$RESUME"; exit 3"#,
+        json!({"channel": "C1"}),
+    );
     bot.expect_answer("secret:\n");
     bot.expect_text("secret:1\n");
-    assert_eq!(bot.expect("done"), json!({"to": "2", "type": "done", "exitCode": 3}));
+    assert_eq!(
+        bot.expect("done"),
+        json!({"to": "2", "type": "done", "exitCode": 3})
+    );
     // Its time to live is longer than this waits.
     eventually("the lease is released", || count(&berth, "leases") == 0);
 }
@@ -153,7 +185,9 @@ fn stop_ends_a_running_turn_and_cancels_a_queued_one() {
         assert_eq!(bot.expect("stopped")["to"], id);
     }
     assert!(
-        items(&berth.api().get("runs")["items"]).iter().all(|run| run["status"]["finishedAt"].is_string())
+        items(&berth.api().get("runs")["items"])
+            .iter()
+            .all(|run| run["status"]["finishedAt"].is_string())
     );
 }
 
@@ -177,7 +211,9 @@ fn a_reply_goes_on_after_the_connectors_restart_even_within_a_character() {
     bot.ask("1", &format!(r"printf 'caf\303'; {GATE}; printf '\251'"));
     bot.expect_text("caf");
     eventually("the offset is saved", || {
-        fs::read_to_string(berth.path("connector-state.json")).unwrap().contains(r#""offset":4"#)
+        fs::read_to_string(berth.path("connector-state.json"))
+            .unwrap()
+            .contains(r#""offset":4"#)
     });
     drop(bot);
     open_gate(&berth);
@@ -200,7 +236,8 @@ fn sudo_takes_an_admins_thread_to_the_host_and_back() {
     let berth = start(json!({"speaksForAdmins": true}));
     berth.runtime(json!({"admins": ["slack:U1"]}));
     let mut bot = Bot::with(&berth, &[("SUDO_THREADS", "1")]);
-    let place = r#"case $BERTH_ACCESS in *'"runtime":"host"'*) echo host ;; *) echo container ;; esac"#;
+    let place =
+        r#"case $BERTH_ACCESS in *'"runtime":"host"'*) echo host ;; *) echo container ;; esac"#;
     bot.ask("1", place);
     bot.expect_answer("container\n");
     bot.message("2", "/sudo on", json!({"user": "U2"}));
@@ -209,12 +246,18 @@ fn sudo_takes_an_admins_thread_to_the_host_and_back() {
     // This agent keeps no history, so there is none to carry, and it gets the visible conversation.
     bot.ask("3", "/sudo on");
     assert_contains!(bot.expect("notice")["text"], "Sudo is on", "afresh");
-    bot.ask("4", &format!(r#"{place}; grep -x container "$BERTH_CONTEXT"; echo "resume:$RESUME""#));
+    bot.ask(
+        "4",
+        &format!(r#"{place}; grep -x container "$BERTH_CONTEXT"; echo "resume:$RESUME""#),
+    );
     bot.expect_answer("host\ncontainer\nresume:\n");
     bot.message("5", place, json!({"user": "U2"}));
     assert_eq!(bot.expect("failed")["reason"], "Forbidden");
 
-    for (id, command, answer) in [("6", "/sudo status", "Sudo is on"), ("7", "/sudo off", "Sudo is off")] {
+    for (id, command, answer) in [
+        ("6", "/sudo status", "Sudo is on"),
+        ("7", "/sudo off", "Sudo is off"),
+    ] {
         bot.ask(id, command);
         assert_contains!(bot.expect("notice")["text"], answer);
     }
@@ -227,8 +270,13 @@ fn the_manuals_curl_commands_print_what_it_says() {
     let berth = start(json!({}));
     let page = fs::read_to_string(repository().join("docs/connectors.md")).unwrap();
     let (_, walk) = page.split_once("## A turn, step by step").unwrap();
-    let blocks =
-        |language| walk.split("```").filter_map(|block| block.strip_prefix(language)).collect::<String>();
-    let printed = as_bot(&berth, "bash").args(["-euo", "pipefail", "-c", &blocks("sh\n")]).ok();
+    let blocks = |language| {
+        walk.split("```")
+            .filter_map(|block| block.strip_prefix(language))
+            .collect::<String>()
+    };
+    let printed = as_bot(&berth, "bash")
+        .args(["-euo", "pipefail", "-c", &blocks("sh\n")])
+        .ok();
     assert_eq!(printed, blocks("text\n").trim());
 }

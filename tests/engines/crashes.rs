@@ -6,18 +6,32 @@ use std::{cell::Cell, fmt::Debug};
 
 use crate::{sudo, support::*};
 
-on_both_engines!(create_wake_drain_evict_and_delete, a_restore, a_sudo_switch_in_both_directions);
+on_both_engines!(
+    create_wake_drain_evict_and_delete,
+    a_restore,
+    a_sudo_switch_in_both_directions
+);
 
 /// `play` gets the step at which to crash, and says how things ended and whether that step came.
-fn at_every_step<End: PartialEq + Debug>(usual_stride: usize, mut play: impl FnMut(usize) -> (End, bool)) {
-    let stride = if std::env::var_os("BERTH_EVERY_STEP").is_some() { 1 } else { usual_stride };
+fn at_every_step<End: PartialEq + Debug>(
+    usual_stride: usize,
+    mut play: impl FnMut(usize) -> (End, bool),
+) {
+    let stride = if std::env::var_os("BERTH_EVERY_STEP").is_some() {
+        1
+    } else {
+        usual_stride
+    };
     let (expected, _) = play(usize::MAX);
     let has_crashed = |step: &usize| {
         let (end, has_crashed) = play(*step);
         assert_eq!(end, expected, "after a crash at step {step}");
         has_crashed
     };
-    let crashes = (stride.div_ceil(2)..).step_by(stride).take_while(has_crashed).count();
+    let crashes = (stride.div_ceil(2)..)
+        .step_by(stride)
+        .take_while(has_crashed)
+        .count();
     assert!(crashes > 0, "no crash came");
     println!("{}: {crashes} crashes", thread::current().name().unwrap());
 }
@@ -32,7 +46,9 @@ fn act_out(
 ) -> bool {
     let mut tracer = Some(tracer::kill_at(step, berth.pid()));
     let mut restart = |berth: &mut Berth| {
-        std::process::Command::new("kill").args(["-KILL", &berth.pid().to_string()]).outcome();
+        std::process::Command::new("kill")
+            .args(["-KILL", &berth.pid().to_string()])
+            .outcome();
         let has_crashed = tracer.take().map(|tracer| tracer.join().unwrap());
         berth.restart();
         has_crashed
@@ -40,10 +56,17 @@ fn act_out(
     let mut has_crashed = false;
     for (index, act) in acts.iter().enumerate() {
         if !act(berth) {
-            assert_eq!(restart(berth), Some(true), "act {index} failed, and not by the crash at step {step}");
+            assert_eq!(
+                restart(berth),
+                Some(true),
+                "act {index} failed, and not by the crash at step {step}"
+            );
             has_crashed = true;
             meanwhile(berth);
-            eventually(&format!("act {index} succeeds after a crash at step {step}"), || act(berth));
+            eventually(
+                &format!("act {index} succeeds after a crash at step {step}"),
+                || act(berth),
+            );
         }
     }
     restart(berth).unwrap_or(has_crashed)
@@ -57,7 +80,14 @@ fn cli(arguments: &str) -> impl Fn(&Berth) -> bool {
 fn exec(conversation: &str, script: &str) -> impl Fn(&Berth) -> bool {
     let request = json!({"command": ["sh", "-c", script]});
     move |berth| {
-        berth.api().send("POST", &format!("conversations/{conversation}/exec"), Some(request.clone())).1["exitCode"]
+        berth
+            .api()
+            .send(
+                "POST",
+                &format!("conversations/{conversation}/exec"),
+                Some(request.clone()),
+            )
+            .1["exitCode"]
             == 0
     }
 }
@@ -72,12 +102,20 @@ fn create_wake_drain_evict_and_delete(engine: &Engine) {
         let (key, began) = (Cell::new(0), berth.workspace("one").join("began"));
         let job = |berth: &Berth| {
             let script = "echo ran >> ~/job; touch began; until [ -e go ]; do sleep 0.1; done";
-            let request = json!({"command": ["sh", "-c", script], "idempotencyKey": key.get().to_string()});
-            berth.api().send("POST", "conversations/one/runs", Some(request)).1["status"].take()
+            let request =
+                json!({"command": ["sh", "-c", script], "idempotencyKey": key.get().to_string()});
+            berth
+                .api()
+                .send("POST", "conversations/one/runs", Some(request))
+                .1["status"]
+                .take()
         };
         let begin = |berth: &Berth| {
             eventually("the job has begun or failed", || {
-                began.exists() || !["Queued", "Running"].map(Value::from).contains(&job(berth)["phase"])
+                began.exists()
+                    || !["Queued", "Running"]
+                        .map(Value::from)
+                        .contains(&job(berth)["phase"])
             });
             key.set(key.get() + usize::from(!began.exists() && job(berth)["phase"] == "Lost"));
             began.exists()
@@ -86,7 +124,11 @@ fn create_wake_drain_evict_and_delete(engine: &Engine) {
             eventually("the job has ended", || job(berth)["phase"] != "Running");
             job(berth)["exitCode"] == 0
         };
-        let edited = [record("Conversation", "one", json!({"platform": "slack", "limits": {"pids": 500}}))];
+        let edited = [record(
+            "Conversation",
+            "one",
+            json!({"platform": "slack", "limits": {"pids": 500}}),
+        )];
         let acts: [&dyn Fn(&Berth) -> bool; _] = [
             &exec("one", "echo kept > ~/note"),
             &cli("stop one"),
@@ -99,18 +141,38 @@ fn create_wake_drain_evict_and_delete(engine: &Engine) {
             &|berth| [200, 404].contains(&berth.api().send("DELETE", "conversations/two", None).0),
         ];
         let has_crashed = act_out(&mut berth, step, &acts, |berth| {
-            assert!(berth.all_containers().iter().filter(|it| it["State"] == "running").count() <= 2);
+            assert!(
+                berth
+                    .all_containers()
+                    .iter()
+                    .filter(|it| it["State"] == "running")
+                    .count()
+                    <= 2
+            );
         });
         let files = berth.sh("one", "cat ~/note ~/job ~/second").ok();
-        eventually("one container is left", || berth.all_containers().len() == 1);
+        eventually("one container is left", || {
+            berth.all_containers().len() == 1
+        });
         berth.declare("two", json!({}));
-        ((files, berth.sh("two", "cat ~/note").ok(), berth.homes().len()), has_crashed)
+        (
+            (
+                files,
+                berth.sh("two", "cat ~/note").ok(),
+                berth.homes().len(),
+            ),
+            has_crashed,
+        )
     });
 }
 
 fn a_restore(engine: &Engine) {
     let mut berth = Berth::start(engine);
-    let write = |berth: &Berth, text: &str| berth.sh("one", &format!("echo {text} | tee a b ~/a ~/b")).ok();
+    let write = |berth: &Berth, text: &str| {
+        berth
+            .sh("one", &format!("echo {text} | tee a b ~/a ~/b"))
+            .ok()
+    };
     let read = |berth: &Berth| berth.sh("one", "echo $(cat a b) / $(cat ~/a ~/b)").ok();
     write(&berth, "old");
     berth.cli("backup backup").ok();
@@ -119,11 +181,20 @@ fn a_restore(engine: &Engine) {
         let has_crashed = act_out(&mut berth, step, &[&cli("restore backup --yes")], |berth| {
             let found = read(berth);
             assert!(
-                found.split(" / ").all(|tree| ["old old", "new new"].contains(&tree)),
+                found
+                    .split(" / ")
+                    .all(|tree| ["old old", "new new"].contains(&tree)),
                 "{found} at step {step}"
             );
         });
-        ((read(&berth), berth.homes().len(), berth.path("Berth/.berth-restore").exists()), has_crashed)
+        (
+            (
+                read(&berth),
+                berth.homes().len(),
+                berth.path("Berth/.berth-restore").exists(),
+            ),
+            has_crashed,
+        )
     });
 }
 
@@ -140,17 +211,30 @@ fn a_sudo_switch_in_both_directions(engine: &Engine) {
                     &format!("{transcript}; echo {verb} {step} >> $T"),
                 )
                 .ok();
-            let (said, entries) =
-                (berth.sh(ADMIN, &format!("{transcript}; cat $T")).ok(), berth.cli("sudo log").ok());
-            let has_crashed = act_out(&mut berth, step, &[&cli(&format!("sudo {verb} {ADMIN}"))], |_| ());
+            let (said, entries) = (
+                berth.sh(ADMIN, &format!("{transcript}; cat $T")).ok(),
+                berth.cli("sudo log").ok(),
+            );
+            let has_crashed = act_out(
+                &mut berth,
+                step,
+                &[&cli(&format!("sudo {verb} {ADMIN}"))],
+                |_| (),
+            );
             let status = berth.cli("sudo status one --thread t").ok();
-            let is_audited =
-                berth.cli("sudo log").ok().matches("SudoO").count() > entries.matches("SudoO").count();
-            let found = berth.sh(ADMIN, &format!("{transcript}; cat $T 2>/dev/null; true")).ok();
+            let is_audited = berth.cli("sudo log").ok().matches("SudoO").count()
+                > entries.matches("SudoO").count();
+            let found = berth
+                .sh(ADMIN, &format!("{transcript}; cat $T 2>/dev/null; true"))
+                .ok();
             // A carry that was cut short says so.
             let is_fresh = has_crashed && status.contains("Fresh (the carry was interrupted)");
             (
-                (status.contains(&format!("sudo is {verb}")), is_audited, is_fresh || found == said),
+                (
+                    status.contains(&format!("sudo is {verb}")),
+                    is_audited,
+                    is_fresh || found == said,
+                ),
                 has_crashed,
             )
         });
@@ -164,13 +248,19 @@ fn a_move_of_each_part_on_one_disk_and_to_another() {
         ("database", "BERTH_DB", ".berth/berth.db"),
         ("state", "BERTH_DIR", ".berth/berth.db"),
     ];
-    for ((part, variable, source), folder) in parts.into_iter().flat_map(|part| [(part, "disk"), (part, ".")])
+    for ((part, variable, source), folder) in parts
+        .into_iter()
+        .flat_map(|part| [(part, "disk"), (part, ".")])
     {
         at_every_step(13, |step| {
             let mut berth = Berth::start(Engine::shared(Kind::Docker));
             let (_disk, to) = (
                 SmallDisk::at(berth.path("disk"), "200m"),
-                berth.path(folder).join("moved").components().collect::<std::path::PathBuf>(),
+                berth
+                    .path(folder)
+                    .join("moved")
+                    .components()
+                    .collect::<std::path::PathBuf>(),
             );
             berth.shut_down();
             fs::remove_dir_all(berth.state.join("supervisor")).unwrap();
@@ -178,7 +268,10 @@ fn a_move_of_each_part_on_one_disk_and_to_another() {
             fs::write(berth.path("Berth/note"), "kept").unwrap();
 
             let command = format!("storage move --{part} {}", to.display());
-            let held = format!("read -r _; exec {} {command}", berth.engine.binary().display());
+            let held = format!(
+                "read -r _; exec {} {command}",
+                berth.engine.binary().display()
+            );
             let mut moving = Job::spawn(berth.command("sh").args(["-c", &held]));
             let tracer = tracer::kill_at(step, moving.child.id());
             moving.say("");
@@ -193,7 +286,12 @@ fn a_move_of_each_part_on_one_disk_and_to_another() {
             berth.env.push((variable, to.clone().into()));
             berth.serve();
             let note = fs::read_to_string(
-                if part == "workspaces" { to.clone() } else { berth.path("Berth") }.join("note"),
+                if part == "workspaces" {
+                    to.clone()
+                } else {
+                    berth.path("Berth")
+                }
+                .join("note"),
             )
             .ok();
             let left = [berth.path(source), to.with_extension("partial")].map(|path| path.exists());

@@ -27,7 +27,13 @@ fn behind_relay<'a>(engine: &'a Engine, arguments: &str) -> (Berth<'a>, Relay) {
 }
 
 fn on(part: &'static str, fault: fn() -> Fault) -> impl Fn(&str) -> Fault {
-    move |request| if request.contains(part) { fault() } else { Fault::None }
+    move |request| {
+        if request.contains(part) {
+            fault()
+        } else {
+            Fault::None
+        }
+    }
 }
 
 fn an_engine_that_appears_later_is_picked_up(engine: &Engine) {
@@ -35,12 +41,22 @@ fn an_engine_that_appears_later_is_picked_up(engine: &Engine) {
     let relay = Relay::before(&mut berth);
     let berth = berth.started();
     assert_contains!(berth.refusal("one"), "EngineUnavailable", "relay.sock");
-    assert_contains!(berth.cli("get conversations").ok(), "Blocked", "EngineUnavailable");
+    assert_contains!(
+        berth.cli("get conversations").ok(),
+        "Blocked",
+        "EngineUnavailable"
+    );
     let relay = relay.open();
     berth.sh("one", "true").ok();
     let version = text(&engine.api().get("/version")["ApiVersion"]);
-    assert!(relay.count(&format!("POST /v{version}/containers/create")) > 0, "the API version is negotiated");
-    assert_eq!(berth.status("runtimes/default")["engine"]["rootless"], engine.is_rootless());
+    assert!(
+        relay.count(&format!("POST /v{version}/containers/create")) > 0,
+        "the API version is negotiated"
+    );
+    assert_eq!(
+        berth.status("runtimes/default")["engine"]["rootless"],
+        engine.is_rootless()
+    );
 }
 
 fn a_failing_engine_refuses_work_and_loses_nothing(engine: &Engine) {
@@ -50,7 +66,11 @@ fn a_failing_engine_refuses_work_and_loses_nothing(engine: &Engine) {
     relay.rule(|_| Fault::Status(500));
     berth.wait_for("one", "Blocked");
     assert_contains!(berth.refusal("one"), "EngineUnavailable");
-    assert_eq!(berth.status("one")["containers"][0]["state"], "Running", "unreachable is not gone");
+    assert_eq!(
+        berth.status("one")["containers"][0]["state"],
+        "Running",
+        "unreachable is not gone"
+    );
     assert_eq!(job.finish(), "finished");
     relay.rule(|_| Fault::None);
     berth.sh("one", "true").ok();
@@ -58,8 +78,11 @@ fn a_failing_engine_refuses_work_and_loses_nothing(engine: &Engine) {
 }
 
 fn set_state_of_one(listing: &mut Value, state: &str) {
-    let of_one =
-        listing.as_array_mut().into_iter().flatten().filter(|it| it["Labels"]["berth.conversation"] == "one");
+    let of_one = listing
+        .as_array_mut()
+        .into_iter()
+        .flatten()
+        .filter(|it| it["Labels"]["berth.conversation"] == "one");
     of_one.for_each(|container| container["State"] = json!(state));
 }
 
@@ -83,7 +106,9 @@ fn an_unknown_state_affects_no_other_container(engine: &Engine) {
     relay.rule(on("GET /containers/json", || {
         Fault::Rewrite(|listing| set_state_of_one(listing, "hibernating"))
     }));
-    eventually("the state is seen", || berth.status("one")["containers"][0]["state"] == "Unknown");
+    eventually("the state is seen", || {
+        berth.status("one")["containers"][0]["state"] == "Unknown"
+    });
     berth.sh("two", "true").ok();
     berth.wait_for("two", "Stopped");
     berth.refusal("one --wait-timeout 1s");
@@ -92,7 +117,9 @@ fn an_unknown_state_affects_no_other_container(engine: &Engine) {
 
 fn lost_events_only_delay_healing(engine: &Engine) {
     let mut berth = Berth::new(engine).with("--resync 2s");
-    Relay::before(&mut berth).open().rule(on("/events", || Fault::Silence));
+    Relay::before(&mut berth)
+        .open()
+        .rule(on("/events", || Fault::Silence));
     let berth = berth.started();
     engine.make_image("berth-test/unannounced", "1");
     berth.declare("one", json!({"image": "berth-test/unannounced"}));
@@ -102,8 +129,13 @@ fn lost_events_only_delay_healing(engine: &Engine) {
     assert_eq!(berth.sh("one", "cat /version").ok(), "2");
 
     berth.cli("stop one").ok();
-    berth.containers("one", "").iter().for_each(|id| drop(engine.cli(&format!("rm {id}")).outcome()));
-    eventually("a resync finds it gone", || berth.status("one")["containers"] == json!([]));
+    berth
+        .containers("one", "")
+        .iter()
+        .for_each(|id| drop(engine.cli(&format!("rm {id}")).outcome()));
+    eventually("a resync finds it gone", || {
+        berth.status("one")["containers"] == json!([])
+    });
 }
 
 fn an_event_stream_that_keeps_closing_is_retried_slowly(engine: &Engine) {
@@ -120,11 +152,15 @@ fn an_event_stream_that_keeps_closing_is_retried_slowly(engine: &Engine) {
 
 fn a_create_that_outlasts_its_timeout_is_adopted(engine: &Engine) {
     let (berth, relay) = behind_relay(engine, "--engine-timeout 5s");
-    eventually("the image is prepared", || berth.condition("one", "ImageReady")["status"] == "True");
+    eventually("the image is prepared", || {
+        berth.condition("one", "ImageReady")["status"] == "True"
+    });
     relay.rule(on("/containers/create", || Fault::Delay(6.0)));
     assert_contains!(berth.refusal("one"), "EngineUnavailable");
     relay.rule(|_| Fault::None);
-    eventually("the create goes through", || berth.containers("one", "").len() == 1);
+    eventually("the create goes through", || {
+        berth.containers("one", "").len() == 1
+    });
     let late = berth.containers("one", "");
     berth.once_served("one", "touch ~/writable");
     assert_eq!(berth.containers("one", ""), late);
@@ -157,7 +193,10 @@ fn a_warm_turn_makes_no_call_to_the_container(engine: &Engine) {
 
 fn containers_left_on_the_old_engine_are_still_looked_after(engine: &Engine) {
     let mut berth = Berth::new(engine);
-    berth.env.push(("DOCKER_HOST", format!("unix://{}", berth.path("relay.sock").display()).into()));
+    berth.env.push((
+        "DOCKER_HOST",
+        format!("unix://{}", berth.path("relay.sock").display()).into(),
+    ));
     let mut berth = berth.started();
     berth.declare("two", json!({}));
     berth.cli("wake two").ok();
@@ -167,19 +206,23 @@ fn containers_left_on_the_old_engine_are_still_looked_after(engine: &Engine) {
     berth.restart();
     eventually("both count", || berth.api().get("health")["running"] == 2);
     berth.cli("stop two").ok();
-    eventually("it has stopped", || berth.containers("two", "running").is_empty());
+    eventually("it has stopped", || {
+        berth.containers("two", "running").is_empty()
+    });
     berth.declare("one", json!({"idleTimeout": "100ms"}));
     assert_contains!(berth.cli("stop one").fails(1), "has work");
     assert_eq!(job.finish(), "finished");
-    eventually("it has stopped when idle", || berth.containers("one", "running").is_empty());
+    eventually("it has stopped when idle", || {
+        berth.containers("one", "running").is_empty()
+    });
 }
 
 #[test]
 fn rootless_docker_is_refused_by_name() {
     let mut berth = Berth::new(Engine::shared(Kind::Docker));
-    Relay::before(&mut berth)
-        .open()
-        .rule(on("/info", || Fault::Rewrite(|info| info["SecurityOptions"] = json!(["name=rootless"]))));
+    Relay::before(&mut berth).open().rule(on("/info", || {
+        Fault::Rewrite(|info| info["SecurityOptions"] = json!(["name=rootless"]))
+    }));
     assert_contains!(berth.started().refusal("one"), "rootless Docker");
 }
 
@@ -201,11 +244,17 @@ fn berth_starts_and_minds_podmans_service() {
     let socket = berth.state.join("podman.sock");
     let service = || {
         let connected = std::os::unix::net::UnixStream::connect(&socket).ok()?;
-        Some(rustix::net::sockopt::socket_peercred(connected).unwrap().pid)
+        Some(
+            rustix::net::sockopt::socket_peercred(connected)
+                .unwrap()
+                .pid,
+        )
     };
     let first = service().unwrap();
     rustix::process::kill_process(first, rustix::process::Signal::KILL).unwrap();
-    eventually("another service is started", || service().is_some_and(|pid| pid != first));
+    eventually("another service is started", || {
+        service().is_some_and(|pid| pid != first)
+    });
     berth.once_served("one", "true");
 
     berth.crash();
@@ -232,7 +281,11 @@ fn a_start_that_the_engine_slept_through_blocks_nothing_afterwards() {
         let (berth, relay) = behind_relay(&engine, "--engine-timeout 5s --resync 1h");
         berth.once_served("one", "true");
         berth.cli("stop one").ok();
-        let pid = fs::read_to_string(engine.dir.join("engine/pid")).unwrap().trim().parse().unwrap();
+        let pid = fs::read_to_string(engine.dir.join("engine/pid"))
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap();
         let group = Pid::from_raw(pid).unwrap();
         relay.rule(move |request| {
             if request.ends_with("/start") {

@@ -21,11 +21,21 @@ fn trees_are_copied_both_ways(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.command("sh").args(["-c", "mkdir -p tree/deep; echo x > tree/tool; chmod 751 tree/tool; touch -d 2020-01-01 tree/tool; ln -s tool tree/link"]).ok();
     fs::write(berth.path("tree/deep/a b"), noise(3 << 20)).unwrap();
-    ["tree one:", "tree one:~/renamed", "tree/. one:/tmp --yes", "tree/tool one:new/"]
-        .iter()
-        .for_each(|sides| drop(berth.cli(&format!("cp {sides}")).ok()));
+    [
+        "tree one:",
+        "tree one:~/renamed",
+        "tree/. one:/tmp --yes",
+        "tree/tool one:new/",
+    ]
+    .iter()
+    .for_each(|sides| drop(berth.cli(&format!("cp {sides}")).ok()));
     assert_eq!(
-        berth.sh("one", "cat tree/link ~/renamed/tool /tmp/tool new/tool; stat -c %a tree/tool").ok(),
+        berth
+            .sh(
+                "one",
+                "cat tree/link ~/renamed/tool /tmp/tool new/tool; stat -c %a tree/tool"
+            )
+            .ok(),
         "x\nx\nx\nx\n751"
     );
 
@@ -42,9 +52,17 @@ fn trees_are_copied_both_ways(engine: &Engine) {
             .ok()
     };
     assert_eq!(describe("back"), describe("tree"));
-    assert_contains!(berth.cli("cp one:nothing .").fails(1), "one:nothing", "No such file");
+    assert_contains!(
+        berth.cli("cp one:nothing .").fails(1),
+        "one:nothing",
+        "No such file"
+    );
     for sides in ["tree one:", "one:tree/link tree/tool"] {
-        assert_contains!(berth.cli(&format!("cp {sides}")).fails(1), "exists", "--yes");
+        assert_contains!(
+            berth.cli(&format!("cp {sides}")).fails(1),
+            "exists",
+            "--yes"
+        );
     }
     assert_eq!(describe("back"), describe("tree"));
     fs::write(berth.path("tree/tool"), "newer").unwrap();
@@ -58,13 +76,19 @@ fn a_download_that_fails_half_way_names_the_cause(engine: &Engine) {
     berth.sh("one", "for it in a b c; do mkdir $it; head -c 1m /dev/zero >$it/large; touch $it/locked; chmod 0 $it/locked; done").ok();
     let copies = trees.map(|tree| Job::spawn(&mut berth.cli(&format!("cp one:{tree} ."))));
     for (tree, mut copy) in trees.into_iter().zip(copies) {
-        assert_contains!(copy.fails(1), format!("{tree}/locked is left out: Permission denied"));
+        assert_contains!(
+            copy.fails(1),
+            format!("{tree}/locked is left out: Permission denied")
+        );
     }
 }
 
 fn a_copy_never_follows_a_planted_link(engine: &Engine) {
     let berth = Berth::start(engine);
-    berth.command("mkdir").args(["private", "out", "out/tree"]).ok();
+    berth
+        .command("mkdir")
+        .args(["private", "out", "out/tree"])
+        .ok();
     fs::write(berth.path("private/secret"), "secret").unwrap();
     berth
         .sh(
@@ -77,7 +101,13 @@ fn a_copy_never_follows_a_planted_link(engine: &Engine) {
         .ok();
     berth.cli("cp one:link out").ok();
     assert!(berth.path("out/link").is_symlink());
-    assert_eq!(berth.api().bytes("GET", "conversations/one/files?path=link/secret", None).0, 404);
+    assert_eq!(
+        berth
+            .api()
+            .bytes("GET", "conversations/one/files?path=link/secret", None)
+            .0,
+        404
+    );
 
     symlink(berth.path("private"), berth.path("out/tree/sub")).unwrap();
     berth.cli("cp one:tree out --yes").fails(1);
@@ -104,7 +134,10 @@ fn connectors_upload_and_download_single_files(engine: &Engine) {
 
 fn a_forwarded_port_holds_a_lease_and_needs_no_network(engine: &Engine) {
     let berth = Berth::start(engine);
-    berth.declare("one", json!({"idleTimeout": "100ms", "network": {"mode": "None"}}));
+    berth.declare(
+        "one",
+        json!({"idleTimeout": "100ms", "network": {"mode": "None"}}),
+    );
     let mut forward = Job::spawn(&mut berth.cli("forward one 0:7000"));
     let address = forward.line().split(' ').nth(1).unwrap().to_owned();
     berth.sh("one", "nc -ll -p 7000 -e sha256sum >/dev/null 2>&1 & until netstat -ltn | grep -q 7000; do sleep 0.1; done").ok();
@@ -114,7 +147,10 @@ fn a_forwarded_port_holds_a_lease_and_needs_no_network(engine: &Engine) {
         socket.write_all(&noise(3 << 20)).unwrap();
         socket.shutdown(Shutdown::Write).unwrap();
         socket.read_to_string(&mut answer).unwrap();
-        assert_contains!(answer, hex::encode(<sha2::Sha256 as sha2::Digest>::digest(noise(3 << 20))));
+        assert_contains!(
+            answer,
+            hex::encode(<sha2::Sha256 as sha2::Digest>::digest(noise(3 << 20)))
+        );
     }
     forward.signal("INT");
     forward.ok();

@@ -31,7 +31,9 @@ fn a_running_conversation_comes_back_and_backs_off(engine: &Engine) {
     for death in 1..=4 {
         berth.wait_for("one", "Idle");
         engine.kill(&berth.container("one"));
-        eventually("the death is noticed", || berth.events().matches("Died").count() == death);
+        eventually("the death is noticed", || {
+            berth.events().matches("Died").count() == death
+        });
     }
     // The backoff is short, so it is read from a watch, which misses nothing.
     let backing_off = std::iter::repeat_with(|| watch.line()).find(|line| {
@@ -49,7 +51,10 @@ fn a_running_conversation_comes_back_and_backs_off(engine: &Engine) {
 fn a_paused_container_is_unpaused() {
     let berth = Berth::start(Engine::shared(Kind::Docker));
     let job = Job::start(&berth, "one", "echo finished");
-    berth.engine.cli(&format!("pause {}", berth.container("one"))).ok();
+    berth
+        .engine
+        .cli(&format!("pause {}", berth.container("one")))
+        .ok();
     assert_eq!(job.finish(), "finished");
     assert_contains!(berth.events(), "Unpaused");
 }
@@ -67,7 +72,9 @@ fn a_container_started_from_outside_does_not_stay_up(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.sh("one", "true").ok();
     berth.cli("stop one").ok();
-    engine.cli(&format!("start {}", berth.containers("one", "")[0])).ok();
+    engine
+        .cli(&format!("start {}", berth.containers("one", "")[0]))
+        .ok();
     berth.wait_until_down("one");
     berth.sh("one", "true").ok();
 }
@@ -86,9 +93,16 @@ fn leftovers_that_hold_the_process_limit_restart_the_container(engine: &Engine) 
     let pids = berth.limit_processes("one", 40);
     let job = Job::start(&berth, "one", "echo finished");
     berth
-        .sh("one", &format!("i=7; while [ $i -le {pids} ]; do sleep 900 >/dev/null 2>&1 & i=$((i+1)); done"))
+        .sh(
+            "one",
+            &format!(
+                "i=7; while [ $i -le {pids} ]; do sleep 900 >/dev/null 2>&1 & i=$((i+1)); done"
+            ),
+        )
         .ok();
-    eventually("status says so", || berth.condition("one", "Ready")["reason"] == "OutOfProcesses");
+    eventually("status says so", || {
+        berth.condition("one", "Ready")["reason"] == "OutOfProcesses"
+    });
     assert_eq!(job.finish(), "finished");
     assert_eq!(berth.cli("run one -- ps -o pid=").ok().lines().count(), 2);
 }
@@ -99,6 +113,9 @@ fn two_installs_share_an_engine_and_a_name(engine: &Engine) {
     second.sh("one", "touch ~/theirs").ok();
     second.runtime(json!({"maxRunning": 1}));
     second.cli("delete conversation one").ok();
-    assert_eq!((second.all_containers().len(), first.all_containers().len()), (0, 1));
+    assert_eq!(
+        (second.all_containers().len(), first.all_containers().len()),
+        (0, 1)
+    );
     assert_eq!(job.finish(), "");
 }

@@ -11,40 +11,75 @@ on_every_engine!(
 
 /// Takes a lease, and gives its path.
 fn take(berth: &Berth, conversation: &str, more: Value) -> String {
-    let spec = merged(json!({"conversation": conversation, "holder": "test", "ttl": "10m"}), more);
-    format!("leases/{}", text(&berth.api().post("leases", json!({"spec": spec}))["metadata"]["name"]))
+    let spec = merged(
+        json!({"conversation": conversation, "holder": "test", "ttl": "10m"}),
+        more,
+    );
+    format!(
+        "leases/{}",
+        text(&berth.api().post("leases", json!({"spec": spec}))["metadata"]["name"])
+    )
 }
 
 fn a_lease_wakes_and_keeps_a_container_until_it_expires(engine: &Engine) {
     let mut berth = Berth::new(engine).with("--grace 10s").started();
     berth.declare("one", json!({"idleTimeout": "100ms"}));
-    let lease = take(&berth, "one", json!({"ttl": "10s", "purpose": "MemoryReview"}));
+    let lease = take(
+        &berth,
+        "one",
+        json!({"ttl": "10s", "purpose": "MemoryReview"}),
+    );
     berth.wait_for(&lease, "Held");
-    let (container, expiry) = (berth.container("one"), text(&berth.status(&lease)["expiresAt"]));
-    assert!(text(&berth.api().post(&format!("{lease}/renew"), json!({}))["status"]["expiresAt"]) > expiry);
+    let (container, expiry) = (
+        berth.container("one"),
+        text(&berth.status(&lease)["expiresAt"]),
+    );
+    assert!(
+        text(&berth.api().post(&format!("{lease}/renew"), json!({}))["status"]["expiresAt"])
+            > expiry
+    );
 
     berth.restart();
     sleep(1.0);
-    assert_eq!((berth.status(&lease)["phase"].take(), berth.container("one")), (json!("Held"), container));
+    assert_eq!(
+        (berth.status(&lease)["phase"].take(), berth.container("one")),
+        (json!("Held"), container)
+    );
     berth.wait_for("one", "Stopped");
     assert_eq!(berth.status(&lease)["phase"], "Expired");
-    assert_eq!(berth.api().refusal("POST", &format!("{lease}/renew"), json!({})), "404 NotFound");
+    assert_eq!(
+        berth
+            .api()
+            .refusal("POST", &format!("{lease}/renew"), json!({})),
+        "404 NotFound"
+    );
 }
 
 fn a_waiting_caller_sees_its_place_and_can_cancel(engine: &Engine) {
     let mut berth = Berth::start(engine);
     berth.runtime(json!({"maxRunning": 1}));
-    ["two", "three", "one-more"].iter().for_each(|name| berth.declare(name, json!({})));
+    ["two", "three", "one-more"]
+        .iter()
+        .for_each(|name| berth.declare(name, json!({})));
     let held = take(&berth, "one", json!({}));
     berth.wait_for(&held, "Held");
-    let [second, third, last] = ["two", "three", "one-more"].map(|name| take(&berth, name, json!({})));
-    eventually("it has its place", || berth.status(&third)["queuePosition"] == 2);
+    let [second, third, last] =
+        ["two", "three", "one-more"].map(|name| take(&berth, name, json!({})));
+    eventually("it has its place", || {
+        berth.status(&third)["queuePosition"] == 2
+    });
     berth.api().ok("DELETE", &second, None);
     eventually("it moves up", || berth.status(&third)["queuePosition"] == 1);
 
     berth.restart();
-    assert_eq!(berth.api().send("GET", &second, None).0, 404, "a release is durable");
-    eventually("the queue has kept its order", || berth.status(&last)["queuePosition"] == 2);
+    assert_eq!(
+        berth.api().send("GET", &second, None).0,
+        404,
+        "a release is durable"
+    );
+    eventually("the queue has kept its order", || {
+        berth.status(&last)["queuePosition"] == 2
+    });
     berth.api().ok("DELETE", &held, None);
     berth.wait_for(&third, "Held");
     assert_eq!(berth.containers("two", ""), [""; 0]);
@@ -56,12 +91,18 @@ fn warm_leases_on_every_slot_follow_a_new_image(engine: &Engine) {
     berth.runtime(json!({"maxRunning": 2, "defaults": {"image": "berth-test/leased"}}));
     berth.declare("two", json!({}));
     let leases = ["one", "two"].map(|name| take(&berth, name, json!({})));
-    leases.iter().for_each(|lease| berth.wait_for(lease, "Held"));
+    leases
+        .iter()
+        .for_each(|lease| berth.wait_for(lease, "Held"));
     berth.pull_image("berth-test/leased", "2");
-    let turns = ["one", "two"]
-        .map(|name| Job::spawn(&mut berth.sh(&format!("{name} --wait-timeout 30s"), "cat /version")));
+    let turns = ["one", "two"].map(|name| {
+        Job::spawn(&mut berth.sh(&format!("{name} --wait-timeout 30s"), "cat /version"))
+    });
     assert_eq!(turns.map(|mut turn| turn.ok()), ["2", "2"]);
-    assert_eq!(leases.map(|lease| berth.status(&lease)["phase"].take()), ["Held", "Held"]);
+    assert_eq!(
+        leases.map(|lease| berth.status(&lease)["phase"].take()),
+        ["Held", "Held"]
+    );
 }
 
 fn a_pinning_lease_keeps_its_container_through_a_recreation(engine: &Engine) {
@@ -72,6 +113,10 @@ fn a_pinning_lease_keeps_its_container_through_a_recreation(engine: &Engine) {
     berth.declare("one", json!({"limits": {"pids": 2000}}));
     berth.sh("one", "true").ok();
     assert!(berth.containers("one", "running").contains(&pinned));
-    berth.cli(&format!("delete lease {}", &lease["leases/".len()..])).ok();
-    eventually("it is removed", || !berth.containers("one", "").contains(&pinned));
+    berth
+        .cli(&format!("delete lease {}", &lease["leases/".len()..]))
+        .ok();
+    eventually("it is removed", || {
+        !berth.containers("one", "").contains(&pinned)
+    });
 }

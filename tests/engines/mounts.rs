@@ -21,12 +21,20 @@ fn mount(source: &Path, target: &str, read_only: bool) -> Value {
 fn odd_names_work_and_read_only_holds(engine: &Engine) {
     let berth = Berth::start(engine);
     let names = ["a,b", "a:b", "a b", "a=\"b"];
-    let mounts = names.map(|name| mount(&berth.shared(name), &format!("/mnt/{name}"), name != "a b"));
-    names.iter().for_each(|name| fs::write(berth.shared(name).join("file"), "x").unwrap());
+    let mounts =
+        names.map(|name| mount(&berth.shared(name), &format!("/mnt/{name}"), name != "a b"));
+    names
+        .iter()
+        .for_each(|name| fs::write(berth.shared(name).join("file"), "x").unwrap());
     berth.declare("one", json!({"mounts": mounts}));
     assert_eq!(berth.sh("one", "cat /mnt/*/file").ok(), "xxxx");
     assert_eq!(
-        berth.sh("one", r#"for it in /mnt/*; do touch "$it/new" 2>/dev/null && echo "$it"; done; true"#).ok(),
+        berth
+            .sh(
+                "one",
+                r#"for it in /mnt/*; do touch "$it/new" 2>/dev/null && echo "$it"; done; true"#
+            )
+            .ok(),
         "/mnt/a b"
     );
 }
@@ -36,8 +44,13 @@ fn what_is_mounted_below_a_read_only_mount_is_read_only_too() {
     let berth = Berth::start(Engine::shared(Kind::Docker));
     let inner = SmallDisk::at(berth.shared("outer/inner disk"), "1m");
     fs::write(inner.0.join("file"), "seen").unwrap();
-    berth.declare("one", json!({"mounts": [mount(&berth.shared("outer"), "/mnt/outer", true)]}));
-    let outcome = berth.sh("one", "cd '/mnt/outer/inner disk'; cat file; touch new").outcome();
+    berth.declare(
+        "one",
+        json!({"mounts": [mount(&berth.shared("outer"), "/mnt/outer", true)]}),
+    );
+    let outcome = berth
+        .sh("one", "cd '/mnt/outer/inner disk'; cat file; touch new")
+        .outcome();
     assert_eq!(outcome.stdout, "seen");
     assert_contains!(outcome.stderr, "Read-only");
 }
@@ -52,11 +65,19 @@ fn a_mistyped_source_is_named_and_not_created(engine: &Engine) {
 
 fn a_folder_swapped_for_a_link_is_refused(engine: &Engine) {
     let berth = Berth::start(engine);
-    berth.declare("two", json!({"mounts": [mount(&berth.shared("tree"), "/mnt/tree", false)]}));
-    berth.declare("one", json!({"mounts": [mount(&berth.shared("tree/docs"), "/mnt/docs", false)]}));
+    berth.declare(
+        "two",
+        json!({"mounts": [mount(&berth.shared("tree"), "/mnt/tree", false)]}),
+    );
+    berth.declare(
+        "one",
+        json!({"mounts": [mount(&berth.shared("tree/docs"), "/mnt/docs", false)]}),
+    );
     berth.sh("one", "true").ok();
     berth.cli("stop one").ok();
-    berth.sh("two", "rmdir /mnt/tree/docs && ln -s /etc /mnt/tree/docs").ok();
+    berth
+        .sh("two", "rmdir /mnt/tree/docs && ln -s /etc /mnt/tree/docs")
+        .ok();
     assert_contains!(berth.refusal("one"), "UnsafeMount", "outside sharedFolders");
 }
 
@@ -89,9 +110,14 @@ fn a_folder_swapped_while_the_container_starts_is_refused(engine: &Engine) {
         }
         relay::Fault::None
     });
-    assert_contains!(berth.sh("one", "touch /mnt/docs/planted").fails(125), "UnsafeMount");
+    assert_contains!(
+        berth.sh("one", "touch /mnt/docs/planted").fails(125),
+        "UnsafeMount"
+    );
     // On a slow machine, the next check of the folders may refuse the run before the supervisor does.
-    eventually("the supervisor has noticed", || berth.events().contains("not the folder that was checked"));
+    eventually("the supervisor has noticed", || {
+        berth.events().contains("not the folder that was checked")
+    });
     assert!(!berth.path("private/planted").exists());
 }
 
@@ -120,6 +146,9 @@ fn a_workspace_may_lie_in_a_shared_folder(engine: &Engine) {
     let folder = berth.shared("project");
     berth.runtime(json!({"sharedFolders": ["~/shared"]}));
     berth.declare("one", json!({"workspace": "~/shared/project"}));
-    assert_eq!(berth.sh("one", "touch made; pwd").ok(), folder.to_str().unwrap());
+    assert_eq!(
+        berth.sh("one", "touch made; pwd").ok(),
+        folder.to_str().unwrap()
+    );
     assert!(folder.join("made").exists());
 }

@@ -12,17 +12,30 @@ on_every_engine!(
 
 fn doctor_finds_faults_and_gives_their_fixes(engine: &Engine) {
     let mut berth = Berth::start(engine);
-    assert_eq!(Command::new("stat").arg("--format=%a").arg(&berth.state).ok(), "700");
+    assert_eq!(
+        Command::new("stat")
+            .arg("--format=%a")
+            .arg(&berth.state)
+            .ok(),
+        "700"
+    );
     let healthy = berth.cli("doctor").ok();
     assert_contains!(
         healthy,
         "is current",
         "storage driver",
         "free for",
-        if engine.is_rootless() { "subuids" } else { "runs as root" }
+        if engine.is_rootless() {
+            "subuids"
+        } else {
+            "runs as root"
+        }
     );
 
-    berth.command("install").args(["-D", "/dev/null", ".config/systemd/user/berth.service"]).ok();
+    berth
+        .command("install")
+        .args(["-D", "/dev/null", ".config/systemd/user/berth.service"])
+        .ok();
     assert_contains!(berth.cli("doctor").ok(), "lingering");
 
     berth.runtime(json!({"minFreeDisk": "4000t", "defaults": {"image": null}}));
@@ -30,9 +43,19 @@ fn doctor_finds_faults_and_gives_their_fixes(engine: &Engine) {
     Command::new("chmod").arg("755").arg(&berth.state).ok();
     let faulty = berth.cli("doctor").outcome();
     assert_eq!(faulty.code, 1);
-    assert_contains!(faulty.stdout, "berth serve", "berth image build", "chmod go=", "below minFreeDisk");
     assert_contains!(
-        berth.cli("doctor").env("CONTAINER_HOST", "unix:///nonexistent").outcome().stdout,
+        faulty.stdout,
+        "berth serve",
+        "berth image build",
+        "chmod go=",
+        "below minFreeDisk"
+    );
+    assert_contains!(
+        berth
+            .cli("doctor")
+            .env("CONTAINER_HOST", "unix:///nonexistent")
+            .outcome()
+            .stdout,
         "unreachable"
     );
 }
@@ -41,7 +64,10 @@ fn health_shows_use_against_limits(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.runtime(json!({"maxRunning": 1}));
     berth.declare("two", json!({}));
-    berth.detach("one", "large=$(head -c 20m /dev/zero | tr '\\0' x); : > filled; while :; do :; done");
+    berth.detach(
+        "one",
+        "large=$(head -c 20m /dev/zero | tr '\\0' x); : > filled; while :; do :; done",
+    );
     let queued = berth.detach("two", "true");
     eventually("the shell holds its memory and has no child left", || {
         berth.workspace("one").join("filled").exists()
@@ -69,7 +95,9 @@ fn metrics_count_what_happened_and_promtool_accepts_them_and_the_alerts() {
     berth.runtime(json!({"maxRunning": 1}));
     berth.declare("two", json!({}));
     berth.declare("three", json!({"image": "berth-test/missing"}));
-    ["one", "two", "three"].iter().for_each(|name| drop(berth.sh(name, "true").outcome()));
+    ["one", "two", "three"]
+        .iter()
+        .for_each(|name| drop(berth.sh(name, "true").outcome()));
     let metrics = berth.api().curl("GET", "/metrics").ok() + "\n";
     let counts = [
         "evictions_total 1",
@@ -78,7 +106,9 @@ fn metrics_count_what_happened_and_promtool_accepts_them_and_the_alerts() {
         r#"queue_wait_seconds_count{priority="Interactive"} 2"#,
         "slots_used 1",
     ];
-    counts.iter().for_each(|count| assert_contains!(metrics, format!("\nberth_{count}\n")));
+    counts
+        .iter()
+        .for_each(|count| assert_contains!(metrics, format!("\nberth_{count}\n")));
     assert!(!metrics.contains("three"), "no label names a conversation");
 
     fs::write(berth.path("metrics"), &metrics).unwrap();
@@ -87,7 +117,10 @@ fn metrics_count_what_happened_and_promtool_accepts_them_and_the_alerts() {
         .stdin(fs::File::open(berth.path("metrics")).unwrap())
         .ok();
     let alerts = repository().join("examples/prometheus/alerts.yaml");
-    Command::new("promtool").args(["check", "rules"]).arg(&alerts).ok();
+    Command::new("promtool")
+        .args(["check", "rules"])
+        .arg(&alerts)
+        .ok();
     for name in fs::read_to_string(alerts)
         .unwrap()
         .split(|c: char| !c.is_ascii_lowercase() && c != '_')
@@ -100,9 +133,13 @@ fn metrics_count_what_happened_and_promtool_accepts_them_and_the_alerts() {
 #[test]
 fn readiness_follows_the_engine_and_systemd_is_told_once_the_socket_is_there() {
     let mut berth = Berth::new(Engine::shared(Kind::Docker));
-    let (relay, systemd) =
-        (relay::Relay::before(&mut berth), UnixDatagram::bind(berth.path("notify")).unwrap());
-    berth.env.push(("NOTIFY_SOCKET", berth.path("notify").into()));
+    let (relay, systemd) = (
+        relay::Relay::before(&mut berth),
+        UnixDatagram::bind(berth.path("notify")).unwrap(),
+    );
+    berth
+        .env
+        .push(("NOTIFY_SOCKET", berth.path("notify").into()));
     berth.serve();
     let mut said = [0; 64];
     let size = systemd.recv(&mut said).unwrap();
@@ -121,8 +158,12 @@ fn readiness_follows_the_engine_and_systemd_is_told_once_the_socket_is_there() {
     };
     let job = Job::start(&berth, "one", "echo finished");
     berth.shut_down();
-    let command =
-        unit.lines().find_map(|line| line.split_once("/berth serve ")).unwrap().1.replace("%h/", "");
+    let command = unit
+        .lines()
+        .find_map(|line| line.split_once("/berth serve "))
+        .unwrap()
+        .1
+        .replace("%h/", "");
     let mut berth = berth.with(&command);
     berth.serve();
     assert_eq!(job.finish(), "finished");

@@ -9,7 +9,10 @@ fn start() -> Berth<'static> {
 #[track_caller]
 fn browse(berth: &Berth, scenario: &str) {
     let mut script = berth.command("python3");
-    script.arg(repository().join("tests/clients/page.py")).arg(berth.engine.binary()).arg(scenario);
+    script
+        .arg(repository().join("tests/clients/page.py"))
+        .arg(berth.engine.binary())
+        .arg(scenario);
     println!("{}", script.ok());
 }
 

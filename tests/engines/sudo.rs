@@ -16,7 +16,10 @@ pub const SESSION: &str = "11111111-2222-3333-4444-555555555555";
 const OTHER: &str = "99999999-2222-3333-4444-555555555555";
 
 fn set_admins(berth: &Berth, more: Value) {
-    berth.runtime(merged(json!({"admins": ["slack:ADMIN", "teams:ADMIN"]}), more));
+    berth.runtime(merged(
+        json!({"admins": ["slack:ADMIN", "teams:ADMIN"]}),
+        more,
+    ));
 }
 
 pub fn start(engine: &Engine) -> Berth<'_> {
@@ -35,7 +38,10 @@ fn only_an_admins_turn_in_a_slack_sudo_thread_reaches_the_host(engine: &Engine) 
     let berth = start(engine);
     berth.declare("two", json!({"platform": "teams", "admin": true}));
     let connector = |name, platforms: &[&str], speaks| {
-        berth.connector(name, json!({"platforms": platforms, "speaksForAdmins": speaks}))
+        berth.connector(
+            name,
+            json!({"platforms": platforms, "speaksForAdmins": speaks}),
+        )
     };
     let callers = [
         ("operator", berth.api()),
@@ -43,9 +49,16 @@ fn only_an_admins_turn_in_a_slack_sudo_thread_reaches_the_host(engine: &Engine) 
         ("plain", connector("plain", &["slack", "teams"], false)),
         ("teams", connector("teams", &["teams"], true)),
     ];
-    let senders = [json!("slack:ADMIN"), json!("slack:MEMBER"), json!("teams:ADMIN"), Value::Null];
+    let senders = [
+        json!("slack:ADMIN"),
+        json!("slack:MEMBER"),
+        json!("teams:ADMIN"),
+        Value::Null,
+    ];
     let is_entitled = |caller: &str, conversation: &str, sender: &Value| {
-        ["operator", "trusted"].contains(&caller) && conversation == "one" && sender == "slack:ADMIN"
+        ["operator", "trusted"].contains(&caller)
+            && conversation == "one"
+            && sender == "slack:ADMIN"
     };
     let cases = || {
         callers
@@ -67,17 +80,27 @@ fn only_an_admins_turn_in_a_slack_sudo_thread_reaches_the_host(engine: &Engine) 
         );
     }
     // Only the host has the engine's folder, so the run itself says where it is.
-    let probe =
-        json!(["sh", "-c", format!("test -e {} && echo host || echo container", engine.binary().display())]);
+    let probe = json!([
+        "sh",
+        "-c",
+        format!(
+            "test -e {} && echo host || echo container",
+            engine.binary().display()
+        )
+    ]);
     for (((caller, api), conversation), sender) in cases() {
-        for (route, thread) in ["exec", "thread/exec"]
-            .into_iter()
-            .flat_map(|route| [json!("on"), json!("off"), Value::Null].map(|thread| (route, thread)))
-        {
+        for (route, thread) in ["exec", "thread/exec"].into_iter().flat_map(|route| {
+            [json!("on"), json!("off"), Value::Null].map(|thread| (route, thread))
+        }) {
             let request = json!({"command": probe, "sender": sender, "thread": thread});
-            let place =
-                api.send("POST", &format!("conversations/{conversation}/{route}"), Some(request)).1["stdout"]
-                    .take();
+            let place = api
+                .send(
+                    "POST",
+                    &format!("conversations/{conversation}/{route}"),
+                    Some(request),
+                )
+                .1["stdout"]
+                .take();
             let is_sudo = conversation == "one" && thread == "on";
             let case = format!("{caller} {conversation} {sender} {route} {thread}: {place}");
             assert_eq!(
@@ -85,7 +108,10 @@ fn only_an_admins_turn_in_a_slack_sudo_thread_reaches_the_host(engine: &Engine) 
                 is_sudo && route == "thread/exec" && is_entitled(caller, conversation, sender),
                 "{case}"
             );
-            assert!(!(is_sudo && place == "container\n"), "a sudo thread never uses the container: {case}");
+            assert!(
+                !(is_sudo && place == "container\n"),
+                "a sudo thread never uses the container: {case}"
+            );
             assert!(
                 is_sudo
                     || *caller != "operator"
@@ -96,7 +122,14 @@ fn only_an_admins_turn_in_a_slack_sudo_thread_reaches_the_host(engine: &Engine) 
         }
     }
     let log = berth.cli("sudo log").ok();
-    assert_eq!((log.matches(" SudoOn one ").count(), log.matches(" HostRun ").count()), (1, 2), "{log}");
+    assert_eq!(
+        (
+            log.matches(" SudoOn one ").count(),
+            log.matches(" HostRun ").count()
+        ),
+        (1, 2),
+        "{log}"
+    );
     assert_contains!(
         log,
         "Refused one thread=on sender=slack:MEMBER by=connector:trusted",
@@ -111,19 +144,36 @@ fn a_host_run_is_clean_takes_no_slot_and_outlives_the_daemon(engine: &Engine) {
     berth.declare("two", json!({}));
     assert_contains!(switch(&berth, "on"), "on the host");
     let occupant = Job::start(&berth, "two", "true");
-    let job = Job::start(&berth, &format!("{ADMIN} -e GIVEN=1"), "id -u; pwd; env; echo $PPID");
+    let job = Job::start(
+        &berth,
+        &format!("{ADMIN} -e GIVEN=1"),
+        "id -u; pwd; env; echo $PPID",
+    );
     berth.restart();
     let seen = job.finish();
-    assert!(seen.starts_with(&format!("{}\n{}/threads/", engine.uid, berth.state.display())), "{seen}");
+    assert!(
+        seen.starts_with(&format!(
+            "{}\n{}/threads/",
+            engine.uid,
+            berth.state.display()
+        )),
+        "{seen}"
+    );
     assert_contains!(seen, "GIVEN=1", r#""runtime":"host""#);
     assert!(
-        ["DAEMON_SECRET", "BASH_ENV", "CONTAINER_HOST", "BERTH_DIR"].iter().all(|name| !seen.contains(name)),
+        ["DAEMON_SECRET", "BASH_ENV", "CONTAINER_HOST", "BERTH_DIR"]
+            .iter()
+            .all(|name| !seen.contains(name)),
         "{seen}"
     );
     let supervisor = format!("/proc/{}/exe", seen.lines().last().unwrap());
-    eventually("its supervisor has exited", || fs::read_link(&supervisor).is_err());
+    eventually("its supervisor has exited", || {
+        fs::read_link(&supervisor).is_err()
+    });
 
-    berth.sh(&format!("{ADMIN} --timeout 200ms"), "sleep 900").fails(124);
+    berth
+        .sh(&format!("{ADMIN} --timeout 200ms"), "sleep 900")
+        .fails(124);
     assert_contains!(berth.cli("sudo status one --thread t").ok(), "sudo is on");
     occupant.finish();
 }
@@ -132,7 +182,12 @@ fn a_thread_with_work_cannot_be_switched_even_in_a_race(engine: &Engine) {
     let berth = start(engine);
     set_admins(&berth, json!({"maxConcurrentRuns": 1}));
     let job = Job::start(&berth, "one --thread other", "true");
-    assert_contains!(berth.cli("sudo on one --thread other --as slack:ADMIN").fails(1), "Busy");
+    assert_contains!(
+        berth
+            .cli("sudo on one --thread other --as slack:ADMIN")
+            .fails(1),
+        "Busy"
+    );
     let queued = berth.detach(ADMIN, "true");
     assert_contains!(berth.cli(&format!("sudo on {ADMIN}")).fails(1), queued);
     job.finish();
@@ -156,8 +211,14 @@ fn a_thread_with_work_cannot_be_switched_even_in_a_race(engine: &Engine) {
             (switch.join().unwrap(), run)
         });
         let outcome = (switched, text(&run["status"]["access"]["runtime"]));
-        assert!([(200, "host".into()), (409, "container".into())].contains(&outcome), "{outcome:?}");
-        api.post(&format!("runs/{}/kill", text(&run["metadata"]["name"])), json!({}));
+        assert!(
+            [(200, "host".into()), (409, "container".into())].contains(&outcome),
+            "{outcome:?}"
+        );
+        api.post(
+            &format!("runs/{}/kill", text(&run["metadata"]["name"])),
+            json!({}),
+        );
     }
 }
 
@@ -166,13 +227,22 @@ fn the_sender_is_checked_when_the_run_starts(engine: &Engine) {
     set_admins(&berth, json!({"maxConcurrentRuns": 1}));
     switch(&berth, "on");
     let warm = berth.detach(&format!("{ADMIN} -i"), "cat");
-    assert_eq!(berth.api().refusal("POST", &format!("runs/{warm}/park"), json!({})), "409 NewRunNeeded");
+    assert_eq!(
+        berth
+            .api()
+            .refusal("POST", &format!("runs/{warm}/park"), json!({})),
+        "409 NewRunNeeded"
+    );
     berth.cli(&format!("kill {warm}")).ok();
     let job = Job::start(&berth, "one", "true");
     let queued = berth.detach(&format!("{ADMIN} --background"), "touch ~/ran");
     berth.runtime(json!({"maxConcurrentRuns": 1}));
     job.finish();
-    assert_contains!(berth.cli(&format!("attach {queued}")).fails(125), "Forbidden", "current admin");
+    assert_contains!(
+        berth.cli(&format!("attach {queued}")).fails(125),
+        "Forbidden",
+        "current admin"
+    );
     assert_contains!(berth.sh(ADMIN, "touch ~/ran").fails(125), "current admin");
     assert!(!berth.path("ran").exists());
     assert_eq!(berth.cli("sudo log").ok().matches(" Refused ").count(), 2);
@@ -194,19 +264,35 @@ fn only_the_threads_history_is_carried_both_ways(engine: &Engine) {
     let write = format!(
         "{FOLDERS}; mkdir -p $C/{SESSION} $X; for id in {SESSION} {OTHER}; do echo inside | tee $C/$id.jsonl $X/rollout-1-$id.jsonl; done; touch $C/{SESSION}/part ~/.claude/settings.json; ln -s /etc/passwd $C/{SESSION}/link"
     );
-    berth.sh(&format!("{ADMIN} --claude {SESSION} --codex {SESSION}"), &write).ok();
+    berth
+        .sh(
+            &format!("{ADMIN} --claude {SESSION} --codex {SESSION}"),
+            &write,
+        )
+        .ok();
     assert_contains!(switch(&berth, "on"), "History: Carried");
     let transcripts = format!("$C/{SESSION}.jsonl $X/rollout-1-{SESSION}.jsonl");
     let on_host = berth.sh(ADMIN, &format!("{FOLDERS}; cat {transcripts}; echo outside | tee -a {transcripts} $C/{OTHER}.jsonl >/dev/null; find ~/.claude ~/.codex ! -type d | wc -l")).ok();
-    assert_eq!(on_host, "inside\ninside\n4", "two transcripts, one part, and what the host has just written");
+    assert_eq!(
+        on_host, "inside\ninside\n4",
+        "two transcripts, one part, and what the host has just written"
+    );
 
     assert_contains!(switch(&berth, "off"), "History: Carried");
     assert_eq!(
-        berth.sh(ADMIN, &format!("{FOLDERS}; cat {transcripts} $C/{OTHER}.jsonl")).ok(),
+        berth
+            .sh(
+                ADMIN,
+                &format!("{FOLDERS}; cat {transcripts} $C/{OTHER}.jsonl")
+            )
+            .ok(),
         "inside\noutside\ninside\noutside\ninside"
     );
     assert_eq!(
-        berth.command("sh").args(["-c", &format!("cat .claude/projects/*/{SESSION}.jsonl")]).ok(),
+        berth
+            .command("sh")
+            .args(["-c", &format!("cat .claude/projects/*/{SESSION}.jsonl")])
+            .ok(),
         "inside\noutside",
         "nothing is deleted"
     );
@@ -229,11 +315,19 @@ fn a_failed_carry_leaves_the_thread_switched_and_fresh(engine: &Engine) {
 
     fs::write(berth.path("visible"), "what was said").unwrap();
     let with_context = format!("{ADMIN} --context visible");
-    let write =
-        format!("{FOLDERS}; mkdir -p $C; touch $C/{SESSION}.jsonl; cat ${{BERTH_CONTEXT:-/dev/null}}");
+    let write = format!(
+        "{FOLDERS}; mkdir -p $C; touch $C/{SESSION}.jsonl; cat ${{BERTH_CONTEXT:-/dev/null}}"
+    );
     assert_eq!(
-        [berth.sh(&with_context, &write).ok(), berth.sh(&with_context, &write).ok()],
+        [
+            berth.sh(&with_context, &write).ok(),
+            berth.sh(&with_context, &write).ok()
+        ],
         ["what was said", ""]
     );
-    assert_contains!(switch(&berth, "off"), "sudo is off", "History: Fresh (cannot write");
+    assert_contains!(
+        switch(&berth, "off"),
+        "sudo is off",
+        "History: Fresh (cannot write"
+    );
 }

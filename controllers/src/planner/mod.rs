@@ -18,11 +18,14 @@ use std::{
     collections::{HashMap, HashSet},
 };
 
-use berth_specs::*;
+use berth_specs::{Claim, ImageRef, Name, Role, State, Timestamp};
 
 pub use self::host::not_an_admin;
 pub(crate) use self::{serve::stopped, slots::outdated};
-use crate::*;
+use crate::{
+    Action, Container, ContainerName, ContainerState, Conversation, Hold, Lease, Plan, Seen, Stage,
+    World,
+};
 
 pub fn plan(world: &World, now: Timestamp) -> Plan {
     let mut planner = Planner::new(world, now);
@@ -69,10 +72,23 @@ struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     fn new(world: &'a World, now: Timestamp) -> Self {
-        let state = |name| world.conversations.get(name)?.settings.as_ref().map(|settings| settings.state);
-        let always = world.conversations.keys().filter(|name| state(*name) == Some(State::Running));
-        let leased =
-            world.leases.values().filter(|lease| lease.stage == Stage::Granted(None)).map(|it| &it.request);
+        let state = |name| {
+            world
+                .conversations
+                .get(name)?
+                .settings
+                .as_ref()
+                .map(|settings| settings.state)
+        };
+        let always = world
+            .conversations
+            .keys()
+            .filter(|name| state(*name) == Some(State::Running));
+        let leased = world
+            .leases
+            .values()
+            .filter(|lease| lease.stage == Stage::Granted(None))
+            .map(|it| &it.request);
         let leased = leased.filter(|it| {
             it.hold == Hold::Warm && state(&it.conversation).is_some_and(|it| it != State::Stopped)
         });
@@ -81,8 +97,10 @@ impl<'a> Planner<'a> {
             now,
             plan: Plan::default(),
             free: world.policy.max_running as isize - world.slots_in_use() as isize,
-            freeing: world.containers().filter(|(.., it)| it.state == ContainerState::Stopping).count()
-                as isize,
+            freeing: world
+                .containers()
+                .filter(|(.., it)| it.state == ContainerState::Stopping)
+                .count() as isize,
             permits: permits(world),
             pinned: world.leases.values().filter_map(Lease::pins).collect(),
             warm: always
@@ -135,11 +153,16 @@ impl<'a> Planner<'a> {
     fn report_losses(&mut self) {
         let world = self.world;
         for (id, lease) in &world.leases {
-            let Some(pinned) = lease.pins().filter(|it| !world.supervisors.contains_key(it)) else {
+            let Some(pinned) = lease
+                .pins()
+                .filter(|it| !world.supervisors.contains_key(it))
+            else {
                 continue;
             };
-            let container =
-                world.conversations.get(&lease.request.conversation).and_then(|it| it.container(pinned));
+            let container = world
+                .conversations
+                .get(&lease.request.conversation)
+                .and_then(|it| it.container(pinned));
             let why = match container.map(|container| container.state) {
                 Some(ContainerState::Stopped) => "its container stopped",
                 Some(ContainerState::Gone) => "its container was removed",
@@ -157,8 +180,17 @@ impl<'a> Planner<'a> {
     fn engine_is_up(&mut self) -> bool {
         let engine = &self.world.engine;
         let mut ask = engine.valid().is_none();
-        if let Some(Seen { asked, result: Err(refusal), .. }) = engine.latest() {
-            for (id, lease) in self.world.queue().into_iter().filter(|(_, it)| it.request.hold.needs_engine())
+        if let Some(Seen {
+            asked,
+            result: Err(refusal),
+            ..
+        }) = engine.latest()
+        {
+            for (id, lease) in self
+                .world
+                .queue()
+                .into_iter()
+                .filter(|(_, it)| it.request.hold.needs_engine())
             {
                 match *asked >= lease.arrived {
                     true => self.act(Action::Refuse(id, refusal.clone())),
@@ -177,8 +209,10 @@ impl<'a> Planner<'a> {
 fn permits(world: &World) -> Option<usize> {
     let most = world.policy.max_concurrent_runs?;
     let is_unheard = |container: &Container| {
-        matches!(container.state, ContainerState::Silent(_) | ContainerState::Paused)
-            && !world.supervisors.contains_key(&container.name)
+        matches!(
+            container.state,
+            ContainerState::Silent(_) | ContainerState::Paused
+        ) && !world.supervisors.contains_key(&container.name)
     };
     Some(if world.containers().any(|(.., it)| is_unheard(it)) {
         0

@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use berth_specs::*;
+use berth_specs::Name;
 
 use super::Planner;
-use crate::*;
+use crate::{Action, Container, ContainerState, Conversation, StopReason};
 
 pub(super) enum Slot<'a> {
     Free,
@@ -17,7 +17,11 @@ pub(super) enum Slot<'a> {
 
 impl<'a> Planner<'a> {
     /// Reserves a slot for `claimant`. `wanted` are the conversations with work in the queue.
-    pub(super) fn claim_slot(&mut self, claimant: &Name, wanted: &HashSet<&Name>) -> Option<Slot<'a>> {
+    pub(super) fn claim_slot(
+        &mut self,
+        claimant: &Name,
+        wanted: &HashSet<&Name>,
+    ) -> Option<Slot<'a>> {
         if self.free > 0 {
             self.free -= 1;
             Some(Slot::Free)
@@ -43,7 +47,11 @@ impl<'a> Planner<'a> {
     }
 
     /// The idle container that will be missed least.
-    fn victim(&self, claimant: Option<&Name>, wanted: &HashSet<&Name>) -> Option<(&'a Name, &'a Container)> {
+    fn victim(
+        &self,
+        claimant: Option<&Name>,
+        wanted: &HashSet<&Name>,
+    ) -> Option<(&'a Name, &'a Container)> {
         let evictable = |&(name, conversation, container): &(&Name, &Conversation, &Container)| {
             let outdated = conversation.is_outdated(container);
             self.is_idle(container)
@@ -53,8 +61,8 @@ impl<'a> Planner<'a> {
                 && (claimant.is_none_or(|claimant| claimant == name) || !self.is_kept_warm(name, conversation, container))
         };
         let cost = |&(name, conversation, container): &(&Name, &Conversation, &Container)| {
-            let doomed =
-                container.dismissed || (claimant == Some(name) && conversation.is_outdated(container));
+            let doomed = container.dismissed
+                || (claimant == Some(name) && conversation.is_outdated(container));
             let has_leftovers = self.world.leftovers(container).processes > 0;
             (
                 !doomed,
@@ -65,7 +73,12 @@ impl<'a> Planner<'a> {
             )
         };
         self.idle
-            .get_or_init(|| self.world.containers().filter(|(.., it)| self.is_idle(it)).collect())
+            .get_or_init(|| {
+                self.world
+                    .containers()
+                    .filter(|(.., it)| self.is_idle(it))
+                    .collect()
+            })
             .iter()
             .copied()
             .filter(evictable)
@@ -73,9 +86,20 @@ impl<'a> Planner<'a> {
             .map(|(name, _, container)| (name, container))
     }
 
-    pub(super) fn why_evict(&self, owner: &Name, victim: &Container, claimant: &Name) -> StopReason {
-        let outdated = self.world.conversations.get(owner).and_then(|it| outdated(it, victim));
-        outdated.filter(|_| owner == claimant).unwrap_or_else(|| StopReason::EvictedFor(claimant.clone()))
+    pub(super) fn why_evict(
+        &self,
+        owner: &Name,
+        victim: &Container,
+        claimant: &Name,
+    ) -> StopReason {
+        let outdated = self
+            .world
+            .conversations
+            .get(owner)
+            .and_then(|it| outdated(it, victim));
+        outdated
+            .filter(|_| owner == claimant)
+            .unwrap_or_else(|| StopReason::EvictedFor(claimant.clone()))
     }
 
     pub(super) fn is_idle(&self, container: &Container) -> bool {
@@ -91,26 +115,38 @@ impl<'a> Planner<'a> {
         conversation: &Conversation,
         container: &Container,
     ) -> bool {
-        let up = conversation.containers.iter().filter(|it| it.state.holds_slot());
+        let up = conversation
+            .containers
+            .iter()
+            .filter(|it| it.state.holds_slot());
         let kept = || up.max_by_key(|it| (!conversation.is_outdated(it), it.last_used));
         self.warm.contains_key(name) && kept().is_some_and(|kept| kept.name == container.name)
     }
 
     pub(super) fn must_restart(&self, conversation: &Conversation, container: &Container) -> bool {
-        !self.pinned.contains(&container.name) && conversation.is_crowded(self.world.leftovers(container))
+        !self.pinned.contains(&container.name)
+            && conversation.is_crowded(self.world.leftovers(container))
     }
 
     pub(super) fn stop(&mut self, owner: &'a Name, container: &'a Container, reason: StopReason) {
         self.victims.insert(&container.name, true);
-        self.operate(owner, Action::Stop(owner.clone(), container.name.clone(), reason));
+        self.operate(
+            owner,
+            Action::Stop(owner.clone(), container.name.clone(), reason),
+        );
     }
 }
 
 /// What `container` differs in, if it is outdated.
 pub(crate) fn outdated(conversation: &Conversation, container: &Container) -> Option<StopReason> {
-    let blueprints = conversation.latest_blueprints().filter(|_| conversation.is_outdated(container))?;
-    let same_role = blueprints.iter().find(|blueprint| blueprint.role == container.role);
-    let fields =
-        same_role.map_or("host-home access".into(), |it| it.fingerprint.differences(&container.fingerprint));
+    let blueprints = conversation
+        .latest_blueprints()
+        .filter(|_| conversation.is_outdated(container))?;
+    let same_role = blueprints
+        .iter()
+        .find(|blueprint| blueprint.role == container.role);
+    let fields = same_role.map_or("host-home access".into(), |it| {
+        it.fingerprint.differences(&container.fingerprint)
+    });
     Some(StopReason::Outdated(fields))
 }

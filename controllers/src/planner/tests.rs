@@ -19,16 +19,28 @@ fn describe(plan: &Plan) -> String {
         Action::Lose(id, why) => format!("lose {} ({why})", id.0),
         Action::Start(blueprint, StartReason::Work(_)) => format!("start {}", blueprint.name),
         Action::Start(blueprint, reason) => format!("start {} ({reason:?})", blueprint.name),
-        Action::Stop(_, container, StopReason::EvictedFor(other)) => format!("evict {container} for {other}"),
-        Action::Stop(_, container, StopReason::Outdated(fields)) => format!("stop {container} ({fields})"),
+        Action::Stop(_, container, StopReason::EvictedFor(other)) => {
+            format!("evict {container} for {other}")
+        }
+        Action::Stop(_, container, StopReason::Outdated(fields)) => {
+            format!("stop {container} ({fields})")
+        }
         Action::Stop(_, container, reason) => format!("stop {container} ({reason:?})"),
         Action::Unpause(_, container) => format!("unpause {container}"),
         Action::Remove(_, container, _) => format!("remove {container}"),
         Action::DropSuccessor(name) => format!("drop successor of {name}"),
     };
     let waiting = plan.waiting.iter().map(|id| format!("{} waits", id.0));
-    let wake = plan.wake_at.map(|time| format!("wake in {}", time.since(at(NOW)).as_secs()));
-    plan.actions.iter().map(action).chain(waiting).chain(wake).collect::<Vec<_>>().join(", ")
+    let wake = plan
+        .wake_at
+        .map(|time| format!("wake in {}", time.since(at(NOW)).as_secs()));
+    plan.actions
+        .iter()
+        .map(action)
+        .chain(waiting)
+        .chain(wake)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 macro_rules! table {
@@ -47,7 +59,10 @@ fn refused<T>(reason: Reason, time: u64) -> Probe<T> {
 }
 
 fn age_image(world: &mut World) {
-    world.images.insert(ImageRef::built_in(), Probe::answered(at(NOW - 1), Ok(ImageId("v1".into()))));
+    world.images.insert(
+        ImageRef::built_in(),
+        Probe::answered(at(NOW - 1), Ok(ImageId("v1".into()))),
+    );
 }
 
 fn fill(world: &mut World) {
@@ -68,7 +83,10 @@ fn grant_host_home(world: &mut World, conversation: &str) {
 }
 
 fn ask_as(world: &mut World, conversation: &str, sender: &str, by: Principal) {
-    world.ask(conversation).request.claim = Some(Claim { sender: sender.parse().unwrap(), by });
+    world.ask(conversation).request.claim = Some(Claim {
+        sender: sender.parse().unwrap(),
+        by,
+    });
 }
 
 /// Adds stopped containers. The last one, and so not the first by name, is the oldest.
@@ -83,7 +101,13 @@ fn keep_stopped(world: &mut World, count: usize) {
 
 fn trouble(refuses: bool) -> Option<Trouble> {
     let refusal = Refusal::new(Reason::StartFailed, "no");
-    Some(Trouble { refusal, count: 1, at: at(NOW - 1), retry_at: at(NOW + 2), refuses })
+    Some(Trouble {
+        refusal,
+        count: 1,
+        at: at(NOW - 1),
+        retry_at: at(NOW + 2),
+        refuses,
+    })
 }
 
 // Demand and facts.
@@ -269,7 +293,8 @@ table! {
 
 fn hold(world: &mut World, conversation: &str, hold: Hold, stage: Stage) {
     let lease = world.ask(conversation);
-    (lease.request.hold, lease.request.wait, lease.stage) = (hold, Some(Duration::from_secs(5)), stage);
+    (lease.request.hold, lease.request.wait, lease.stage) =
+        (hold, Some(Duration::from_secs(5)), stage);
 }
 
 // Holds on a conversation's files.

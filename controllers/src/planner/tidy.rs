@@ -1,14 +1,18 @@
 //! Looks after the containers that nobody is waiting for: stops, heals and removes them.
 
-use berth_specs::*;
+use berth_specs::{Name, State, Timestamp};
 
 use super::{Planner, facts::Facts, slots::outdated};
-use crate::*;
+use crate::{Action, Container, ContainerState, Conversation, KEEP_STOPPED, StopReason, roles};
 
 impl<'a> Planner<'a> {
     pub(super) fn tidy_all(&mut self) {
         let world = self.world;
-        for (image, _) in world.images.iter().filter(|(_, probe)| probe.valid().is_none()) {
+        for (image, _) in world
+            .images
+            .iter()
+            .filter(|(_, probe)| probe.valid().is_none())
+        {
             self.resolve(image);
         }
         for (name, conversation) in &world.conversations {
@@ -22,7 +26,9 @@ impl<'a> Planner<'a> {
 
     /// Whether the conversation's blueprints are known to be in order. Nothing is replaced before then.
     fn confirm(&mut self, name: &'a Name, conversation: &'a Conversation) -> bool {
-        let Some(settings) = conversation.settings.as_deref() else { return false };
+        let Some(settings) = conversation.settings.as_deref() else {
+            return false;
+        };
         // Designing makes the conversation's folders, which a backup must not bring about, nor a purge meet.
         if self.is_held_for_storage(name)
             || (conversation.containers.is_empty() && self.wanted_for_storage.contains(name))
@@ -46,7 +52,10 @@ impl<'a> Planner<'a> {
         container: &'a Container,
         confirmed: bool,
     ) {
-        let backing_off = conversation.trouble.as_ref().is_some_and(|trouble| !self.is_due(trouble.retry_at));
+        let backing_off = conversation
+            .trouble
+            .as_ref()
+            .is_some_and(|trouble| !self.is_due(trouble.retry_at));
         if backing_off
             || !self.can_operate(name, conversation)
             || self.pinned.contains(&container.name) && container.state != ContainerState::Paused
@@ -54,9 +63,12 @@ impl<'a> Planner<'a> {
             return;
         }
         let remove = |why| Action::Remove(name.clone(), container.name.clone(), why);
-        let is_current = |it: &Container| it.state == ContainerState::Up && !conversation.is_outdated(it);
+        let is_current =
+            |it: &Container| it.state == ContainerState::Up && !conversation.is_outdated(it);
         let is_replaced = || {
-            confirmed && conversation.is_outdated(container) && conversation.containers.iter().any(is_current)
+            confirmed
+                && conversation.is_outdated(container)
+                && conversation.containers.iter().any(is_current)
         };
         match container.state {
             ContainerState::Up => {
@@ -77,7 +89,9 @@ impl<'a> Planner<'a> {
             ContainerState::Stopped if conversation.settings.is_none() => {
                 self.operate(name, remove("the conversation is deleted"))
             }
-            ContainerState::Stopped if is_replaced() => self.operate(name, remove("it has been replaced")),
+            ContainerState::Stopped if is_replaced() => {
+                self.operate(name, remove("it has been replaced"))
+            }
             _ => {}
         }
     }
@@ -89,8 +103,11 @@ impl<'a> Planner<'a> {
         container: &Container,
         confirmed: bool,
     ) -> Option<StopReason> {
-        let Some(settings) = &conversation.settings else { return Some(StopReason::Deleted) };
-        let wanted = self.served.contains(&(name, container.role)) && !conversation.is_outdated(container);
+        let Some(settings) = &conversation.settings else {
+            return Some(StopReason::Deleted);
+        };
+        let wanted =
+            self.served.contains(&(name, container.role)) && !conversation.is_outdated(container);
         let deadline = conversation
             .idle_deadline(container)
             .filter(|_| !wanted && !self.is_kept_warm(name, conversation, container));
@@ -112,13 +129,19 @@ impl<'a> Planner<'a> {
     }
 
     fn trim_stopped(&mut self) {
-        let mut stopped: Vec<_> =
-            self.world.containers().filter(|(.., it)| it.state == ContainerState::Stopped).collect();
+        let mut stopped: Vec<_> = self
+            .world
+            .containers()
+            .filter(|(.., it)| it.state == ContainerState::Stopped)
+            .collect();
         let excess = stopped.len().saturating_sub(KEEP_STOPPED);
         stopped.sort_by_key(|(.., container)| container.last_used);
         for &(name, conversation, container) in &stopped[..excess] {
             if self.can_operate(name, conversation)
-                && conversation.trouble.as_ref().is_none_or(|it| it.retry_at <= self.now)
+                && conversation
+                    .trouble
+                    .as_ref()
+                    .is_none_or(|it| it.retry_at <= self.now)
                 && !self.served.contains(&(name, container.role))
             {
                 self.operate(

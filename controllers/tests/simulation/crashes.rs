@@ -14,7 +14,11 @@ type End = (Vec<(String, EngineState)>, (usize, usize));
 
 /// Starts a run. Like any client, it asks again if the daemon went away before it was admitted.
 async fn run(machine: &Machine, conversation: &str, seconds: u64) {
-    let request = Request::new(format!("run-{}", machine.host().log.len()), &name(conversation), Hold::Run);
+    let request = Request::new(
+        format!("run-{}", machine.host().log.len()),
+        &name(conversation),
+        Hold::Run,
+    );
     for _attempt in 0..2 {
         machine.request(request.clone(), Duration::from_secs(seconds));
         sleep(Duration::from_secs(3)).await;
@@ -22,7 +26,9 @@ async fn run(machine: &Machine, conversation: &str, seconds: u64) {
             return;
         }
     }
-    machine.host().require(false, format_args!("{} is not served", request.name));
+    machine
+        .host()
+        .require(false, format_args!("{} is not served", request.name));
 }
 
 fn survives_every_fault(cap: usize, story: impl AsyncFn(&Machine), left: &[(&str, EngineState)]) {
@@ -31,23 +37,37 @@ fn survives_every_fault(cap: usize, story: impl AsyncFn(&Machine), left: &[(&str
             let machine = Machine::new(0);
             machine.host().faults.planned = Some((fault, occasion));
             machine.host().write("default", json!({"maxRunning": cap}));
-            ["a", "b"].iter().for_each(|name| machine.host().write(name, json!({"idleTimeout": "never"})));
+            ["a", "b"]
+                .iter()
+                .for_each(|name| machine.host().write(name, json!({"idleTimeout": "never"})));
             machine.boot();
             story(&machine).await;
             sleep(Duration::from_secs(25)).await;
             let host = machine.host();
             host.verdict();
             assert!(host.faults.occasions >= occasion, "the fault never came");
-            let left = host.containers.iter().map(|(name, it)| (name.to_string(), it.listed.state));
+            let left = host
+                .containers
+                .iter()
+                .map(|(name, it)| (name.to_string(), it.listed.state));
             ((left.collect(), host.turnover), host.faults.occasions)
         })
     };
     for fault in [Mishap::Crash, Mishap::DroppedEvent, Mishap::StaleRead] {
         let (end, occasions) = play(fault, 0);
-        assert_eq!(end.0, left.iter().map(|(name, state)| (name.to_string(), *state)).collect::<Vec<_>>());
+        assert_eq!(
+            end.0,
+            left.iter()
+                .map(|(name, state)| (name.to_string(), *state))
+                .collect::<Vec<_>>()
+        );
         assert!(occasions > 0);
         for occasion in 1..=occasions {
-            assert_eq!(play(fault, occasion).0, end, "after {fault:?} {occasion} of {occasions}");
+            assert_eq!(
+                play(fault, occasion).0,
+                end,
+                "after {fault:?} {occasion} of {occasions}"
+            );
         }
     }
 }
@@ -77,7 +97,10 @@ fn evict() {
         run(machine, "a", 4).await;
         run(machine, "b", 4).await;
     };
-    let left = [("a-standard-x-1024", EngineState::Stopped), ("b-standard-x-1024", EngineState::Running)];
+    let left = [
+        ("a-standard-x-1024", EngineState::Stopped),
+        ("b-standard-x-1024", EngineState::Running),
+    ];
     survives_every_fault(1, story, &left);
 }
 

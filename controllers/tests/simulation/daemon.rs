@@ -37,12 +37,23 @@ impl Machine {
         let mut host = self.host();
         host.note("boot");
         let (controller, mailbox) = Controller::new();
-        host.daemon = Some(Daemon { controller, tasks: JoinSet::new() });
+        host.daemon = Some(Daemon {
+            controller,
+            tasks: JoinSet::new(),
+        });
         // Explicit leases are stored. Runs are known only once their supervisor has dialled in.
         self.adopt(&mut host, |work| work.request.hold != Hold::Run);
         let start = Timestamp::EPOCH + Duration::from_secs(1 << 30) + host.began.elapsed();
         let seams = Arc::new(self.clone());
-        host.spawn(mailbox.reconcile(seams.clone(), seams, Timing { resync: RESYNC, grace: GRACE, start }));
+        host.spawn(mailbox.reconcile(
+            seams.clone(),
+            seams,
+            Timing {
+                resync: RESYNC,
+                grace: GRACE,
+                start,
+            },
+        ));
         for container in host.containers.keys().cloned().collect::<Vec<_>>() {
             self.dial_soon(&mut host, container);
         }
@@ -57,7 +68,9 @@ impl Machine {
         host.note("crash");
         host.unanswered.clear();
         host.starting.clear();
-        host.containers.values_mut().for_each(|it| it.connected = false);
+        host.containers
+            .values_mut()
+            .for_each(|it| it.connected = false);
         let (machine, downtime) = (self.clone(), host.millis(1000));
         tokio::spawn(async move {
             sleep(downtime).await;
@@ -74,20 +87,34 @@ impl Machine {
     }
 
     pub fn say_hello(&self, host: &mut Host, container: &ContainerName) {
-        let Some(controller) = host.controller().cloned() else { return };
-        let can_dial =
-            |it: &&mut Instance| it.live && !it.connected && it.listed.state == EngineState::Running;
-        let Some(instance) = host.containers.get_mut(container).filter(can_dial) else { return };
+        let Some(controller) = host.controller().cloned() else {
+            return;
+        };
+        let can_dial = |it: &&mut Instance| {
+            it.live && !it.connected && it.listed.state == EngineState::Running
+        };
+        let Some(instance) = host.containers.get_mut(container).filter(can_dial) else {
+            return;
+        };
         instance.connected = true;
         let leftovers = instance.leftovers;
         host.note(format_args!("hello from {container}"));
-        self.adopt(host, |work| work.request.hold == Hold::Run && work.container.as_ref() == Some(container));
+        self.adopt(host, |work| {
+            work.request.hold == Hold::Run && work.container.as_ref() == Some(container)
+        });
         controller.supervisor(container, Some(leftovers));
     }
 
     fn adopt(&self, host: &mut Host, which: impl Fn(&Work) -> bool) {
-        let Some(controller) = host.controller().cloned() else { return };
-        for work in host.live_work().filter(|work| which(work)).cloned().collect::<Vec<_>>() {
+        let Some(controller) = host.controller().cloned() else {
+            return;
+        };
+        for work in host
+            .live_work()
+            .filter(|work| which(work))
+            .cloned()
+            .collect::<Vec<_>>()
+        {
             let held = controller.adopt(work.request.clone(), work.container.clone());
             host.spawn(self.clone().hold(held, work));
         }
@@ -96,9 +123,18 @@ impl Machine {
     /// Asks for a lease, and once it is granted keeps it for `length`.
     pub fn request(&self, request: Request, length: Duration) {
         let mut host = self.host();
-        let Some(mut held) = host.controller().map(|it| it.request(request.clone())) else { return };
-        let Request { name, hold, conversation, .. } = &request;
-        host.note(format_args!("{name} asks for {hold:?} in {conversation} for {length:?}"));
+        let Some(mut held) = host.controller().map(|it| it.request(request.clone())) else {
+            return;
+        };
+        let Request {
+            name,
+            hold,
+            conversation,
+            ..
+        } = &request;
+        host.note(format_args!(
+            "{name} asks for {hold:?} in {conversation} for {length:?}"
+        ));
         host.unanswered.push(name.clone());
         let (machine, version) = (self.clone(), host.specs.version());
         host.spawn(async move {
@@ -106,7 +142,11 @@ impl Machine {
             machine.host().answer(&request.name);
             let Ok(blueprint) = answer else { return };
             let container = (request.hold != Hold::Warm).then(|| blueprint.name.clone());
-            let work = Work { request, container, ends: Instant::now() + length };
+            let work = Work {
+                request,
+                container,
+                ends: Instant::now() + length,
+            };
             {
                 let mut host = machine.host();
                 host.check_admission(&work.request, version, &blueprint.name);
@@ -125,13 +165,21 @@ impl Machine {
         host.note(format_args!("{name} ends: {standing:?}"));
         let was_live = host.work.remove(name).is_some();
         let is_lost = matches!(standing, Ok(Standing::Lost(_)));
-        host.require(!(was_live && is_lost), format_args!("{name} is given up while it runs"));
+        host.require(
+            !(was_live && is_lost),
+            format_args!("{name} is given up while it runs"),
+        );
     }
 
     pub fn stop(&self, conversation: Name, force: bool) {
         let mut host = self.host();
-        let Some(controller) = host.controller().cloned() else { return };
-        let (machine, request) = (self.clone(), format!("stop {conversation} ({})", host.log.len()));
+        let Some(controller) = host.controller().cloned() else {
+            return;
+        };
+        let (machine, request) = (
+            self.clone(),
+            format!("stop {conversation} ({})", host.log.len()),
+        );
         host.note(format_args!("{request}, force {force}"));
         host.unanswered.push(request.clone());
         host.spawn(async move {

@@ -26,10 +26,16 @@ impl Machine {
         let (result, is_last) = {
             let mut host = self.host();
             host.calls.push(verb);
-            let is_down = host.faults.outage_until.is_some_and(|until| Instant::now() < until);
+            let is_down = host
+                .faults
+                .outage_until
+                .is_some_and(|until| Instant::now() < until);
             let fails = is_down || host.is_unlucky();
             let result = (!is_down && (!fails || host.rng.bool())).then(|| effect(&mut host));
-            host.note(format_args!("  {verb}: takes effect {}, fails {fails}", result.is_some()));
+            host.note(format_args!(
+                "  {verb}: takes effect {}, fails {fails}",
+                result.is_some()
+            ));
             (result.filter(|_| !fails), host.faults.is_due(Mishap::Crash))
         };
         if is_last {
@@ -37,7 +43,12 @@ impl Machine {
         }
         // The second in which an image change must apply leaves 200 ms for the answer's way back.
         sleep(self.latency(if verb == "resolve" { 200 } else { 3000 })).await;
-        result.unwrap_or_else(|| Err(Refusal::new(Reason::EngineUnavailable, format!("cannot {verb}"))))
+        result.unwrap_or_else(|| {
+            Err(Refusal::new(
+                Reason::EngineUnavailable,
+                format!("cannot {verb}"),
+            ))
+        })
     }
 
     /// Starts a container that has no ticket. It shows as running until its supervisor gives up.
@@ -61,7 +72,11 @@ impl Engine for Machine {
     async fn list(&self) -> Result<Vec<Listed>, Refusal> {
         let list = |host: &mut Host| {
             if !host.faults.is_due(Mishap::StaleRead) {
-                host.last_listing = host.containers.values().map(|it| it.listed.clone()).collect();
+                host.last_listing = host
+                    .containers
+                    .values()
+                    .map(|it| it.listed.clone())
+                    .collect();
             }
             Ok(host.last_listing.clone())
         };
@@ -74,7 +89,14 @@ impl Engine for Machine {
 
     async fn resolve(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
         let missing = || Refusal::new(Reason::ImageMissing, reference);
-        self.call("resolve", |host| host.images.current().get(reference).cloned().ok_or_else(missing)).await
+        self.call("resolve", |host| {
+            host.images
+                .current()
+                .get(reference)
+                .cloned()
+                .ok_or_else(missing)
+        })
+        .await
     }
 
     async fn design(
@@ -85,8 +107,11 @@ impl Engine for Machine {
     ) -> Result<Vec<Blueprint>, Refusal> {
         let blueprint = |&role: &Role| {
             let name = container_name(&settings, role, &image);
-            let fingerprint =
-                Fingerprint { hash: name.to_string(), image: image.clone(), fields: Default::default() };
+            let fingerprint = Fingerprint {
+                hash: name.to_string(),
+                image: image.clone(),
+                fields: Default::default(),
+            };
             Blueprint {
                 name,
                 role,
@@ -105,22 +130,44 @@ impl Engine for Machine {
     }
 
     async fn start(&self, blueprint: &Blueprint) -> Result<(), Refusal> {
-        let Blueprint { name, role, fingerprint, settings, .. } = blueprint.clone();
-        self.host().starting.insert(settings.name.clone(), name.clone());
+        let Blueprint {
+            name,
+            role,
+            fingerprint,
+            settings,
+            ..
+        } = blueprint.clone();
+        self.host()
+            .starting
+            .insert(settings.name.clone(), name.clone());
         self.host().check_start(&name);
         let start = |host: &mut Host| {
             if host.faults.starts_fail {
                 return Err(Refusal::new(Reason::StartFailed, "it cannot be created"));
             }
             let (conversation, state) = (settings.name.clone(), EngineState::Stopped);
-            let listed = Listed { name: name.clone(), conversation, role, fingerprint, state };
+            let listed = Listed {
+                name: name.clone(),
+                conversation,
+                role,
+                fingerprint,
+                state,
+            };
             host.turnover.0 += usize::from(!host.containers.contains_key(&name));
-            let created = Instance { listed, live: false, connected: false, leftovers: Leftovers::default() };
+            let created = Instance {
+                listed,
+                live: false,
+                connected: false,
+                leftovers: Leftovers::default(),
+            };
             let is_late = host.is_unlucky();
             let instance = host.containers.entry(name.clone()).or_insert(created);
             if is_late {
                 self.start_without_ticket(host, name.clone());
-                return Err(Refusal::new(Reason::StartFailed, "its supervisor never dialled in"));
+                return Err(Refusal::new(
+                    Reason::StartFailed,
+                    "its supervisor never dialled in",
+                ));
             }
             instance.live = true;
             host.set_state(&name, EngineState::Running);
@@ -137,8 +184,13 @@ impl Engine for Machine {
         self.call("stop", |host| {
             host.check_is_idle(container);
             host.halt(container);
-            host.containers.retain(|name, _| !host.removes_on_stop || name != container);
-            Ok(if host.removes_on_stop { Halted::Removed } else { Halted::Kept })
+            host.containers
+                .retain(|name, _| !host.removes_on_stop || name != container);
+            Ok(if host.removes_on_stop {
+                Halted::Removed
+            } else {
+                Halted::Kept
+            })
         })
         .await
     }
@@ -158,7 +210,10 @@ impl Engine for Machine {
     async fn remove(&self, container: &ContainerName) -> Result<(), Refusal> {
         self.host().check_is_listed("remove", container);
         self.call("remove", |host| {
-            host.require(!host.is_live(container), format_args!("{container} is removed while it runs"));
+            host.require(
+                !host.is_live(container),
+                format_args!("{container} is removed while it runs"),
+            );
             host.halt(container);
             host.turnover.1 += usize::from(host.containers.remove(container).is_some());
             Ok(())
@@ -181,7 +236,10 @@ impl Store for Machine {
     }
 
     fn publish(&self, report: Report) {
-        let times = report.active.iter().filter_map(|(name, it)| Some((name.clone(), it.last_active?)));
+        let times = report
+            .active
+            .iter()
+            .filter_map(|(name, it)| Some((name.clone(), it.last_active?)));
         self.host().last_active.extend(times);
         self.host().report = report;
         if self.host().faults.is_due(Mishap::Crash) {

@@ -21,8 +21,12 @@ pub async fn play(seed: u64) {
     let machine = Machine::new(rng.u64(..));
     machine.host().faults.rate = pick(&mut rng, &[0.0, 0.03, 0.15]);
     machine.host().removes_on_stop = seed % 4 == 3;
-    machine.host().write("default", json!({"maxRunning": rng.usize(1..=3)}));
-    CONVERSATIONS.iter().for_each(|name| machine.host().write(name, json!({})));
+    machine
+        .host()
+        .write("default", json!({"maxRunning": rng.usize(1..=3)}));
+    CONVERSATIONS
+        .iter()
+        .for_each(|name| machine.host().write(name, json!({})));
     machine.boot();
     for step in 0..STEPS {
         match rng.u8(..100) {
@@ -47,12 +51,20 @@ pub async fn play(seed: u64) {
 }
 
 fn ask(machine: &Machine, rng: &mut Rng, step: usize) {
-    let hold = pick(rng, &[Hold::Run, Hold::Run, Hold::Run, Hold::Pin, Hold::Warm]);
-    let sender = pick(rng, &[None, Some(ADMIN), Some("slack:MEMBER")]).map(|it| it.parse().unwrap());
+    let hold = pick(
+        rng,
+        &[Hold::Run, Hold::Run, Hold::Run, Hold::Pin, Hold::Warm],
+    );
+    let sender =
+        pick(rng, &[None, Some(ADMIN), Some("slack:MEMBER")]).map(|it| it.parse().unwrap());
     let request = Request {
         claim: Claim::of(sender.as_ref(), &Principal::Operator),
         priority: pick(rng, &[Priority::Interactive, Priority::Background]),
-        ..Request::new(format!("work-{step}"), &name(pick(rng, &CONVERSATIONS)), hold)
+        ..Request::new(
+            format!("work-{step}"),
+            &name(pick(rng, &CONVERSATIONS)),
+            hold,
+        )
     };
     let longest = pick(rng, &[100, 3000, 20_000]);
     machine.request(request, Duration::from_millis(rng.u64(1..longest)));
@@ -98,7 +110,9 @@ fn change_image(host: &mut Host, rng: &mut Rng, step: usize) {
 /// Does something to a container behind Berth's back.
 fn tamper(machine: &Machine, rng: &mut Rng) {
     let mut host = machine.host();
-    let Some(container) = rng.choice(host.containers.keys()).cloned() else { return };
+    let Some(container) = rng.choice(host.containers.keys()).cloned() else {
+        return;
+    };
     let is_connected = host.containers[&container].connected;
     let deed = pick(rng, &["kill", "remove", "pause", "start", "crowd"]);
     host.note(format_args!("outside: {deed} {container}"));
@@ -106,14 +120,22 @@ fn tamper(machine: &Machine, rng: &mut Rng) {
         "kill" | "remove" => {
             host.last_killed_at = Some(Instant::now());
             host.halt(&container);
-            host.containers.retain(|name, _| deed == "kill" || *name != container);
+            host.containers
+                .retain(|name, _| deed == "kill" || *name != container);
         }
         "pause" if is_connected => host.set_state(&container, EngineState::Paused),
         "start" => machine.start_without_ticket(&mut host, container),
         "crowd" if is_connected => {
-            let leftovers = Leftovers { processes: 1, tasks: pick(rng, &[1, 1000]) };
-            host.containers.entry(container.clone()).and_modify(|it| it.leftovers = leftovers);
-            host.controller().into_iter().for_each(|it| it.supervisor(&container, Some(leftovers)));
+            let leftovers = Leftovers {
+                processes: 1,
+                tasks: pick(rng, &[1, 1000]),
+            };
+            host.containers
+                .entry(container.clone())
+                .and_modify(|it| it.leftovers = leftovers);
+            host.controller()
+                .into_iter()
+                .for_each(|it| it.supervisor(&container, Some(leftovers)));
         }
         _ => {}
     }

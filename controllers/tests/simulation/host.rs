@@ -70,7 +70,9 @@ pub enum Mishap {
 
 impl Faults {
     pub fn is_due(&mut self, fault: Mishap) -> bool {
-        let Some((_, occasion)) = self.planned.filter(|(planned, _)| *planned == fault) else { return false };
+        let Some((_, occasion)) = self.planned.filter(|(planned, _)| *planned == fault) else {
+            return false;
+        };
         self.occasions += 1;
         self.occasions == occasion
     }
@@ -113,7 +115,11 @@ impl<T: Clone> Versions<T> {
 
     /// The values from version `first` on that were in force at most `age` ago.
     pub fn recent(&self, first: usize, age: Duration) -> impl Iterator<Item = &T> {
-        let oldest = self.0.iter().rposition(|(set, _)| set.elapsed() > age).unwrap_or(0);
+        let oldest = self
+            .0
+            .iter()
+            .rposition(|(set, _)| set.elapsed() > age)
+            .unwrap_or(0);
         self.0[oldest.max(first)..].iter().map(|(_, value)| value)
     }
 }
@@ -121,7 +127,11 @@ impl<T: Clone> Versions<T> {
 impl Machine {
     pub fn new(seed: u64) -> Self {
         let began = Instant::now();
-        let images = IMAGES.iter().zip(["x", "y"]).map(|(it, id)| (image(it), ImageId(id.into()))).collect();
+        let images = IMAGES
+            .iter()
+            .zip(["x", "y"])
+            .map(|(it, id)| (image(it), ImageId(id.into())))
+            .collect();
         Self(Arc::new(Mutex::new(Host {
             rng: fastrand::Rng::with_seed(seed),
             began,
@@ -153,7 +163,8 @@ impl Machine {
 
 impl Host {
     pub fn note(&mut self, what: impl Display) {
-        self.log.push(format!("{:>7} {what}", self.began.elapsed().as_millis()));
+        self.log
+            .push(format!("{:>7} {what}", self.began.elapsed().as_millis()));
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -175,10 +186,21 @@ impl Host {
     /// Patches a conversation, or with the name `default` the Runtime. `null` deletes it.
     pub fn write(&mut self, record: &str, fields: Value) {
         self.note(format_args!("write {record} {fields}"));
-        let key =
-            Key::new(if record == "default" { Kind::Runtime } else { Kind::Conversation }, &name(record));
-        self.specs
-            .change(|specs| if fields.is_null() { specs.delete(&key) } else { specs.patch(&key, fields) });
+        let key = Key::new(
+            if record == "default" {
+                Kind::Runtime
+            } else {
+                Kind::Conversation
+            },
+            &name(record),
+        );
+        self.specs.change(|specs| {
+            if fields.is_null() {
+                specs.delete(&key)
+            } else {
+                specs.patch(&key, fields)
+            }
+        });
         if let Some(controller) = self.controller() {
             controller.records_changed(vec![key]);
         }
@@ -192,7 +214,10 @@ impl Host {
     }
 
     pub fn live(&self) -> impl Iterator<Item = &Listed> {
-        self.containers.values().filter(|it| it.live).map(|it| &it.listed)
+        self.containers
+            .values()
+            .filter(|it| it.live)
+            .map(|it| &it.listed)
     }
 
     pub fn is_live(&self, container: &ContainerName) -> bool {
@@ -212,14 +237,17 @@ impl Host {
 
     /// Ends a container and all that runs in it.
     pub fn halt(&mut self, container: &ContainerName) {
-        let Some(instance) = self.containers.get_mut(container) else { return };
+        let Some(instance) = self.containers.get_mut(container) else {
+            return;
+        };
         (instance.live, instance.leftovers) = (false, Leftovers::default());
         if std::mem::take(&mut instance.connected)
             && let Some(controller) = self.controller()
         {
             controller.supervisor(container, None);
         }
-        self.work.retain(|_, work| work.container.as_ref() != Some(container));
+        self.work
+            .retain(|_, work| work.container.as_ref() != Some(container));
         self.set_state(container, EngineState::Stopped);
     }
 }

@@ -21,13 +21,20 @@ const DEFAULT_SEEDS: u64 = 10_000;
 const MOST_FAILURES: usize = 10;
 
 fn simulate<T>(story: impl Future<Output = T>) -> T {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build();
     runtime.unwrap().block_on(story)
 }
 
 #[test]
 fn every_history_keeps_the_rules_and_converges() {
-    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    let number = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text| text.parse::<u64>().expect(name))
+    };
     let seeds = match number("BERTH_SEED") {
         Some(seed) => seed..seed + 1,
         None => 0..number("BERTH_SEEDS").unwrap_or(DEFAULT_SEEDS),
@@ -35,19 +42,35 @@ fn every_history_keeps_the_rules_and_converges() {
     let fails = |seed: &u64| catch_unwind(|| simulate(history::play(*seed))).is_err();
     let cores = thread::available_parallelism().unwrap().get();
     let share = |core| {
-        seeds.clone().skip(core).step_by(cores).filter(fails).take(MOST_FAILURES).collect::<Vec<u64>>()
+        seeds
+            .clone()
+            .skip(core)
+            .step_by(cores)
+            .filter(fails)
+            .take(MOST_FAILURES)
+            .collect::<Vec<u64>>()
     };
     let failed: Vec<u64> = thread::scope(|scope| {
-        let players: Vec<_> = (0..cores).map(|core| scope.spawn(move || share(core))).collect();
-        players.into_iter().flat_map(|player| player.join().unwrap()).collect()
+        let players: Vec<_> = (0..cores)
+            .map(|core| scope.spawn(move || share(core)))
+            .collect();
+        players
+            .into_iter()
+            .flat_map(|player| player.join().unwrap())
+            .collect()
     });
-    assert!(failed.is_empty(), "seeds {failed:?} failed; replay one with BERTH_SEED");
+    assert!(
+        failed.is_empty(),
+        "seeds {failed:?} failed; replay one with BERTH_SEED"
+    );
 }
 
 /// In each, an unpause fails after a crash, while the container has a run that the loop has not heard of.
 #[test]
 fn histories_that_once_failed() {
-    [15_590, 430_018, 541_700, 623_711, 984_210].into_iter().for_each(|seed| simulate(history::play(seed)));
+    [15_590, 430_018, 541_700, 623_711, 984_210]
+        .into_iter()
+        .for_each(|seed| simulate(history::play(seed)));
 }
 
 #[test]
@@ -55,7 +78,9 @@ fn a_full_queue_refuses_only_what_would_have_to_wait() {
     simulate(async {
         let machine = host::Machine::new(0);
         machine.host().write("default", json!({"maxRunning": 1}));
-        ["a", "b"].iter().for_each(|name| machine.host().write(name, json!({})));
+        ["a", "b"]
+            .iter()
+            .for_each(|name| machine.host().write(name, json!({})));
         machine.boot();
         let ask = async |names: Vec<String>, conversation| {
             for name in names {
@@ -70,7 +95,10 @@ fn a_full_queue_refuses_only_what_would_have_to_wait() {
         ask((0..4097).map(|index| index.to_string()).collect(), "b").await;
         ask(vec!["warm".into()], "a").await;
         let host = machine.host();
-        assert_eq!((host.unanswered.len(), host.work.contains_key("warm")), (4096, true));
+        assert_eq!(
+            (host.unanswered.len(), host.work.contains_key("warm")),
+            (4096, true)
+        );
     });
 }
 
@@ -81,7 +109,10 @@ fn work_is_served_when_every_call_takes_longer_than_facts_stay_fresh() {
         machine.host().faults.lag = 2 * FRESH;
         machine.host().write("a", json!({}));
         machine.boot();
-        machine.request(Request::new("turn", &specs::name("a"), Hold::Run), Duration::from_secs(60));
+        machine.request(
+            Request::new("turn", &specs::name("a"), Hold::Run),
+            Duration::from_secs(60),
+        );
         tokio::time::sleep(Duration::from_secs(30)).await;
         machine.host().verdict();
         assert!(machine.host().work.contains_key("turn"));
@@ -95,10 +126,18 @@ fn a_failed_start_that_nobody_repeats_is_not_shown_for_ever() {
         machine.host().write("a", json!({}));
         machine.host().faults.starts_fail = true;
         machine.boot();
-        machine.request(Request::new("turn", &name, Hold::Run), Duration::from_secs(1));
+        machine.request(
+            Request::new("turn", &name, Hold::Run),
+            Duration::from_secs(1),
+        );
         for (minutes, is_shown) in [(9, true), (2, false)] {
             tokio::time::sleep(Duration::from_secs(60 * minutes)).await;
-            assert_eq!(machine.host().is_blocked_by(&name, berth_specs::Reason::StartFailed), is_shown);
+            assert_eq!(
+                machine
+                    .host()
+                    .is_blocked_by(&name, berth_specs::Reason::StartFailed),
+                is_shown
+            );
         }
     });
 }

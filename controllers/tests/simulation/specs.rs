@@ -27,14 +27,22 @@ pub struct Specs {
 impl Specs {
     /// Sets the given fields of a record, which is created if need be.
     pub fn patch(&mut self, key: &Key, fields: Value) {
-        let spec = self.written.entry(key.clone()).or_insert_with(|| match key.kind {
-            Kind::Runtime => json!({"waitTimeout": "20s", "adminHostHome": true, "admins": [ADMIN]}),
-            _ => json!({"platform": "slack", "image": IMAGES[0], "idleTimeout": "5s"}),
-        });
-        spec.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        let spec = self
+            .written
+            .entry(key.clone())
+            .or_insert_with(|| match key.kind {
+                Kind::Runtime => {
+                    json!({"waitTimeout": "20s", "adminHostHome": true, "admins": [ADMIN]})
+                }
+                _ => json!({"platform": "slack", "image": IMAGES[0], "idleTimeout": "5s"}),
+            });
+        spec.as_object_mut()
+            .unwrap()
+            .extend(fields.as_object().unwrap().clone());
         let metadata = json!({"name": key.name});
         let record = json!({"apiVersion": API_VERSION, "kind": key.kind, "metadata": metadata, "spec": spec});
-        self.catalog.insert(Arc::new(Record::from_value(record, None).unwrap()));
+        self.catalog
+            .insert(Arc::new(Record::from_value(record, None).unwrap()));
     }
 
     pub fn delete(&mut self, key: &Key) {

@@ -28,12 +28,19 @@ fn backups_hidden_files_schemas_and_build_contexts_are_skipped() {
     symlink("editor.lock", inside(".#a.yaml")).unwrap();
 
     let found = spec_files(folder.path());
-    assert_eq!((found.files, found.problems), (specs.map(inside).into(), vec![]));
+    assert_eq!(
+        (found.files, found.problems),
+        (specs.map(inside).into(), vec![])
+    );
 }
 
 #[test]
 fn a_dangling_link_to_a_spec_is_a_problem() {
     let folder = tempfile::tempdir().unwrap();
     symlink("gone", folder.path().join("a.yaml")).unwrap();
-    assert!(spec_files(folder.path()).problems[0].file.ends_with("a.yaml"));
+    assert!(
+        spec_files(folder.path()).problems[0]
+            .file
+            .ends_with("a.yaml")
+    );
 }

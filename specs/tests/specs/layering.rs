@@ -16,21 +16,37 @@ fn the_last_layer_that_sets_a_field_wins() {
     let timeout = |defaults, profile, own| layered(defaults, profile, own)["idleTimeout"].clone();
     assert_eq!(timeout("", "", ""), "10m");
     assert_eq!(timeout("idleTimeout: 1m", "", ""), "1m");
-    assert_eq!(timeout("idleTimeout: 1m", "idleTimeout: 2m", "idleTimeout: ''"), "2m");
-    assert_eq!(timeout("idleTimeout: 1m", "idleTimeout: 2m", "idleTimeout: 3m"), "3m");
-    assert_eq!(timeout("idleTimeout: 1m", "idleTimeout: never", ""), Value::Null);
+    assert_eq!(
+        timeout("idleTimeout: 1m", "idleTimeout: 2m", "idleTimeout: ''"),
+        "2m"
+    );
+    assert_eq!(
+        timeout("idleTimeout: 1m", "idleTimeout: 2m", "idleTimeout: 3m"),
+        "3m"
+    );
+    assert_eq!(
+        timeout("idleTimeout: 1m", "idleTimeout: never", ""),
+        Value::Null
+    );
 }
 
 #[test]
 fn limits_merge_by_key_and_can_be_lifted() {
-    let settings =
-        layered("limits: {memory: 1g, cpus: 1}", "limits: {memory: 2g}", "limits: {cpus: unlimited}");
+    let settings = layered(
+        "limits: {memory: 1g, cpus: 1}",
+        "limits: {memory: 2g}",
+        "limits: {cpus: unlimited}",
+    );
     assert_eq!(settings["limits"], json!({"memory": "2g", "pids": 1024}));
 }
 
 #[test]
 fn a_blank_variable_inherits_and_an_empty_one_does_not() {
-    let settings = layered("env: {A: a, B: b, C: c}", "env: {A: p}", "env: {B: , C: ''}");
+    let settings = layered(
+        "env: {A: a, B: b, C: c}",
+        "env: {A: p}",
+        "env: {B: , C: ''}",
+    );
     assert_eq!(settings["env"], json!({"A": "p", "B": "b", "C": ""}));
 }
 
@@ -58,8 +74,8 @@ fn other_lists_replace() {
 #[test]
 fn the_host_home_takes_both_switches() {
     for (host, admin) in [(false, false), (false, true), (true, false), (true, true)] {
-        let text =
-            runtime(&format!("adminHostHome: {host}")) + &conversation("chat", &format!("admin: {admin}"));
+        let text = runtime(&format!("adminHostHome: {host}"))
+            + &conversation("chat", &format!("admin: {admin}"));
         assert_eq!(settings(&text).host_home, host && admin);
     }
 }

@@ -14,7 +14,9 @@ use berth_specs::{Catalog, Problem, Settings, load::Loaded};
 
 /// One document, whose `spec` is given in flow style on its fifth line.
 fn record(kind: &str, name: &str, spec: &str) -> String {
-    format!("---\napiVersion: berth/v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}\n")
+    format!(
+        "---\napiVersion: berth/v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}\n"
+    )
 }
 
 fn runtime(spec: &str) -> String {

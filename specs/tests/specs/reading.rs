@@ -28,12 +28,22 @@ fn keywords_and_units_are_read_in_any_case() {
     ));
     assert_eq!(read.state, State::Running);
     assert_eq!(read.idle_timeout, Some(Span(Duration::from_secs(125 * 60))));
-    assert_eq!(read.limits, Limits { memory: "3072m".parse().ok(), cpus: None, pids: None });
+    assert_eq!(
+        read.limits,
+        Limits {
+            memory: "3072m".parse().ok(),
+            cpus: None,
+            pids: None
+        }
+    );
 }
 
 #[test]
 fn empty_documents_are_skipped() {
-    let text = format!("# heading\n---\n---\n# to do\n{}...\n---\n", conversation("a", ""));
+    let text = format!(
+        "# heading\n---\n---\n# to do\n{}...\n---\n",
+        conversation("a", "")
+    );
     assert_eq!(catalog(&text).iter().count(), 1);
 }
 
@@ -43,19 +53,35 @@ fn an_export_is_read_as_what_was_declared() {
         "apiVersion": "berth/v1", "kind": "Conversation", "spec": {"platform": "slack"}, "status": {"phase": "Busy"},
         "metadata": {"name": "chat", "uid": "u", "generation": 7, "resourceVersion": "12", "manager": "cli"},
     });
-    let list = catalog(&json!({"apiVersion": "berth/v1", "kind": "List", "items": [item]}).to_string());
-    assert!(list.iter().next().unwrap().says_the_same(catalog(&chat("")).iter().next().unwrap()));
+    let list =
+        catalog(&json!({"apiVersion": "berth/v1", "kind": "List", "items": [item]}).to_string());
+    assert!(
+        list.iter()
+            .next()
+            .unwrap()
+            .says_the_same(catalog(&chat("")).iter().next().unwrap())
+    );
 }
 
 #[test]
 fn files_from_windows_are_read() {
     let text = (chat("  env:\n    V: x") + &conversation("other", "")).replace('\n', "\r\n");
-    assert_eq!(catalog(&format!("\u{feff}{text}")).count(Kind::Conversation), 2);
+    assert_eq!(
+        catalog(&format!("\u{feff}{text}")).count(Kind::Conversation),
+        2
+    );
     assert_eq!(env(&text), json!({"V": "x"}));
 
-    let utf16: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> = format!("\u{feff}{text}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     assert_eq!(validate(utf16).0.count(Kind::Conversation), 2);
-    assert!(validate(b"# caf\xe9\n").1[0].message.contains("save it as UTF-8"));
+    assert!(
+        validate(b"# caf\xe9\n").1[0]
+            .message
+            .contains("save it as UTF-8")
+    );
 }
 
 #[test]
@@ -70,7 +96,13 @@ fn json_is_read_with_its_escapes_tabs_and_nulls() {
 
 #[test]
 fn an_id_is_kept_exactly() {
-    for id in ["19:a_Málaga@thread.v2;messageid=4", "0042", "1712345678.000100", "1e3", "no"] {
+    for id in [
+        "19:a_Málaga@thread.v2;messageid=4",
+        "0042",
+        "1712345678.000100",
+        "1e3",
+        "no",
+    ] {
         assert_eq!(settings(&chat(&format!("  id: {id}"))).identity.id, id);
     }
 }
@@ -79,7 +111,10 @@ fn an_id_is_kept_exactly() {
 fn own_keys_win_over_merged_ones_and_earlier_maps_over_later() {
     let text = chat("  env:\n    A: own\n    <<: [{A: first, B: first}, {B: second, C: second}]");
     assert_eq!(env(&text), json!({"A": "own", "B": "first", "C": "second"}));
-    assert_eq!(env(&chat("  env: {A: &same x, B: *same}")), json!({"A": "x", "B": "x"}));
+    assert_eq!(
+        env(&chat("  env: {A: &same x, B: *same}")),
+        json!({"A": "x", "B": "x"})
+    );
 }
 
 #[test]
@@ -101,20 +136,28 @@ fn variables_arrive_as_typed() {
     ] {
         assert_eq!(env(&variable(typed)), json!({"V": typed}));
     }
-    for (typed, value) in
-        [("''", ""), ("'~'", "~"), ("\"#fff\"", "#fff"), ("a # note", "a"), ("|\n      a", "a\n")]
-    {
+    for (typed, value) in [
+        ("''", ""),
+        ("'~'", "~"),
+        ("\"#fff\"", "#fff"),
+        ("a # note", "a"),
+        ("|\n      a", "a\n"),
+    ] {
         assert_eq!(env(&variable(typed)), json!({"V": value}));
     }
 }
 
 #[test]
 fn variables_that_yaml_would_alter_are_refused() {
-    for typed in ["~", "null", "#fff", "a #b", "*x", "&x", "&x y", "!x", "{a}", "[a]", "|", ">", "a: b", "@a"]
-    {
+    for typed in [
+        "~", "null", "#fff", "a #b", "*x", "&x", "&x y", "!x", "{a}", "[a]", "|", ">", "a: b", "@a",
+    ] {
         assert_eq!(refused(&variable(typed), "quote").line, 8, "{typed}");
     }
-    refused(&chat("  env: {HOSTS: a,b}"), "quote a value that holds a comma");
+    refused(
+        &chat("  env: {HOSTS: a,b}"),
+        "quote a value that holds a comma",
+    );
 }
 
 #[test]
@@ -128,13 +171,28 @@ fn mistakes_are_refused_where_they_are_with_a_hint() {
         ("  limits: {memory: 256}", 7, 12, "did you mean `256m`?"),
         ("  limits:\n    cpus: 0,25", 8, 5, "write `0.25`"),
         ("  limits:\n    pids: -1", 8, 5, "write `unlimited`"),
-        ("  env:\n    A: x\n    B: y\n    A: z", 10, 5, "`A` is given twice, here and 2 lines above"),
+        (
+            "  env:\n    A: x\n    B: y\n    A: z",
+            10,
+            5,
+            "`A` is given twice, here and 2 lines above",
+        ),
         ("\tstate: Running", 7, 1, "indented with a tab"),
         ("  limits:\n\tpids: 64", 8, 1, "indented with a tab"),
         ("  id:\u{a0}a\n  state: Running", 7, 1, "no-break space"),
-        ("<<<<<<< HEAD\n  id: a\n=======\n  id: b\n>>>>>>> topic", 7, 1, "merge conflict"),
+        (
+            "<<<<<<< HEAD\n  id: a\n=======\n  id: b\n>>>>>>> topic",
+            7,
+            1,
+            "merge conflict",
+        ),
         ("  workspace: $HOME/work", 7, 3, "only `~/` is"),
-        ("  mounts:\n  - {source: /a, target: /proc/x}", 8, 18, "try a path under `/mnt`"),
+        (
+            "  mounts:\n  - {source: /a, target: /proc/x}",
+            8,
+            18,
+            "try a path under `/mnt`",
+        ),
         ("items: []", 7, 1, "unknown field `items`"),
     ] {
         let problem = refused(&chat(lines), hint);
@@ -148,13 +206,18 @@ fn one_pass_finds_each_fault_of_each_record() {
     let text = chat("  mounts: [{sorce: /a, target: /b}]\n  network: {allow: [a b]}\n  state: up")
         + "---\nkind: [\n"
         + &conversation("last", "profile: none");
-    let lines: Vec<_> = validate(text).1.iter().map(|problem| problem.line).collect();
+    let lines: Vec<_> = validate(text)
+        .1
+        .iter()
+        .map(|problem| problem.line)
+        .collect();
     assert_eq!(lines, [7, 8, 9, 11, 16]);
 }
 
 #[test]
 fn a_relative_path_starts_at_its_file() {
-    let text = runtime("sharedFolders: [../data]") + &conversation("chat", "workspace: ../data/./x/../y");
+    let text =
+        runtime("sharedFolders: [../data]") + &conversation("chat", "workspace: ../data/./x/../y");
     assert_eq!(settings(&text).workspace.unwrap().to_string(), "/data/y");
 
     let mut piped = Loaded::default();
@@ -165,5 +228,8 @@ fn a_relative_path_starts_at_its_file() {
 #[test]
 fn a_report_cannot_steer_the_terminal() {
     let shown = refused(&chat("  state: \"\\e[2J\""), "unknown value").to_string();
-    assert!(shown.contains("\\u{1b}[2J") && !shown.contains('\u{1b}'), "{shown}");
+    assert!(
+        shown.contains("\\u{1b}[2J") && !shown.contains('\u{1b}'),
+        "{shown}"
+    );
 }

@@ -21,18 +21,35 @@ pub struct Finding {
 }
 
 pub fn ok(check: &'static str, message: impl Into<String>) -> Finding {
-    Finding { check, verdict: Verdict::Ok, message: message.into(), fix: None }
+    Finding {
+        check,
+        verdict: Verdict::Ok,
+        message: message.into(),
+        fix: None,
+    }
 }
 
 pub fn warn(check: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
     let fix = Some(fix.into().replace(". Run: berth doctor", "")).filter(|fix| !fix.is_empty());
-    Finding { verdict: Verdict::Warn, fix, ..ok(check, message) }
+    Finding {
+        verdict: Verdict::Warn,
+        fix,
+        ..ok(check, message)
+    }
 }
 
 pub fn fail(check: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
-    Finding { verdict: Verdict::Fail, ..warn(check, message, fix) }
+    Finding {
+        verdict: Verdict::Fail,
+        ..warn(check, message, fix)
+    }
 }
 
-pub fn refused(check: &'static str, Refusal { message, remedy, .. }: Refusal) -> Finding {
+pub fn refused(
+    check: &'static str,
+    Refusal {
+        message, remedy, ..
+    }: Refusal,
+) -> Finding {
     fail(check, message, remedy.unwrap_or_default())
 }

@@ -6,25 +6,25 @@ mod finding;
 use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path, time::Duration};
 
 use anyhow::Result;
-use berth_specs::*;
+use berth_specs::{Catalog, Condition, EngineInfo, ImageRef, Kind, Span, Truth, printable};
 use clap::Args;
 use rustix::process::geteuid;
 use serde_json::Value;
 
 use self::{
     account::{lingering, of_account},
-    finding::*,
+    finding::{Finding, Verdict, fail, ok, refused, warn},
 };
 use super::output;
 use crate::{
+    data::{HOMES_MOVED, disk, markers},
     engine::{
         examine_cluster,
         local::{self as engine, Client, Direct},
     },
     images::{Hasher, Recipe},
     layout::Layout,
-    storage::{HOMES_MOVED, disk, markers},
-    store::Offline,
+    state::Offline,
     util::human_size,
     wire::Items,
 };
@@ -76,15 +76,23 @@ impl Doctor {
         } else {
             let engine = Direct::connect(&layout, catalog.policy().engine, &facts, PATIENCE).await;
             let client = engine.as_ref().ok().map(|engine| &engine.client);
-            findings.extend(
-                engine.as_ref().map_or_else(
-                    |refusal| vec![refused("engine", refusal.clone())],
-                    |it| of_engine(&it.client),
-                ),
-            );
-            if client.map_or(!geteuid().is_root() && !engine::is_in_a_pod(), |client| client.info.rootless) {
-                findings.extend(of_account(Path::new("/"), geteuid().as_raw(), wants_cgroups(&catalog)));
-            } else if layout.home.join(".config/systemd/user/berth.service").exists() {
+            findings.extend(engine.as_ref().map_or_else(
+                |refusal| vec![refused("engine", refusal.clone())],
+                |it| of_engine(&it.client),
+            ));
+            if client.map_or(!geteuid().is_root() && !engine::is_in_a_pod(), |client| {
+                client.info.rootless
+            }) {
+                findings.extend(of_account(
+                    Path::new("/"),
+                    geteuid().as_raw(),
+                    wants_cgroups(&catalog),
+                ));
+            } else if layout
+                .home
+                .join(".config/systemd/user/berth.service")
+                .exists()
+            {
                 findings.push(lingering(Path::new("/"), geteuid().as_raw()));
             }
             if let Some(client) = client {
@@ -92,45 +100,74 @@ impl Doctor {
                 storage = Some(client.host.storage.clone());
             }
         }
-        findings.extend(disk::of_install(&layout, storage.as_deref()).into_iter().map(|disk| {
-            let message = format!("{} free for {}", human_size(disk.free), disk.holds.join(", "));
-            match disk.free < catalog.policy().min_free_disk.0 {
-                true => fail(
-                    "disk",
-                    message + ", below minFreeDisk",
-                    "Run: berth storage usage, then berth storage prune or purge",
-                ),
-                false => ok("disk", message),
-            }
-        }));
+        findings.extend(
+            disk::of_install(&layout, storage.as_deref())
+                .into_iter()
+                .map(|disk| {
+                    let message = format!(
+                        "{} free for {}",
+                        human_size(disk.free),
+                        disk.holds.join(", ")
+                    );
+                    match disk.free < catalog.policy().min_free_disk.0 {
+                        true => fail(
+                            "disk",
+                            message + ", below minFreeDisk",
+                            "Run: berth storage usage, then berth storage prune or purge",
+                        ),
+                        false => ok("disk", message),
+                    }
+                }),
+        );
 
-        let rows = |Finding { check, verdict, message, fix }: &Finding| {
+        let rows = |Finding {
+                        check,
+                        verdict,
+                        message,
+                        fix,
+                    }: &Finding| {
             let first = vec![
                 format!("{verdict:?}").to_lowercase(),
                 check.to_string(),
                 printable(&message.replace('\n', " ")).into_owned(),
             ];
-            [first]
-                .into_iter()
-                .chain(fix.as_ref().map(|fix| vec![String::new(), String::new(), format!("fix: {fix}")]))
+            [first].into_iter().chain(
+                fix.as_ref()
+                    .map(|fix| vec![String::new(), String::new(), format!("fix: {fix}")]),
+            )
         };
-        self.form.print(&serde_json::json!({"items": findings}), || {
-            output::columns(findings.iter().flat_map(rows))
-        })?;
-        Ok(u8::from(findings.iter().any(|finding| finding.verdict == Verdict::Fail)))
+        self.form
+            .print(&serde_json::json!({"items": findings}), || {
+                output::columns(findings.iter().flat_map(rows))
+            })?;
+        Ok(u8::from(
+            findings
+                .iter()
+                .any(|finding| finding.verdict == Verdict::Fail),
+        ))
     }
 }
 
 async fn of_daemon(layout: &Layout) -> Vec<Finding> {
-    if tokio::net::UnixStream::connect(layout.socket()).await.is_err() {
+    if tokio::net::UnixStream::connect(layout.socket())
+        .await
+        .is_err()
+    {
         return vec![warn("daemon", "not running", "Run: berth serve")];
     }
     let listening = format!("listening on {}", layout.socket().display());
     match tokio::time::timeout(PATIENCE, blocked()).await {
-        Ok(blocked) => [ok("daemon", listening)].into_iter().chain(blocked.unwrap_or_default()).collect(),
+        Ok(blocked) => [ok("daemon", listening)]
+            .into_iter()
+            .chain(blocked.unwrap_or_default())
+            .collect(),
         Err(_) => {
             let message = format!("{listening}, but silent for {}", Span(PATIENCE));
-            vec![fail("daemon", message, "Restart it. Runs that are going outlast that")]
+            vec![fail(
+                "daemon",
+                message,
+                "Restart it. Runs that are going outlast that",
+            )]
         }
     }
 }
@@ -138,12 +175,17 @@ async fn of_daemon(layout: &Layout) -> Vec<Finding> {
 /// What a running daemon knows to keep conversations from work: one example of each reason.
 async fn blocked() -> Result<Vec<Finding>> {
     let (mut findings, client) = (BTreeMap::new(), super::client::Client::new()?);
-    let Items::<Value> { items } = client.get("conversations?fieldSelector=status.phase%3DBlocked").await?;
+    let Items::<Value> { items } = client
+        .get("conversations?fieldSelector=status.phase%3DBlocked")
+        .await?;
     for conversation in items {
-        let ready: Condition = serde_json::from_value(conversation["status"]["conditions"][0].clone())?;
+        let ready: Condition =
+            serde_json::from_value(conversation["status"]["conditions"][0].clone())?;
         let message = format!(
             "{} is blocked: {}",
-            conversation["metadata"]["name"].as_str().unwrap_or_default(),
+            conversation["metadata"]["name"]
+                .as_str()
+                .unwrap_or_default(),
             ready.message
         );
         findings.entry(ready.reason).or_insert(warn(
@@ -153,10 +195,18 @@ async fn blocked() -> Result<Vec<Finding>> {
         ));
     }
     let runtime: Value = client.get("runtimes/default").await?;
-    let conditions: Vec<Condition> = serde_json::from_value(runtime["status"]["conditions"].clone())?;
-    let moving = conditions.into_iter().find(|it| it.r#type == HOMES_MOVED && it.status == Truth::False);
+    let conditions: Vec<Condition> =
+        serde_json::from_value(runtime["status"]["conditions"].clone())?;
+    let moving = conditions
+        .into_iter()
+        .find(|it| it.r#type == HOMES_MOVED && it.status == Truth::False);
     let moving = moving.map(|it| {
-        warn("homes", it.message, it.remedy.unwrap_or_else(|| "Nothing: it goes on by itself".into()))
+        warn(
+            "homes",
+            it.message,
+            it.remedy
+                .unwrap_or_else(|| "Nothing: it goes on by itself".into()),
+        )
     });
     Ok(findings.into_values().chain(moving).collect())
 }
@@ -171,7 +221,11 @@ fn permissions(layout: &Layout) -> Vec<Finding> {
                 "Run Berth under that account, or chown it",
             ))
         } else if rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_err() {
-            Some(fail("permissions", format!("{shown} cannot be written"), format!("Run: chmod u+w {shown}")))
+            Some(fail(
+                "permissions",
+                format!("{shown} cannot be written"),
+                format!("Run: chmod u+w {shown}"),
+            ))
         } else {
             (is_private && found.mode() & 0o077 != 0).then(|| {
                 fail(
@@ -199,13 +253,23 @@ fn permissions(layout: &Layout) -> Vec<Finding> {
     ];
     let faults: Vec<Finding> = paths.into_iter().filter_map(check).chain(no_exec).collect();
     if faults.is_empty() {
-        vec![ok("permissions", "Berth's state is private to this account")]
+        vec![ok(
+            "permissions",
+            "Berth's state is private to this account",
+        )]
     } else {
         faults
     }
 }
 
-fn answers(EngineInfo { name, version, socket, .. }: &EngineInfo) -> Finding {
+fn answers(
+    EngineInfo {
+        name,
+        version,
+        socket,
+        ..
+    }: &EngineInfo,
+) -> Finding {
     ok("engine", format!("{name} {version} at {socket}"))
 }
 
@@ -236,19 +300,26 @@ fn of_engine(client: &Client) -> Vec<Finding> {
         },
     ];
     // Podman then accepts limits and ignores them, whatever systemd has delegated.
-    let has_no_session =
-        client.info.rootless && client.host.cgroup_version == "2" && client.host.cgroup_driver != "systemd";
+    let has_no_session = client.info.rootless
+        && client.host.cgroup_version == "2"
+        && client.host.cgroup_driver != "systemd";
     findings.extend(has_no_session.then(|| {
-        let fix = "Install dbus-user-session, run `sudo loginctl enable-linger $USER`, and log in again";
-        warn("cgroups", "Podman does not use systemd's cgroups, so memory and CPU limits refuse work", fix)
+        let fix =
+            "Install dbus-user-session, run `sudo loginctl enable-linger $USER`, and log in again";
+        warn(
+            "cgroups",
+            "Podman does not use systemd's cgroups, so memory and CPU limits refuse work",
+            fix,
+        )
     }));
     findings
 }
 
 /// Whether any conversation has a limit that only a cgroup can enforce.
 fn wants_cgroups(catalog: &Catalog) -> bool {
-    let mut all =
-        catalog.of_kind(Kind::Conversation).filter_map(|record| catalog.settings(&record.metadata.name));
+    let mut all = catalog
+        .of_kind(Kind::Conversation)
+        .filter_map(|record| catalog.settings(&record.metadata.name));
     all.any(|settings| settings.limits.memory.is_some() || settings.limits.cpus.is_some())
 }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use berth_image::files::BUFFER;
 use berth_specs::{Reason, Refusal};
+use berth_supervisor::files::BUFFER;
 use tokio::io::DuplexStream;
 
 use super::{
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     engine::{ListedVolume, label},
-    store::{Holds, Kept},
+    state::{Holds, Kept},
 };
 
 impl Cluster {
@@ -48,25 +48,41 @@ impl Cluster {
                 capacity: claim.status["capacity"]["storage"].as_str().and_then(bytes),
             })
         };
-        Ok(claims.iter().filter(|claim| !claim.is_being_deleted()).filter_map(listed).collect())
+        Ok(claims
+            .iter()
+            .filter(|claim| !claim.is_being_deleted())
+            .filter_map(listed)
+            .collect())
     }
 
     /// A claim that has never been bound has never held a file. If the Runtime now asks for another class or
     /// size, as after a typing mistake, it is to make way for a new one.
     pub async fn is_misconceived(&self, claim: &str, holds: Holds) -> Result<bool, Refusal> {
-        let Some(claim) = self.find_claim(claim).await? else { return Ok(false) };
+        let Some(claim) = self.find_claim(claim).await? else {
+            return Ok(false);
+        };
         Ok(claim.spec.volume_name.is_empty()
             && claim.metadata.annotations.get(ASKED) != Some(&self.asked(holds)))
     }
 
     /// Fails if the name is a stranger's.
-    pub async fn create_claim(&self, kept: &Kept, holds: Holds, claim: &str) -> Result<(), Refusal> {
-        let created = self.client().await?.create(Kind::Claim, self.claim(kept, holds, claim)).await?;
+    pub async fn create_claim(
+        &self,
+        kept: &Kept,
+        holds: Holds,
+        claim: &str,
+    ) -> Result<(), Refusal> {
+        let created = self
+            .client()
+            .await?
+            .create(Kind::Claim, self.claim(kept, holds, claim))
+            .await?;
         if created.is_some() || self.is_ours(claim).await? == Some(true) {
             return Ok(());
         }
-        let message =
-            format!("the name {claim} is taken by a claim that is being deleted, or is not Berth's");
+        let message = format!(
+            "the name {claim} is taken by a claim that is being deleted, or is not Berth's"
+        );
         Err(Refusal::new(Reason::StartFailed, message).remedy("Try again once that claim has gone"))
     }
 
@@ -79,7 +95,9 @@ impl Cluster {
         self.with_helper(self.claim_helper(claims, group)?, |pod| async move {
             let mut call = self.call(&pod).await?;
             // Whoever reads the connection notices if it is cut.
-            tokio::io::copy_bidirectional_with_sizes(&mut call, &mut connection, BUFFER, BUFFER).await.ok();
+            tokio::io::copy_bidirectional_with_sizes(&mut call, &mut connection, BUFFER, BUFFER)
+                .await
+                .ok();
             Ok(())
         })
         .await
@@ -88,16 +106,23 @@ impl Cluster {
     /// Waits for the name to be free, since a HOME that is reset gets the same one again.
     pub async fn remove_volume(&self, name: &str) -> Result<(), Refusal> {
         let client = self.client().await?;
-        let Some(claim) = client.get(Kind::Claim, name).await?.filter(|claim| self.owns(claim)) else {
+        let Some(claim) = client
+            .get(Kind::Claim, name)
+            .await?
+            .filter(|claim| self.owns(claim))
+        else {
             return Ok(());
         };
         client.delete(Kind::Claim, &claim, false).await?;
         let began = tokio::time::Instant::now();
         while client.get(Kind::Claim, name).await?.is_some() {
             if began.elapsed() > self.timeout {
-                let message =
-                    format!("the claim {name} is deleted, but the cluster still keeps it for a Pod");
-                return Err(Refusal::new(Reason::Busy, message).remedy("Try again once that Pod has gone"));
+                let message = format!(
+                    "the claim {name} is deleted, but the cluster still keeps it for a Pod"
+                );
+                return Err(
+                    Refusal::new(Reason::Busy, message).remedy("Try again once that Pod has gone")
+                );
             }
             tokio::time::sleep(Duration::from_millis(50) + began.elapsed() / 4).await;
         }
@@ -107,14 +132,19 @@ impl Cluster {
 
 /// The bytes in a Kubernetes quantity, such as `10Gi`.
 fn bytes(quantity: &str) -> Option<u64> {
-    let (number, unit) = quantity.split_at(quantity.find(char::is_alphabetic).unwrap_or(quantity.len()));
-    let power = unit
-        .chars()
-        .next()
-        .map_or(Some(0), |prefix| Some("KMGTPE".find(prefix.to_ascii_uppercase())? as i32 + 1))?;
+    let (number, unit) =
+        quantity.split_at(quantity.find(char::is_alphabetic).unwrap_or(quantity.len()));
+    let power = unit.chars().next().map_or(Some(0), |prefix| {
+        Some("KMGTPE".find(prefix.to_ascii_uppercase())? as i32 + 1)
+    })?;
     Some(
-        (number.parse::<f64>().ok()? * if unit.ends_with('i') { 1024f64 } else { 1000f64 }.powi(power))
-            as u64,
+        (number.parse::<f64>().ok()?
+            * if unit.ends_with('i') {
+                1024f64
+            } else {
+                1000f64
+            }
+            .powi(power)) as u64,
     )
 }
 
@@ -125,7 +155,14 @@ mod tests {
         let read = ["10Gi", "10G", "1500k", "1.5Ti", "4096", "1x"].map(super::bytes);
         assert_eq!(
             read,
-            [Some(10 << 30), Some(10_000_000_000), Some(1_500_000), Some(3 << 39), Some(4096), None]
+            [
+                Some(10 << 30),
+                Some(10_000_000_000),
+                Some(1_500_000),
+                Some(3 << 39),
+                Some(4096),
+                None
+            ]
         );
     }
 }

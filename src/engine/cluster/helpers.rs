@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
-use berth_image::pod::{mount, tls};
-use berth_specs::*;
+use berth_specs::{NetworkMode, Refusal};
+use berth_supervisor::pod::{mount, tls};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -19,10 +19,23 @@ impl Cluster {
     /// Removes those that a crash or a failed call left behind.
     pub(super) async fn remove_helpers(&self, client: &Client) -> Result<(), Refusal> {
         for helper in client
-            .list(Kind::Pod, &format!("{}={},!{}", label::INSTALL, self.store.install, label::OWNER))
+            .list(
+                Kind::Pod,
+                &format!(
+                    "{}={},!{}",
+                    label::INSTALL,
+                    self.store.install,
+                    label::OWNER
+                ),
+            )
             .await?
         {
-            if !self.helpers.lock().iter().filter_map(Weak::upgrade).any(|name| *name == helper.metadata.name)
+            if !self
+                .helpers
+                .lock()
+                .iter()
+                .filter_map(Weak::upgrade)
+                .any(|name| *name == helper.metadata.name)
             {
                 client.delete(Kind::Pod, &helper, true).await?;
             }
@@ -40,12 +53,22 @@ impl Cluster {
     where
         F: Future<Output = Result<T, Refusal>>,
     {
-        let name = Arc::new(format!("berth-helper-{:.12}-{}", secret(), self.store.install));
+        let name = Arc::new(format!(
+            "berth-helper-{:.12}-{}",
+            secret(),
+            self.store.install
+        ));
         self.helpers.lock().push(Arc::downgrade(&name));
         self.provide_secret_and_policy(NetworkMode::None).await?;
-        let pod = self.create_pod(&name, self.pod(&name, NetworkMode::None, more)).await?;
+        let pod = self
+            .create_pod(&name, self.pod(&name, NetworkMode::None, more))
+            .await?;
         let outcome = work(pod.clone()).await;
-        self.client().await?.delete(Kind::Pod, &pod, true).await.and(outcome)
+        self.client()
+            .await?
+            .delete(Kind::Pod, &pod, true)
+            .await
+            .and(outcome)
     }
 
     /// A helper that serves the files in the first of `claims`. The others only decide where it can run, so that
@@ -67,8 +90,13 @@ impl Cluster {
         let address = self.follow(helper, |pod| Ok(pod.address())).await?;
         let (dialer, mut exposed_since) = (self.links.dialer(&helper.name(), address), None);
         let called = dialer.call(|| {
-            let is_overdue = exposed_since.get_or_insert_with(Instant::now).elapsed() > POLICY_DELAY;
-            if is_overdue { Err(not_isolated()) } else { Ok(()) }
+            let is_overdue =
+                exposed_since.get_or_insert_with(Instant::now).elapsed() > POLICY_DELAY;
+            if is_overdue {
+                Err(not_isolated())
+            } else {
+                Ok(())
+            }
         });
         tokio::select! {
             called = called => called.map(tls::patient),

@@ -10,8 +10,8 @@ use std::{
 };
 
 use berth_controllers::ImageId;
-use berth_image::pod::{self, Description, mount};
-use berth_specs::*;
+use berth_specs::{ImageRef, Reason, Refusal};
+use berth_supervisor::pod::{self, Description, mount};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     images::{Inputs, Recipe},
-    store::Store,
+    state::Store,
     util::to_json,
 };
 
@@ -49,12 +49,19 @@ pub struct Pins {
 
 impl Pins {
     pub fn load(store: &Store) -> Self {
-        Self { by_reference: Mutex::new(store.json_fact(FACT).unwrap_or_default()), ..Self::default() }
+        Self {
+            by_reference: Mutex::new(store.json_fact(FACT).unwrap_or_default()),
+            ..Self::default()
+        }
     }
 
     pub fn describe(&self, image: &ImageId) -> Result<Description, Refusal> {
-        let pin =
-            self.by_reference.lock().values().find(|pin| pin.id == *image).map(|pin| pin.description.clone());
+        let pin = self
+            .by_reference
+            .lock()
+            .values()
+            .find(|pin| pin.id == *image)
+            .map(|pin| pin.description.clone());
         pin.ok_or_else(|| {
             Refusal::new(Reason::ImageStale, "its image has just been replaced").remedy("Try again")
         })
@@ -65,9 +72,14 @@ impl Cluster {
     /// What to pull for a reference, and if an Image record builds it, from what.
     async fn source(&self, reference: &ImageRef) -> Result<(ImageRef, Option<Inputs>), Refusal> {
         let catalog = self.store.catalog();
-        let Some(recipe) = Recipe::find(&catalog, reference) else { return Ok((reference.clone(), None)) };
-        let inputs =
-            self.hasher.clone().in_background(recipe, catalog.clone(), self.layout.home.clone()).await?;
+        let Some(recipe) = Recipe::find(&catalog, reference) else {
+            return Ok((reference.clone(), None));
+        };
+        let inputs = self
+            .hasher
+            .clone()
+            .in_background(recipe, catalog.clone(), self.layout.home.clone())
+            .await?;
         Ok((inputs.pushed_tag(&catalog.policy().cluster)?, Some(inputs)))
     }
 
@@ -98,32 +110,51 @@ impl Cluster {
 
     pub async fn pull(&self, reference: &ImageRef) -> Result<ImageId, Refusal> {
         let (source, inputs) = self.source(reference).await?;
-        let (id, description) = self.inspect_in_its_repository(&source).await.map_err(|mut refusal| {
-            if let Some(inputs) = inputs.as_ref().filter(|_| refusal.reason == Reason::ImageMissing) {
-                let unbuilt = inputs.unbuilt(
-                    self.pins.by_reference.lock().get(reference).and_then(|pin| pin.inputs.as_ref()),
-                );
-                let remedy = format!(
-                    "On a machine with Podman or Docker, run: berth image build {} -f SPECS",
-                    inputs.recipe.name
-                );
-                refusal = Refusal::new(unbuilt.reason, format!("{}; {}", unbuilt.message, refusal.message))
+        let (id, description) = self.inspect_in_its_repository(&source).await.map_err(
+            |mut refusal| {
+                if let Some(inputs) = inputs
+                    .as_ref()
+                    .filter(|_| refusal.reason == Reason::ImageMissing)
+                {
+                    let unbuilt = inputs.unbuilt(
+                        self.pins
+                            .by_reference
+                            .lock()
+                            .get(reference)
+                            .and_then(|pin| pin.inputs.as_ref()),
+                    );
+                    let remedy = format!(
+                        "On a machine with Podman or Docker, run: berth image build {} -f SPECS",
+                        inputs.recipe.name
+                    );
+                    refusal = Refusal::new(
+                        unbuilt.reason,
+                        format!("{}; {}", unbuilt.message, refusal.message),
+                    )
                     .remedy(remedy);
-            }
-            if refusal.reason != Reason::EngineUnavailable {
-                let mut failures = self.pins.failures.lock();
-                failures.retain(|_, (at, _)| at.elapsed() < RETRY);
-                failures.insert(source.clone(), (Instant::now(), refusal.clone()));
-            }
-            refusal
-        })?;
+                }
+                if refusal.reason != Reason::EngineUnavailable {
+                    let mut failures = self.pins.failures.lock();
+                    failures.retain(|_, (at, _)| at.elapsed() < RETRY);
+                    failures.insert(source.clone(), (Instant::now(), refusal.clone()));
+                }
+                refusal
+            },
+        )?;
         let _in_order = self.pins.saving.lock().await;
-        let (mut pins, used) =
-            (self.pins.by_reference.lock().clone(), self.store.catalog().image_references());
+        let (mut pins, used) = (
+            self.pins.by_reference.lock().clone(),
+            self.store.catalog().image_references(),
+        );
         pins.retain(|reference, _| used.contains(reference));
         pins.insert(
             reference.clone(),
-            Pin { source, id: id.clone(), inputs: inputs.map(|it| it.summary()), description },
+            Pin {
+                source,
+                id: id.clone(),
+                inputs: inputs.map(|it| it.summary()),
+                description,
+            },
         );
         self.store.set_fact(FACT, to_json(&pins)).await?;
         *self.pins.by_reference.lock() = pins;
@@ -131,12 +162,20 @@ impl Cluster {
     }
 
     /// A node that has the same image from elsewhere may name that place, which other nodes may not reach.
-    async fn inspect_in_its_repository(&self, source: &ImageRef) -> Result<(ImageId, Description), Refusal> {
+    async fn inspect_in_its_repository(
+        &self,
+        source: &ImageRef,
+    ) -> Result<(ImageId, Description), Refusal> {
         let (id, description) = self.inspect(source).await?;
         let elsewhere =
-            id.0.split_once('@').filter(|(repository, _)| !repository.ends_with(source.repository()));
-        match elsewhere.and_then(|(_, digest)| format!("{}@{digest}", source.repository()).parse().ok()) {
-            Some(own) if self.inspect(&own).await.is_ok() => Ok((ImageId(own.to_string()), description)),
+            id.0.split_once('@')
+                .filter(|(repository, _)| !repository.ends_with(source.repository()));
+        match elsewhere
+            .and_then(|(_, digest)| format!("{}@{digest}", source.repository()).parse().ok())
+        {
+            Some(own) if self.inspect(&own).await.is_ok() => {
+                Ok((ImageId(own.to_string()), description))
+            }
             _ => Ok((id, description)),
         }
     }
@@ -149,7 +188,11 @@ impl Cluster {
             "volumes": [{"name": "bin", "emptyDir": {}}],
         });
         let read = |(message, id): (&str, &str)| {
-            let id = id.rsplit("://").next().filter(|id| id.contains('@')).map(|id| ImageId(id.into()));
+            let id = id
+                .rsplit("://")
+                .next()
+                .filter(|id| id.contains('@'))
+                .map(|id| ImageId(id.into()));
             id.zip(serde_json::from_str(message).ok()).ok_or_else(|| {
                 Refusal::new(
                     Reason::StartFailed,
@@ -159,7 +202,8 @@ impl Cluster {
             })
         };
         self.with_helper(json!({"spec": spec}), |pod| async move {
-            self.follow(&pod, |pod| pod.answer().map(read).transpose()).await
+            self.follow(&pod, |pod| pod.answer().map(read).transpose())
+                .await
         })
         .await
     }

@@ -2,9 +2,11 @@
 
 use std::{path::Path, sync::Arc};
 
-use berth_controllers::*;
-use berth_image::pod::{self, Setup, mount, tls, variable};
-use berth_specs::*;
+use berth_controllers::{Blueprint, ContainerName, ImageId};
+use berth_specs::{
+    ClusterSpec, Grant, HOME, Limits, MountFact, NetworkMode, Refusal, Role, Settings, Size,
+};
+use berth_supervisor::pod::{self, Setup, mount, tls, variable};
 use serde_json::{Value, json};
 
 use super::{Cluster, own_image};
@@ -14,7 +16,7 @@ use crate::{
         container::{self, ARTIFACTS, BINARY, LINK, VARIABLES},
         label,
     },
-    store::{Body, Holds, Kept, Place, Resource},
+    state::{Body, Holds, Kept, Place, Resource},
     util::to_json,
 };
 
@@ -61,7 +63,11 @@ fn read_only(mount: Value) -> Value {
 
 /// The claims of HOME and the workspace.
 fn claims_of(kept: &Kept) -> [&str; 2] {
-    [Holds::Home, Holds::Workspace].map(|holds| kept.place(holds).and_then(Place::volume).unwrap_or_default())
+    [Holds::Home, Holds::Workspace].map(|holds| {
+        kept.place(holds)
+            .and_then(Place::volume)
+            .unwrap_or_default()
+    })
 }
 
 impl Cluster {
@@ -70,15 +76,18 @@ impl Cluster {
     }
 
     pub(super) fn secret(&self) -> Value {
-        let metadata = json!({"name": self.own_name("keys"), "labels": {label::INSTALL: self.store.install}});
+        let metadata =
+            json!({"name": self.own_name("keys"), "labels": {label::INSTALL: self.store.install}});
         json!({"metadata": metadata, "immutable": true, "stringData": {"secret": self.links.pod_secret()}})
     }
 
     /// Only the daemon may call in. It is a Pod that Berth did not make, or a machine outside the cluster.
     pub(super) fn policy(&self, mode: NetworkMode) -> Value {
         let pods = json!({"podSelector": {"matchExpressions": [{"key": label::INSTALL, "operator": "DoesNotExist"}]}});
-        let interfaces =
-            if_addrs::get_if_addrs().unwrap_or_default().into_iter().filter(|it| !it.is_loopback());
+        let interfaces = if_addrs::get_if_addrs()
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|it| !it.is_loopback());
         let own = interfaces.map(|it| json!({"ipBlock": {"cidr": format!("{}/{}", it.ip(), if it.ip().is_ipv4() { 32 } else { 128 })}}));
         json!({
             "metadata": {"name": self.own_name(&mode.as_str().to_lowercase()), "labels": {label::INSTALL: self.store.install}},
@@ -94,9 +103,20 @@ impl Cluster {
 
     /// The class and the size that the Runtime asks for.
     fn class_and_size(&self, holds: Holds) -> (Option<impl serde::Serialize>, Option<Size>) {
-        let ClusterSpec { storage_class, home_size, workspace_size, .. } =
-            self.store.catalog().policy().cluster;
-        (storage_class, if holds == Holds::Workspace { workspace_size } else { home_size })
+        let ClusterSpec {
+            storage_class,
+            home_size,
+            workspace_size,
+            ..
+        } = self.store.catalog().policy().cluster;
+        (
+            storage_class,
+            if holds == Holds::Workspace {
+                workspace_size
+            } else {
+                home_size
+            },
+        )
     }
 
     pub(super) fn asked(&self, holds: Holds) -> String {
@@ -151,7 +171,8 @@ impl Cluster {
     /// Keeps a Pod on the node of any other that has the same `group` of claims, as ReadWriteOnce demands.
     pub(super) fn beside_its_claims(&self, group: &str) -> Value {
         let selector = json!({"matchLabels": {label::INSTALL: self.store.install, CLAIMS: group}});
-        let together = json!([{"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}]);
+        let together =
+            json!([{"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}]);
         json!({
             "metadata": {"labels": {CLAIMS: group}},
             "spec": {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": together}}},
@@ -161,8 +182,13 @@ impl Cluster {
     /// For what Berth itself runs, since a ResourceQuota admits no container without. Testing the process
     /// limit takes memory for each thread.
     pub(super) fn modest_resources(&self) -> Value {
-        let threads =
-            self.store.catalog().policy().cluster.pod_pids_limit.map_or(0, |pids| u64::from(pids.0));
+        let threads = self
+            .store
+            .catalog()
+            .policy()
+            .cluster
+            .pod_pids_limit
+            .map_or(0, |pids| u64::from(pids.0));
         json!({"requests": {"cpu": "10m", "memory": "4Mi"}, "limits": {"cpu": "1", "memory": format!("{}Mi", 128 + threads / 16)}})
     }
 
@@ -202,8 +228,10 @@ impl Cluster {
 
     /// The part of a conversation's Pod that its fingerprint is taken of. Berth's own image is not in it.
     fn shape(&self, settings: &Settings, image: &ImageId, kept: &Kept) -> Value {
-        let ([home, workspace], folder) =
-            (claims_of(kept), self.layout.own_workspace(&kept.folder, &kept.identity));
+        let ([home, workspace], folder) = (
+            claims_of(kept),
+            self.layout.own_workspace(&kept.folder, &kept.identity),
+        );
         let mut mounts = vec![
             mounted("link", LINK),
             part_of("home", pod::FILES, HOME),
@@ -212,10 +240,18 @@ impl Cluster {
         ];
         mounts.extend(ETC.map(|file| read_only(part_of("bin", file, format!("/etc/{file}")))));
         // Debian's /root is closed to others, which would hide a workspace in it.
-        mounts.extend(folder.starts_with("/root").then(|| mounted("root", "/root")));
+        mounts.extend(
+            folder
+                .starts_with("/root")
+                .then(|| mounted("root", "/root")),
+        );
         let Limits { memory, cpus, .. } = settings.limits;
         let limits = json!({"memory": memory.map(|it| it.0.0.to_string()), "cpu": cpus.map(|it| format!("{}m", it.0))});
-        let agent = self.guest(&image.0, [berth_image::supervisor::COMMAND, LINK], mounts);
+        let agent = self.guest(
+            &image.0,
+            [berth_supervisor::supervisor::COMMAND, LINK],
+            mounts,
+        );
         json!({
             "hostname": settings.name,
             "containers": [merged(agent, json!({"resources": {"limits": limits}}))],
@@ -236,22 +272,44 @@ impl Cluster {
         image: &ImageId,
         kept: &Kept,
     ) -> Result<Blueprint, Refusal> {
-        let (role, workspace) = (Role::Standard, self.layout.own_workspace(&kept.folder, &kept.identity));
-        let volumes = self.pins.describe(image)?.volumes;
-        container::refuse_volumes_within(volumes.iter().map(AsRef::as_ref), &[&workspace, HOME.as_ref()])?;
-        let fingerprint =
-            container::fingerprint(&self.shape(&settings, image, kept), &settings, image, role, &[]);
-        let [home, claim] = claims_of(kept);
-        let mounts = [(&home, HOME.as_ref()), (&claim, &*workspace), (&claim, ARTIFACTS.as_ref())].map(
-            |(volume, target)| MountFact {
-                source: volume.into(),
-                target: target.into(),
-                mode: Grant::ReadWrite,
-            },
+        let (role, workspace) = (
+            Role::Standard,
+            self.layout.own_workspace(&kept.folder, &kept.identity),
         );
+        let volumes = self.pins.describe(image)?.volumes;
+        container::refuse_volumes_within(
+            volumes.iter().map(AsRef::as_ref),
+            &[&workspace, HOME.as_ref()],
+        )?;
+        let fingerprint = container::fingerprint(
+            &self.shape(&settings, image, kept),
+            &settings,
+            image,
+            role,
+            &[],
+        );
+        let [home, claim] = claims_of(kept);
+        let mounts = [
+            (&home, HOME.as_ref()),
+            (&claim, &*workspace),
+            (&claim, ARTIFACTS.as_ref()),
+        ]
+        .map(|(volume, target)| MountFact {
+            source: volume.into(),
+            target: target.into(),
+            mode: Grant::ReadWrite,
+        });
         let access = container::access(&settings, image, role, User::FIRST, mounts.into()).into();
         let name = ContainerName::new(&settings.name, &fingerprint, &self.store.install);
-        Ok(Blueprint { name, role, fingerprint, settings, workspace, access, footing: None })
+        Ok(Blueprint {
+            name,
+            role,
+            fingerprint,
+            settings,
+            workspace,
+            access,
+            footing: None,
+        })
     }
 
     /// `beside` are the conversation's other Pods.
@@ -261,13 +319,31 @@ impl Cluster {
         kept: &Kept,
         beside: Vec<ContainerName>,
     ) -> Result<Value, Refusal> {
-        let Blueprint { name, role, fingerprint, settings, .. } = blueprint;
+        let Blueprint {
+            name,
+            role,
+            fingerprint,
+            settings,
+            ..
+        } = blueprint;
         let described = self.pins.describe(&fingerprint.image)?;
-        let with_user = |(file, text): (&str, String)| (file.into(), User::FIRST.add_to(file, &text));
+        let with_user =
+            |(file, text): (&str, String)| (file.into(), User::FIRST.add_to(file, &text));
         let setup = Setup {
-            ticket: berth_image::protocol::Ticket { zone: container::zone(), ..container::ticket(settings) },
-            etc: ETC.into_iter().zip([described.passwd, described.group]).map(with_user).collect(),
-            tmp: beside.iter().chain([name]).map(ToString::to_string).collect(),
+            ticket: berth_supervisor::protocol::Ticket {
+                zone: container::zone(),
+                ..container::ticket(settings)
+            },
+            etc: ETC
+                .into_iter()
+                .zip([described.passwd, described.group])
+                .map(with_user)
+                .collect(),
+            tmp: beside
+                .iter()
+                .chain([name])
+                .map(ToString::to_string)
+                .collect(),
             pod_pids_limit: settings
                 .limits
                 .pids
@@ -282,8 +358,10 @@ impl Cluster {
             ("workspace", mount::WORKSPACE),
         ];
         let mut spec = self.shape(settings, &fingerprint.image, kept);
-        spec["initContainers"] =
-            json!([self.errand("prepare", mounts.map(|(volume, at)| mounted(volume, at)).into())?]);
+        spec["initContainers"] = json!([self.errand(
+            "prepare",
+            mounts.map(|(volume, at)| mounted(volume, at)).into()
+        )?]);
         let tmp = part_of("workspace", &format!("{}/{name}", pod::TMP), "/tmp");
         spec["containers"][0]["volumeMounts"]
             .as_array_mut()
@@ -293,7 +371,11 @@ impl Cluster {
             "labels": {label::OWNER: self.store.install, label::CONVERSATION: settings.name, label::ROLE: role},
             "annotations": {label::FINGERPRINT: to_json(fingerprint), SETUP: to_json(&setup)},
         });
-        let pod = self.pod(&name.0, settings.network.mode, json!({"metadata": metadata, "spec": spec}));
+        let pod = self.pod(
+            &name.0,
+            settings.network.mode,
+            json!({"metadata": metadata, "spec": spec}),
+        );
         Ok(merged(pod, self.beside_its_claims(&kept.folder)))
     }
 

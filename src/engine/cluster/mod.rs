@@ -13,9 +13,9 @@ mod pods;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use berth_controllers::*;
-use berth_image::install::Installed;
-use berth_specs::*;
+use berth_controllers::{ContainerName, Halted, ImageId, Listed};
+use berth_specs::{EngineInfo, ImageRef, Reason, Refusal};
+use berth_supervisor::install::Installed;
 use parking_lot::Mutex;
 
 use self::{
@@ -23,7 +23,7 @@ use self::{
     images::Pins,
     pods::Sighting,
 };
-use crate::{images::Hasher, layout::Layout, links::Links, store::Store};
+use crate::{images::Hasher, layout::Layout, links::Links, state::Store};
 
 /// The variable that names an image with this build of `berth` on its `PATH`.
 const OWN_IMAGE: &str = "BERTH_IMAGE";
@@ -66,18 +66,23 @@ impl Cluster {
     }
 
     async fn client(&self) -> Result<&Client, Refusal> {
-        self.client.get_or_try_init(|| Client::connect(self.timeout)).await
+        self.client
+            .get_or_try_init(|| Client::connect(self.timeout))
+            .await
     }
 }
 
 fn own_image() -> Result<String, Refusal> {
-    std::env::var(OWN_IMAGE).ok().filter(|image| !image.is_empty()).ok_or_else(|| {
-        Refusal::new(
-            Reason::EngineUnavailable,
-            "Pods get their supervisor from Berth's own image, and none is named",
-        )
-        .remedy(format!("Set {OWN_IMAGE} for the daemon"))
-    })
+    std::env::var(OWN_IMAGE)
+        .ok()
+        .filter(|image| !image.is_empty())
+        .ok_or_else(|| {
+            Refusal::new(
+                Reason::EngineUnavailable,
+                "Pods get their supervisor from Berth's own image, and none is named",
+            )
+            .remedy(format!("Set {OWN_IMAGE} for the daemon"))
+        })
 }
 
 /// For `berth doctor`: whether the cluster answers, and lets the daemon do all that it needs to.
@@ -108,7 +113,9 @@ impl Cluster {
 
     pub async fn stop(&self, container: &ContainerName) -> Result<Halted, Refusal> {
         let has_ended = self.links.shut_down(container).await;
-        self.delete_pod(container, has_ended).await.map(|()| Halted::Removed)
+        self.delete_pod(container, has_ended)
+            .await
+            .map(|()| Halted::Removed)
     }
 
     pub async fn unpause(&self, _: &ContainerName) -> Result<(), Refusal> {
@@ -120,6 +127,8 @@ impl Cluster {
     }
 
     pub async fn post_mortem(&self, container: &ContainerName) -> Result<String, Refusal> {
-        Ok(self.last_seen(container).map_or_else(|| "its Pod was deleted".into(), |pod| pod.cause_of_death()))
+        Ok(self
+            .last_seen(container)
+            .map_or_else(|| "its Pod was deleted".into(), |pod| pod.cause_of_death()))
     }
 }

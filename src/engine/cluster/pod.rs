@@ -2,8 +2,8 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use berth_controllers::*;
-use berth_specs::*;
+use berth_controllers::{ContainerName, EngineState, Listed};
+use berth_specs::{Reason, Refusal, Timestamp};
 use serde_json::Value;
 
 use super::object::Object;
@@ -30,7 +30,9 @@ fn text(value: &Value) -> &str {
 impl Pod {
     fn condition(&self, kind: &str) -> &Value {
         let all = self.status["conditions"].as_array().into_iter().flatten();
-        all.into_iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+        all.into_iter()
+            .find(|condition| condition["type"] == kind)
+            .unwrap_or(&Value::Null)
     }
 
     /// Init containers first.
@@ -46,7 +48,10 @@ impl Pod {
     }
 
     pub fn address(&self) -> Option<IpAddr> {
-        text(&self.status["podIP"]).parse().ok().filter(|_| !self.has_ended())
+        text(&self.status["podIP"])
+            .parse()
+            .ok()
+            .filter(|_| !self.has_ended())
     }
 
     pub fn has_ended(&self) -> bool {
@@ -55,7 +60,9 @@ impl Pod {
 
     /// When a node stops reporting, the cluster marks its Pods as not ready, and cannot finish deleting them.
     pub fn is_on_lost_node(&self) -> bool {
-        self.metadata.deletion_timestamp.is_some_and(|time| Timestamp::now().since(time) > KUBELET_TIMEOUT)
+        self.metadata
+            .deletion_timestamp
+            .is_some_and(|time| Timestamp::now().since(time) > KUBELET_TIMEOUT)
             || (self.condition("Ready")["status"] == "False"
                 && self.condition("ContainersReady")["status"] == "True")
     }
@@ -64,9 +71,14 @@ impl Pod {
         let node = &self.spec.node_name;
         Refusal::new(
             Reason::NodeLost,
-            format!("the node {node} does not answer, and {} may still run there", self.name()),
+            format!(
+                "the node {node} does not answer, and {} may still run there",
+                self.name()
+            ),
         )
-        .remedy(format!("Bring it back. If it is off for good, run: kubectl delete node {node}"))
+        .remedy(format!(
+            "Bring it back. If it is off for good, run: kubectl delete node {node}"
+        ))
     }
 
     pub fn listed(&self) -> Option<Listed> {
@@ -74,7 +86,8 @@ impl Pod {
             name: self.name(),
             conversation: self.label(label::CONVERSATION)?.parse().ok()?,
             role: self.label(label::ROLE)?.parse().ok()?,
-            fingerprint: serde_json::from_str(self.metadata.annotations.get(label::FINGERPRINT)?).ok()?,
+            fingerprint: serde_json::from_str(self.metadata.annotations.get(label::FINGERPRINT)?)
+                .ok()?,
             state: match text(&self.status["phase"]) {
                 _ if self.has_ended() => EngineState::Stopped,
                 _ if self.is_being_deleted() && self.is_on_lost_node() => EngineState::Unknown,
@@ -102,42 +115,58 @@ impl Pod {
                 }
                 _ => "Lower its limits, or add a node",
             };
-            Refusal::new(Reason::Unschedulable, format!("no node can take its Pod: {why}")).remedy(remedy)
+            Refusal::new(
+                Reason::Unschedulable,
+                format!("no node can take its Pod: {why}"),
+            )
+            .remedy(remedy)
         })
     }
 
     /// Why it will not come up by itself.
     pub fn failure(&self) -> Option<Refusal> {
         let failed = |why: &str| {
-            Refusal::new(Reason::StartFailed, format!("its Pod did not come up: {why}"))
-                .remedy("Run: kubectl get events")
+            Refusal::new(
+                Reason::StartFailed,
+                format!("its Pod did not come up: {why}"),
+            )
+            .remedy("Run: kubectl get events")
         };
         let stuck = |container: &Value| {
             let (waiting, image) = (&container["state"]["waiting"], text(&container["image"]));
             let message = text(&waiting["message"]);
             match text(&waiting["reason"]) {
-                "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "RegistryUnavailable" => {
-                    Some(match container["name"] == "berth" {
-                        true => failed(&format!("Berth's own image cannot be pulled: {message}"))
-                            .remedy(format!("Correct {}", super::OWN_IMAGE)),
-                        false => Refusal::new(
-                            Reason::ImageMissing,
-                            format!("image {image} cannot be pulled: {message}"),
-                        )
-                        .remedy("Push it, then run: berth image pull"),
-                    })
-                }
+                "ErrImagePull"
+                | "ImagePullBackOff"
+                | "InvalidImageName"
+                | "RegistryUnavailable" => Some(match container["name"] == "berth" {
+                    true => failed(&format!("Berth's own image cannot be pulled: {message}"))
+                        .remedy(format!("Correct {}", super::OWN_IMAGE)),
+                    false => Refusal::new(
+                        Reason::ImageMissing,
+                        format!("image {image} cannot be pulled: {message}"),
+                    )
+                    .remedy("Push it, then run: berth image pull"),
+                }),
                 "CreateContainerConfigError" | "CreateContainerError" => Some(failed(message)),
                 _ => None,
             }
         };
-        self.containers().find_map(stuck).or_else(|| self.has_ended().then(|| failed(&self.cause_of_death())))
+        self.containers()
+            .find_map(stuck)
+            .or_else(|| self.has_ended().then(|| failed(&self.cause_of_death())))
     }
 
     /// What the last container said as it ended well, and the image that it ran.
     pub fn answer(&self) -> Option<(&str, &str)> {
-        let last = self.containers().last().filter(|it| it["state"]["terminated"]["exitCode"] == 0)?;
-        Some((text(&last["state"]["terminated"]["message"]), text(&last["imageID"])))
+        let last = self
+            .containers()
+            .last()
+            .filter(|it| it["state"]["terminated"]["exitCode"] == 0)?;
+        Some((
+            text(&last["state"]["terminated"]["message"]),
+            text(&last["imageID"]),
+        ))
     }
 
     pub fn cause_of_death(&self) -> String {
@@ -151,13 +180,21 @@ impl Pod {
                 format!("the cluster evicted it: {}", text(&disruption["message"]))
             }
             _ if status["reason"].is_string() => {
-                format!("the cluster ended it ({}): {}", text(&status["reason"]), text(&status["message"]))
+                format!(
+                    "the cluster ended it ({}): {}",
+                    text(&status["reason"]),
+                    text(&status["message"])
+                )
             }
             _ if self.is_being_deleted() => "its Pod was deleted".into(),
             Some(ended) if ended["reason"] == "OOMKilled" => "out of memory (limits.memory)".into(),
             Some(ended) if ended["exitCode"] == 137 => "it was killed from outside".into(),
             Some(ended) => {
-                format!("a container exited with status {}. {}", ended["exitCode"], text(&ended["message"]))
+                format!(
+                    "a container exited with status {}. {}",
+                    ended["exitCode"],
+                    text(&ended["message"])
+                )
             }
             None => "its supervisor exited".into(),
         }

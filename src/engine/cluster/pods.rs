@@ -2,8 +2,8 @@
 
 use std::{pin::pin, time::Duration};
 
-use berth_controllers::*;
-use berth_specs::*;
+use berth_controllers::{Blueprint, ContainerName, Controller, Listed};
+use berth_specs::{Name, NetworkMode, Reason, Refusal, Span};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     engine::label,
     links::{Presence, not_isolated},
-    store::{Kept, storage_failed},
+    state::{Kept, storage_failed},
 };
 
 /// How long a new Pod's NetworkPolicy gets to take hold.
@@ -29,7 +29,12 @@ pub struct Sighting {
 
 impl Cluster {
     fn owned(&self) -> String {
-        format!("{0}={2},{1}={2}", label::OWNER, label::INSTALL, self.store.install)
+        format!(
+            "{0}={2},{1}={2}",
+            label::OWNER,
+            label::INSTALL,
+            self.store.install
+        )
     }
 
     pub(super) fn last_seen(&self, name: &ContainerName) -> Option<Pod> {
@@ -37,8 +42,15 @@ impl Cluster {
     }
 
     fn pods_of(&self, conversation: &Name) -> Vec<Pod> {
-        let is_meant = |pod: &&Pod| pod.label(label::CONVERSATION) == Some(conversation) && !pod.has_ended();
-        self.seen.lock().values().filter_map(|it| it.pod.as_ref()).filter(is_meant).cloned().collect()
+        let is_meant =
+            |pod: &&Pod| pod.label(label::CONVERSATION) == Some(conversation) && !pod.has_ended();
+        self.seen
+            .lock()
+            .values()
+            .filter_map(|it| it.pod.as_ref())
+            .filter(is_meant)
+            .cloned()
+            .collect()
     }
 
     /// Notes how a Pod was `at` some time, and keeps a connection to it for as long as it has an address.
@@ -61,23 +73,41 @@ impl Cluster {
     pub(super) async fn list_pods(&self) -> Result<Vec<Listed>, Refusal> {
         let (client, asked) = (self.client().await?, Instant::now());
         self.store.set_engine(client.info.clone());
-        let pods: Vec<Pod> = client.list(Kind::Pod, &self.owned()).await?.into_iter().map(Pod).collect();
-        self.seen.lock().retain(|_, it| it.pod.is_some() || it.at > asked);
+        let pods: Vec<Pod> = client
+            .list(Kind::Pod, &self.owned())
+            .await?
+            .into_iter()
+            .map(Pod)
+            .collect();
+        self.seen
+            .lock()
+            .retain(|_, it| it.pod.is_some() || it.at > asked);
         for pod in &pods {
             if let Err(refusal) = self.sight(&pod.name(), Some(pod.clone()), asked) {
                 tracing::warn!(pod = %pod.name(), "cannot call the supervisor: {}", refusal.message);
             }
         }
-        self.links.close_unlisted(|name| self.last_seen(name).is_some());
+        self.links
+            .close_unlisted(|name| self.last_seen(name).is_some());
         Ok(pods.iter().filter_map(Pod::listed).collect())
     }
 
     /// Keeps the Pod's last state, since that says why it went. Says whether this is news to the loop, which
     /// the steps of Berth's own starts and stops are not.
     fn take_event(&self, now: Pod, is_gone: bool) -> bool {
-        let gist =
-            |pod: &Pod| (pod.listed().map(|it| it.state), pod.is_being_deleted(), pod.is_on_lost_node());
-        match self.seen.lock().get_mut(&now.name()).map(|sighting| &mut sighting.pod) {
+        let gist = |pod: &Pod| {
+            (
+                pod.listed().map(|it| it.state),
+                pod.is_being_deleted(),
+                pod.is_on_lost_node(),
+            )
+        };
+        match self
+            .seen
+            .lock()
+            .get_mut(&now.name())
+            .map(|sighting| &mut sighting.pod)
+        {
             Some(Some(known)) if known.is(&now) => {
                 let is_news = is_gone || gist(known) != gist(&now);
                 *known = now;
@@ -91,12 +121,14 @@ impl Cluster {
     /// Also keeps the policies in place, and clears stray helpers away.
     pub async fn read_events(&self, controller: &Controller) -> Result<(), Refusal> {
         let client = self.client().await?;
-        let pods = client.pod_events(&self.owned()).try_for_each(async |(pod, is_gone)| {
-            if self.take_event(Pod(pod), is_gone) {
-                controller.containers_changed();
-            }
-            Ok(())
-        });
+        let pods = client
+            .pod_events(&self.owned())
+            .try_for_each(async |(pod, is_gone)| {
+                if self.take_event(Pod(pod), is_gone) {
+                    controller.containers_changed();
+                }
+                Ok(())
+            });
         let policies = async {
             loop {
                 for mode in NetworkMode::ALL {
@@ -114,22 +146,42 @@ impl Cluster {
 
     pub fn refuse_lost_node(&self, conversation: &Name) -> Result<(), Refusal> {
         let is_lost = |pod: &Pod| pod.is_on_lost_node() && self.links.link(&pod.name()).is_none();
-        self.pods_of(conversation).into_iter().find(is_lost).map_or(Ok(()), |pod| Err(pod.node_lost()))
+        self.pods_of(conversation)
+            .into_iter()
+            .find(is_lost)
+            .map_or(Ok(()), |pod| Err(pod.node_lost()))
     }
 
     /// Writes the objects that every Pod relies on.
-    pub(super) async fn provide_secret_and_policy(&self, network: NetworkMode) -> Result<(), Refusal> {
+    pub(super) async fn provide_secret_and_policy(
+        &self,
+        network: NetworkMode,
+    ) -> Result<(), Refusal> {
         let client = self.client().await?;
-        let (secret, policy) =
-            (client.create(Kind::Secret, self.secret()), client.apply(Kind::Policy, self.policy(network)));
+        let (secret, policy) = (
+            client.create(Kind::Secret, self.secret()),
+            client.apply(Kind::Policy, self.policy(network)),
+        );
         tokio::try_join!(secret, policy).map(drop)
     }
 
-    pub(super) async fn create_pod(&self, name: &str, manifest: serde_json::Value) -> Result<Pod, Refusal> {
-        self.client().await?.create(Kind::Pod, manifest).await?.map(Pod).ok_or_else(|| {
-            Refusal::new(Reason::StartFailed, format!("there is a Pod called {name} already"))
+    pub(super) async fn create_pod(
+        &self,
+        name: &str,
+        manifest: serde_json::Value,
+    ) -> Result<Pod, Refusal> {
+        self.client()
+            .await?
+            .create(Kind::Pod, manifest)
+            .await?
+            .map(Pod)
+            .ok_or_else(|| {
+                Refusal::new(
+                    Reason::StartFailed,
+                    format!("there is a Pod called {name} already"),
+                )
                 .remedy("Try again")
-        })
+            })
     }
 
     /// Follows a new Pod until `look` has what it waits for, or the Pod turns out not to come up.
@@ -138,7 +190,8 @@ impl Cluster {
         pod: &Pod,
         mut look: impl FnMut(&Pod) -> Result<Option<T>, Refusal>,
     ) -> Result<T, Refusal> {
-        let failed = |why: String| Refusal::new(Reason::StartFailed, why).remedy("Run: kubectl get events");
+        let failed =
+            |why: String| Refusal::new(Reason::StartFailed, why).remedy("Run: kubectl get events");
         let (began, mut states) = (Instant::now(), pin!(self.client().await?.follow(pod)));
         let mut pod = pod.clone();
         loop {
@@ -163,25 +216,42 @@ impl Cluster {
 
     pub async fn start_pod(&self, blueprint: &Blueprint, kept: &Kept) -> Result<(), Refusal> {
         let Blueprint { name, settings, .. } = blueprint;
-        self.provide_secret_and_policy(settings.network.mode).await?;
+        self.provide_secret_and_policy(settings.network.mode)
+            .await?;
         // A Pod that has ended keeps its name until it is deleted.
         self.delete_pod(name, true).await?;
-        let beside = kept.names().flat_map(|name| self.pods_of(name)).map(|pod| pod.name()).collect();
-        let pod = self.create_pod(&name.0, self.conversation_pod(blueprint, kept, beside)?).await?;
+        let beside = kept
+            .names()
+            .flat_map(|name| self.pods_of(name))
+            .map(|pod| pod.name())
+            .collect();
+        let pod = self
+            .create_pod(&name.0, self.conversation_pod(blueprint, kept, beside)?)
+            .await?;
         let mut presence = self.links.presence(name);
         let arrived = async {
-            presence.wait_for(|it| !matches!(it, Presence::Absent)).await.ok();
+            presence
+                .wait_for(|it| !matches!(it, Presence::Absent))
+                .await
+                .ok();
             let is_isolated = presence.wait_for(|it| !matches!(it, Presence::Exposed));
-            match timeout(POLICY_DELAY, is_isolated).await.map(|it| it.map(|it| it.clone())) {
+            match timeout(POLICY_DELAY, is_isolated)
+                .await
+                .map(|it| it.map(|it| it.clone()))
+            {
                 Ok(Ok(Presence::Rejected(refusal))) => Err(refusal),
                 Ok(Ok(Presence::Connected(_))) => Ok(()),
-                Ok(_) => Err(Refusal::new(Reason::StartFailed, "its Pod ended as it started")
-                    .remedy("Run: kubectl get events")),
+                Ok(_) => Err(
+                    Refusal::new(Reason::StartFailed, "its Pod ended as it started")
+                        .remedy("Run: kubectl get events"),
+                ),
                 Err(_) => Err(not_isolated()),
             }
         };
-        let failed =
-            self.follow(&pod, |pod| self.sight(name, Some(pod.clone()), Instant::now()).map(|()| None));
+        let failed = self.follow(&pod, |pod| {
+            self.sight(name, Some(pod.clone()), Instant::now())
+                .map(|()| None)
+        });
         let outcome = tokio::select! {
             biased;
             arrived = arrived => arrived,
@@ -194,15 +264,22 @@ impl Cluster {
     }
 
     /// Unless nothing in it can still be working, this waits until its kubelet has ended it.
-    pub(super) async fn delete_pod(&self, name: &ContainerName, is_quiet: bool) -> Result<(), Refusal> {
+    pub(super) async fn delete_pod(
+        &self,
+        name: &ContainerName,
+        is_quiet: bool,
+    ) -> Result<(), Refusal> {
         let (client, pod) = (self.client().await?, self.last_seen(name));
         if let Some(pod) = pod.as_ref().filter(|_| !is_quiet) {
             client.delete(Kind::Pod, pod, false).await?;
             // With a margin, so that the next listing finds it overdue too.
             let patience = KUBELET_TIMEOUT + Duration::from_secs(2);
-            timeout(patience, client.follow(pod).any(async |state| state.is_none()))
-                .await
-                .map_err(|_| pod.node_lost())?;
+            timeout(
+                patience,
+                client.follow(pod).any(async |state| state.is_none()),
+            )
+            .await
+            .map_err(|_| pod.node_lost())?;
         } else if let Some(pod) = pod {
             self.sight(name, None, Instant::now())?;
             client.delete(Kind::Pod, &pod, true).await?;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use berth_controllers::ImageId;
-use berth_specs::*;
+use berth_specs::Refusal;
 use bollard::{
     models::{ContainerCreateBody, HostConfig},
     query_parameters::{ContainerArchiveInfoOptions, DownloadFromContainerOptions},
@@ -20,7 +20,7 @@ use super::{Client, Failure, Local, client::remove_by_force, label};
 use crate::{
     engine::{User, container},
     layout::{private_folder, replace_file},
-    store::storage_failed,
+    state::storage_failed,
 };
 
 /// The files of an image that say who its users are.
@@ -47,8 +47,11 @@ pub async fn warm_up(
         }),
         ..Default::default()
     };
-    let id = client.create("prepare the image", None, helper, client.api.timeout() * 10).await?;
-    let files = futures_util::future::try_join_all(FILES.map(|file| read_file(client, &id, file))).await;
+    let id = client
+        .create("prepare the image", None, helper, client.api.timeout() * 10)
+        .await?;
+    let files =
+        futures_util::future::try_join_all(FILES.map(|file| read_file(client, &id, file))).await;
     remove_by_force(client, &id).await?;
     files
 }
@@ -60,7 +63,11 @@ async fn read_file(client: &Client, id: &str, file: &str) -> Result<String, Fail
         // Docker would hand over a link as a link, and images made with Nix have those.
         if !client.is_podman() {
             let options = ContainerArchiveInfoOptions { path: path.clone() };
-            let target = client.api.get_container_archive_info(id, Some(options)).await?.link_target;
+            let target = client
+                .api
+                .get_container_archive_info(id, Some(options))
+                .await?
+                .link_target;
             path = if target.is_empty() { path } else { target };
         }
         client
@@ -72,8 +79,10 @@ async fn read_file(client: &Client, id: &str, file: &str) -> Result<String, Fail
     let archive = Failure::allow_missing(client.call("read the image's users", download).await)?;
     let archive = archive.unwrap_or_default().concat();
     let mut text = Vec::new();
-    if let Some(Ok(mut entry)) =
-        tar::Archive::new(&archive[..]).entries().ok().and_then(|mut entries| entries.next())
+    if let Some(Ok(mut entry)) = tar::Archive::new(&archive[..])
+        .entries()
+        .ok()
+        .and_then(|mut entries| entries.next())
     {
         entry.read_to_end(&mut text).ok();
     }
@@ -82,7 +91,9 @@ async fn read_file(client: &Client, id: &str, file: &str) -> Result<String, Fail
 
 impl Local {
     pub(super) fn image_folder(&self, image: &ImageId) -> PathBuf {
-        self.layout.image_files().join(image.0.trim_start_matches("sha256:"))
+        self.layout
+            .image_files()
+            .join(image.0.trim_start_matches("sha256:"))
     }
 
     pub(super) async fn prepare(&self, client: &Client, image: &ImageId) -> Result<(), Refusal> {
@@ -94,9 +105,13 @@ impl Local {
         let _alone = (self.preparing.lock().await, self.helpers.read().await);
         if !is_prepared() {
             let texts = warm_up(client, image, Some(&self.store.install)).await?;
-            let inspected: Value =
-                client.get("inspect an image", &format!("/images/{}/json", image.0)).await?;
-            let volumes = inspected["Config"]["Volumes"].as_object().into_iter().flat_map(|it| it.keys());
+            let inspected: Value = client
+                .get("inspect an image", &format!("/images/{}/json", image.0))
+                .await?;
+            let volumes = inspected["Config"]["Volumes"]
+                .as_object()
+                .into_iter()
+                .flat_map(|it| it.keys());
             let volumes = volumes.flat_map(|path| [path, "\n"]).collect();
             private_folder(&folder).map_err(storage_failed)?;
             for (file, text) in FILES.iter().zip(texts).chain([(&VOLUMES, volumes)]) {
@@ -106,8 +121,13 @@ impl Local {
         Ok(())
     }
 
-    pub(super) fn refuse_volumes_within(&self, image: &ImageId, kept: &[&Path]) -> Result<(), Refusal> {
-        let volumes = fs::read_to_string(self.image_folder(image).join(VOLUMES)).unwrap_or_default();
+    pub(super) fn refuse_volumes_within(
+        &self,
+        image: &ImageId,
+        kept: &[&Path],
+    ) -> Result<(), Refusal> {
+        let volumes =
+            fs::read_to_string(self.image_folder(image).join(VOLUMES)).unwrap_or_default();
         container::refuse_volumes_within(volumes.lines().map(Path::new), kept)
     }
 
@@ -120,10 +140,17 @@ impl Local {
         let with_user = |file| {
             Ok((
                 file,
-                User::current().add_to(file, &fs::read_to_string(self.image_folder(image).join(file))?),
+                User::current().add_to(
+                    file,
+                    &fs::read_to_string(self.image_folder(image).join(file))?,
+                ),
             ))
         };
         let hosts = format!("127.0.0.1\tlocalhost {hostname}\n::1\tlocalhost\n");
-        FILES.into_iter().map(with_user).chain([Ok(("hosts", hosts))]).collect()
+        FILES
+            .into_iter()
+            .map(with_user)
+            .chain([Ok(("hosts", hosts))])
+            .collect()
     }
 }

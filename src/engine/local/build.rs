@@ -19,8 +19,14 @@ use crate::{
 };
 
 /// Engines pass these to a build without keeping them in the image. They are not among its inputs.
-const PROXY_VARIABLES: [&str; 6] =
-    ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"];
+const PROXY_VARIABLES: [&str; 6] = [
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+    "http_proxy",
+    "https_proxy",
+    "no_proxy",
+];
 
 /// Builds `inputs` and gets the engine ready to run the result. `progress` gets the build's output.
 pub async fn build(
@@ -29,26 +35,46 @@ pub async fn build(
     no_cache: bool,
     progress: &mut impl FnMut(&str),
 ) -> Result<ImageId> {
-    let bases = base_ids(client, inputs).await.map_err(berth_specs::Refusal::from)?;
+    let bases = base_ids(client, inputs)
+        .await
+        .map_err(berth_specs::Refusal::from)?;
     let mut image = build_once(client, inputs, to_json(&bases), no_cache, progress).await?;
-    let pulled = base_ids(client, inputs).await.map_err(berth_specs::Refusal::from)?;
+    let pulled = base_ids(client, inputs)
+        .await
+        .map_err(berth_specs::Refusal::from)?;
     if pulled != bases {
         // The build pulled a base, whose id the label has to hold. Every other step is cached.
         image = build_once(client, inputs, to_json(&pulled), false, &mut |_| {}).await?;
     }
-    warm_up(client, &image, None).await.map_err(berth_specs::Refusal::from)?;
+    warm_up(client, &image, None)
+        .await
+        .map_err(berth_specs::Refusal::from)?;
     tag(client, &image, &inputs.tag()).await?;
     Ok(image)
 }
 
 pub async fn tag(client: &Client, image: &ImageId, reference: &ImageRef) -> Result<()> {
-    let (repo, tag) = reference.rsplit_once(':').context("an image to build has a tag")?;
+    let (repo, tag) = reference
+        .rsplit_once(':')
+        .context("an image to build has a tag")?;
     // Podman would otherwise file a short name under its default registry.
-    let is_short = repo.split_once('/').is_none_or(|(first, _)| !first.contains(['.', ':']));
-    let repo = if client.is_podman() && is_short { format!("localhost/{repo}") } else { repo.into() };
-    let options = TagImageOptions { repo: Some(repo), tag: Some(tag.into()) };
+    let is_short = repo
+        .split_once('/')
+        .is_none_or(|(first, _)| !first.contains(['.', ':']));
+    let repo = if client.is_podman() && is_short {
+        format!("localhost/{repo}")
+    } else {
+        repo.into()
+    };
+    let options = TagImageOptions {
+        repo: Some(repo),
+        tag: Some(tag.into()),
+    };
     Ok(client
-        .call("tag the image", client.api.tag_image(&image.0, Some(options)))
+        .call(
+            "tag the image",
+            client.api.tag_image(&image.0, Some(options)),
+        )
         .await
         .map_err(berth_specs::Refusal::from)?)
 }
@@ -58,9 +84,14 @@ pub async fn push(client: &Client, image: &ImageId, reference: &ImageRef) -> Res
     tag(client, image, reference).await?;
     let engine = client.info.name;
     let mut command = tokio::process::Command::new(engine.as_str());
-    command.env("DOCKER_HOST", format!("unix://{}", client.info.socket)).args(["push", reference]);
-    let status =
-        command.stdout(io::stderr()).status().await.with_context(|| format!("cannot run {engine}"))?;
+    command
+        .env("DOCKER_HOST", format!("unix://{}", client.info.socket))
+        .args(["push", reference]);
+    let status = command
+        .stdout(io::stderr())
+        .status()
+        .await
+        .with_context(|| format!("cannot run {engine}"))?;
     anyhow::ensure!(status.success(), "`{engine} push {reference}` failed");
     Ok(())
 }
@@ -73,8 +104,9 @@ async fn build_once(
     progress: &mut impl FnMut(&str),
 ) -> Result<ImageId> {
     let recipe = &inputs.recipe;
-    let proxies =
-        PROXY_VARIABLES.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?)));
+    let proxies = PROXY_VARIABLES
+        .iter()
+        .filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?)));
     let labels = [
         (label::REFERENCE, recipe.reference.to_string()),
         (label::INPUTS, to_json(&inputs.summary())),
@@ -83,7 +115,9 @@ async fn build_once(
     let options = BuildImageOptions {
         dockerfile: inputs.containerfile.clone(),
         buildargs: Some(proxies.chain(recipe.args.clone()).collect()),
-        labels: Some(HashMap::from(labels.map(|(name, value)| (name.to_owned(), value)))),
+        labels: Some(HashMap::from(
+            labels.map(|(name, value)| (name.to_owned(), value)),
+        )),
         networkmode: Some("host".into()),
         nocache,
         rm: true,
@@ -113,5 +147,7 @@ async fn build_once(
         info.stream.iter().for_each(|text| progress(text));
         image = info.aux.and_then(|aux| aux.id).or(image);
     }
-    image.map(ImageId).context("the engine ended the build without an image")
+    image
+        .map(ImageId)
+        .context("the engine ended the build without an image")
 }

@@ -2,7 +2,7 @@
 //! marks those that it uses with a tag of its own, and a build goes only when no such tag is left.
 
 use berth_controllers::ImageId;
-use berth_specs::*;
+use berth_specs::{ImageRef, Refusal};
 use bollard::query_parameters::RemoveImageOptions;
 use serde::Deserialize;
 
@@ -29,7 +29,12 @@ impl Local {
         format!("{MARK}{}-", self.store.install)
     }
 
-    pub(super) async fn mark_as_used(&self, client: &Client, reference: &ImageRef, image: &ImageId) {
+    pub(super) async fn mark_as_used(
+        &self,
+        client: &Client,
+        reference: &ImageRef,
+        image: &ImageId,
+    ) {
         if self.marked.lock().insert(image.0.clone()) {
             let mark = format!(
                 "{}{}{:.12}",
@@ -44,7 +49,11 @@ impl Local {
     }
 
     pub async fn images(&self) -> Result<Vec<Stored>, Refusal> {
-        Ok(self.client().await?.get("list images", "/images/json").await?)
+        Ok(self
+            .client()
+            .await?
+            .get("list images", "/images/json")
+            .await?)
     }
 
     /// The repository of a build that this install has used.
@@ -58,10 +67,20 @@ impl Local {
     /// Gives up this install's claim on a build, and removes it unless someone else has tagged it.
     pub async fn release_build(&self, image: &Stored) -> Result<(), Refusal> {
         let (client, own) = (self.client().await?, self.own_mark());
-        let is_only_ours = image.tags().all(|tag| tag.contains(&own) || tag.contains(":berth-"));
-        for tag in image.tags().filter(|tag| is_only_ours || tag.contains(&own)) {
+        let is_only_ours = image
+            .tags()
+            .all(|tag| tag.contains(&own) || tag.contains(":berth-"));
+        for tag in image
+            .tags()
+            .filter(|tag| is_only_ours || tag.contains(&own))
+        {
             client
-                .call("remove an image", client.api.remove_image(tag, None::<RemoveImageOptions>, None))
+                .call(
+                    "remove an image",
+                    client
+                        .api
+                        .remove_image(tag, None::<RemoveImageOptions>, None),
+                )
                 .await?;
         }
         self.marked.lock().remove(&image.id.0);

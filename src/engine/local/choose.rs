@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use berth_specs::*;
+use berth_specs::{EngineChoice, EngineInfo, Reason, Refusal};
 use tokio::{
     io::AsyncReadExt,
     net::UnixStream,
@@ -42,8 +42,10 @@ fn unavailable(message: impl std::fmt::Display, remedy: &str) -> Refusal {
 /// Where Podman's own socket is, when systemd provides one.
 fn podman_socket() -> PathBuf {
     let uid = rustix::process::geteuid();
-    let own =
-        || env::var_os("XDG_RUNTIME_DIR").map_or_else(|| format!("/run/user/{uid}").into(), PathBuf::from);
+    let own = || {
+        env::var_os("XDG_RUNTIME_DIR")
+            .map_or_else(|| format!("/run/user/{uid}").into(), PathBuf::from)
+    };
     if uid.is_root() { "/run".into() } else { own() }.join("podman/podman.sock")
 }
 
@@ -68,7 +70,11 @@ async fn answers(socket: &Path) -> bool {
 impl Chooser {
     /// `service_socket` is where Podman's service is to listen if Berth has to start it.
     pub fn new(service_socket: PathBuf, timeout: Duration) -> Self {
-        Self { service_socket, timeout, service: None }
+        Self {
+            service_socket,
+            timeout,
+            service: None,
+        }
     }
 
     /// Connects to this very engine, whatever the environment names.
@@ -98,22 +104,37 @@ impl Chooser {
             .iter()
             .any(|name| env::var(name).is_ok_and(|it| !it.is_empty()));
         let last = last.filter(|last| !is_named && last.name != EngineChoice::Kubernetes);
-        let holder = holder.or(last).filter(|holder| [EngineChoice::Auto, holder.name].contains(&choice));
+        let holder = holder
+            .or(last)
+            .filter(|holder| [EngineChoice::Auto, holder.name].contains(&choice));
         let wanted = holder.as_ref().map_or(choice, |holder| holder.name);
         if wanted == EngineChoice::Kubernetes {
             let remedy = "Set engine: kubernetes in the Runtime, or name another engine there to change over";
             return Err(unavailable("a Kubernetes cluster holds the HOMEs", remedy));
         }
-        let socket = self.socket(choice, wanted, holder.map(|holder| holder.socket)).await?;
+        let socket = self
+            .socket(choice, wanted, holder.map(|holder| holder.socket))
+            .await?;
         let client = Client::connect(&socket, self.timeout).await?;
-        let EngineInfo { name, socket, rootless, .. } = &client.info;
+        let EngineInfo {
+            name,
+            socket,
+            rootless,
+            ..
+        } = &client.info;
         if *name == EngineChoice::Docker && *rootless {
-            let message = "rootless Docker cannot give a container's user the daemon account's files";
-            Err(unavailable(message, "Use rootless Podman, or Docker as root"))
-        } else if client.host.has_security_option("userns") {
             let message =
-                "Docker with userns-remap would give each HOME to another user than the container's";
-            Err(unavailable(message, "Use rootless Podman, or Docker without userns-remap"))
+                "rootless Docker cannot give a container's user the daemon account's files";
+            Err(unavailable(
+                message,
+                "Use rootless Podman, or Docker as root",
+            ))
+        } else if client.host.has_security_option("userns") {
+            let message = "Docker with userns-remap would give each HOME to another user than the container's";
+            Err(unavailable(
+                message,
+                "Use rootless Podman, or Docker without userns-remap",
+            ))
         } else if [EngineChoice::Auto, *name].contains(&wanted) {
             Ok(client)
         } else if choice == EngineChoice::Auto {
@@ -145,10 +166,12 @@ impl Chooser {
             EngineChoice::Docker => &["DOCKER_HOST"],
             _ => &["CONTAINER_HOST", "DOCKER_HOST"],
         };
-        if let Some((name, url)) =
-            variables.iter().find_map(|name| Some((name, env::var(name).ok().filter(|url| !url.is_empty())?)))
+        if let Some((name, url)) = variables
+            .iter()
+            .find_map(|name| Some((name, env::var(name).ok().filter(|url| !url.is_empty())?)))
         {
-            let path = Some(url.strip_prefix("unix://").unwrap_or(&url)).filter(|path| path.starts_with('/'));
+            let path = Some(url.strip_prefix("unix://").unwrap_or(&url))
+                .filter(|path| path.starts_with('/'));
             let remote = || {
                 unavailable(
                     format!("{name} is {url}, but Berth mounts this host's folders"),
@@ -160,7 +183,10 @@ impl Chooser {
         if wanted == EngineChoice::Docker {
             return Ok(known.unwrap_or_else(|| DOCKER_SOCKET.into()));
         }
-        for socket in known.filter(|known| *known != self.service_socket).into_iter().chain([podman_socket()])
+        for socket in known
+            .filter(|known| *known != self.service_socket)
+            .into_iter()
+            .chain([podman_socket()])
         {
             if answers(&socket).await {
                 return Ok(socket);
@@ -190,7 +216,10 @@ impl Chooser {
     }
 
     async fn start_service(&mut self) -> Result<(), Refusal> {
-        if self.service.as_mut().is_some_and(|it| matches!(it.try_wait(), Ok(None)))
+        if self
+            .service
+            .as_mut()
+            .is_some_and(|it| matches!(it.try_wait(), Ok(None)))
             && answers(&self.service_socket).await
         {
             return Ok(());
@@ -215,19 +244,25 @@ impl Chooser {
             .arg(&self.service_socket)
             .current_dir("/")
             .process_group(0);
-        command.env_remove("NOTIFY_SOCKET").env_remove("CONTAINER_HOST");
+        command
+            .env_remove("NOTIFY_SOCKET")
+            .env_remove("CONTAINER_HOST");
         let mut service = command
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
             .spawn()
             .map_err(|error| failed(&error.to_string()))?;
-        let mut errors = service.stderr.take().ok_or_else(|| failed("it has no output"))?;
+        let mut errors = service
+            .stderr
+            .take()
+            .ok_or_else(|| failed("it has no output"))?;
         let deadline = Instant::now() + SERVICE_TIMEOUT;
         while !answers(&self.service_socket).await {
             if Instant::now() > deadline || !matches!(service.try_wait(), Ok(None)) {
                 let mut why = vec![0; 4096];
-                let size = tokio::time::timeout(Duration::from_millis(100), errors.read(&mut why)).await;
+                let size =
+                    tokio::time::timeout(Duration::from_millis(100), errors.read(&mut why)).await;
                 return Err(failed(&String::from_utf8_lossy(
                     &why[..size.map_or(0, Result::unwrap_or_default)],
                 )));

@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use berth_specs::*;
+use berth_specs::{EngineChoice, EngineInfo, Reason, Refusal};
 use bollard::{
     API_DEFAULT_VERSION, BollardRequest, Docker,
     errors::Error,
@@ -87,7 +87,13 @@ impl Failure {
 
     /// Turns "no such thing" into `None`.
     pub fn allow_missing<T>(result: Result<T, Self>) -> Result<Option<T>, Self> {
-        result.map(Some).or_else(|failure| if failure.is_missing() { Ok(None) } else { Err(failure) })
+        result.map(Some).or_else(|failure| {
+            if failure.is_missing() {
+                Ok(None)
+            } else {
+                Err(failure)
+            }
+        })
     }
 }
 
@@ -111,7 +117,10 @@ impl Client {
             let response = transport(request);
             async { Ok(response.await?) }
         };
-        let address = format!("unix://{}", hex::encode(socket.as_os_str().as_encoded_bytes()));
+        let address = format!(
+            "unix://{}",
+            hex::encode(socket.as_os_str().as_encoded_bytes())
+        );
         let api = Docker::connect_with_custom_transport(
             transport,
             Some(address),
@@ -124,7 +133,10 @@ impl Client {
             socket: socket.display().to_string(),
             rootless: false,
         };
-        let api = api.map_err(|error| Failure { status: None, message: error.to_string() })?;
+        let api = api.map_err(|error| Failure {
+            status: None,
+            message: error.to_string(),
+        })?;
         let mut client = Self {
             api,
             info,
@@ -136,8 +148,11 @@ impl Client {
 
         let negotiated = client.call("connect", client.api.clone().negotiate_version());
         let (api, host) = tokio::try_join!(negotiated, client.get::<Host>("connect", "/info"))?;
-        client.info.name =
-            if host.buildah_version.is_some() { EngineChoice::Podman } else { EngineChoice::Docker };
+        client.info.name = if host.buildah_version.is_some() {
+            EngineChoice::Podman
+        } else {
+            EngineChoice::Docker
+        };
         client.info.rootless = host.rootless || host.has_security_option("rootless");
         client.info.version.clone_from(&host.server_version);
         Ok(Self {
@@ -168,8 +183,9 @@ impl Client {
         step: &str,
         call: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Failure> {
-        let result =
-            tokio::time::timeout(self.api.timeout(), call).await.unwrap_or(Err(Error::RequestTimeoutError));
+        let result = tokio::time::timeout(self.api.timeout(), call)
+            .await
+            .unwrap_or(Err(Error::RequestTimeoutError));
         result.map_err(|error| self.failure(step, error))
     }
 
@@ -181,21 +197,33 @@ impl Client {
         body: ContainerCreateBody,
         patience: Duration,
     ) -> Result<String, Failure> {
-        let (api, options) =
-            (self.api.clone().with_timeout(patience), CreateContainerOptions { name, ..Default::default() });
+        let (api, options) = (
+            self.api.clone().with_timeout(patience),
+            CreateContainerOptions {
+                name,
+                ..Default::default()
+            },
+        );
         let mut retries = 0..3;
         loop {
-            let created = api.create_container(Some(options.clone()), body.clone()).await;
+            let created = api
+                .create_container(Some(options.clone()), body.clone())
+                .await;
             match created.map_err(|error| self.failure(step, error)) {
                 // Rootless Podman now and then misreads /etc/subuid while it creates several at once.
-                Err(failure) if failure.message.contains("/etc/subuid") && retries.next().is_some() => {}
+                Err(failure)
+                    if failure.message.contains("/etc/subuid") && retries.next().is_some() => {}
                 created => return created.map(|created| created.id),
             }
         }
     }
 
     pub fn failure(&self, step: &str, error: Error) -> Failure {
-        if let Error::DockerResponseServerError { status_code, message } = error {
+        if let Error::DockerResponseServerError {
+            status_code,
+            message,
+        } = error
+        {
             return Failure {
                 status: Some(status_code),
                 message: format!("the engine could not {step}: {}", message.trim()),
@@ -221,17 +249,29 @@ impl Client {
         path: &str,
         body: serde_json::Value,
     ) -> Result<(), Failure> {
-        self.call(step, self.request(Method::POST, &format!("{LIBPOD}{path}"), body.to_string()))
+        self.call(
+            step,
+            self.request(Method::POST, &format!("{LIBPOD}{path}"), body.to_string()),
+        )
+        .await
+        .map(drop)
+    }
+
+    pub async fn delete(&self, step: &str, path: &str) -> Result<(), Failure> {
+        self.call(step, self.request(Method::DELETE, path, String::new()))
             .await
             .map(drop)
     }
 
-    pub async fn delete(&self, step: &str, path: &str) -> Result<(), Failure> {
-        self.call(step, self.request(Method::DELETE, path, String::new())).await.map(drop)
-    }
-
-    async fn request(&self, method: Method, path: &str, body: String) -> Result<Response<Incoming>, Error> {
-        let request = Request::builder().method(method).uri(hyperlocal::Uri::new(&self.info.socket, path));
+    async fn request(
+        &self,
+        method: Method,
+        path: &str,
+        body: String,
+    ) -> Result<Response<Incoming>, Error> {
+        let request = Request::builder()
+            .method(method)
+            .uri(hyperlocal::Uri::new(&self.info.socket, path));
         let request = request.body(bollard::body_full(body.into()))?;
         let response = (self.send)(request).await?;
         if response.status().is_success() {
@@ -250,10 +290,18 @@ impl Client {
     pub async fn get<T: DeserializeOwned>(&self, step: &str, path: &str) -> Result<T, Failure> {
         let mut pauses = [10, 50, 250].map(Duration::from_millis).into_iter();
         loop {
-            let read =
-                async { Ok(serde_json::from_slice(&self.open(path).await?.collect().await?.to_bytes())?) };
+            let read = async {
+                Ok(serde_json::from_slice(
+                    &self.open(path).await?.collect().await?.to_bytes(),
+                )?)
+            };
             match (self.call(step, read).await, pauses.next()) {
-                (Err(Failure { status: Some(500), .. }), Some(pause)) => tokio::time::sleep(pause).await,
+                (
+                    Err(Failure {
+                        status: Some(500), ..
+                    }),
+                    Some(pause),
+                ) => tokio::time::sleep(pause).await,
                 (answer, _) => return answer,
             }
         }
@@ -268,9 +316,18 @@ pub fn filter(name: &str, values: &[&str]) -> String {
 
 /// Removes a container with its anonymous volumes. A named volume is never removed.
 pub async fn remove_by_force(client: &Client, id: &str) -> Result<(), Failure> {
-    let options = RemoveContainerOptions { force: true, v: true, link: false };
+    let options = RemoveContainerOptions {
+        force: true,
+        v: true,
+        link: false,
+    };
     Failure::allow_missing(
-        client.call("remove a container", client.api.remove_container(id, Some(options))).await,
+        client
+            .call(
+                "remove a container",
+                client.api.remove_container(id, Some(options)),
+            )
+            .await,
     )
     .map(drop)
 }

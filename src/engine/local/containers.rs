@@ -2,9 +2,9 @@
 
 use std::{collections::HashMap, fs, sync::Arc, time::Duration};
 
-use berth_controllers::*;
-use berth_image::protocol::{LOCALTIME, Ticket};
-use berth_specs::*;
+use berth_controllers::{Blueprint, ContainerName, EngineState, ImageId, Listed};
+use berth_specs::{Limits, NetworkMode, Reason, Refusal};
+use berth_supervisor::protocol::{LOCALTIME, Ticket};
 use bollard::{models::ContainerCreateBody, query_parameters::StopContainerOptions};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout};
@@ -19,7 +19,7 @@ use crate::{
     engine::container,
     layout::{readable_folder, replace_file},
     links::{Presence, unenforceable},
-    store::{Kept, storage_failed},
+    state::{Kept, storage_failed},
 };
 
 /// How long a started container's supervisor gets to dial in.
@@ -42,7 +42,8 @@ impl Summary {
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.listed().is_some_and(|listed| listed.state == EngineState::Stopped)
+        self.listed()
+            .is_some_and(|listed| listed.state == EngineState::Stopped)
     }
 
     fn listed(&self) -> Option<Listed> {
@@ -52,9 +53,8 @@ impl Summary {
             role: self.label(label::ROLE)?.parse().ok()?,
             fingerprint: serde_json::from_str(self.label(label::FINGERPRINT)?).ok()?,
             state: match self.state.as_str() {
-                "created" | "configured" | "initialized" | "exited" | "stopped" | "dead" | "removing" => {
-                    EngineState::Stopped
-                }
+                "created" | "configured" | "initialized" | "exited" | "stopped" | "dead"
+                | "removing" => EngineState::Stopped,
                 "running" | "restarting" | "stopping" => EngineState::Running,
                 "paused" => EngineState::Paused,
                 _ => EngineState::Unknown,
@@ -87,21 +87,30 @@ impl InspectedState {
 
 /// `None` if the container is gone.
 async fn inspect(client: &Client, id: &str) -> Result<Option<InspectedState>, Failure> {
-    let inspected = client.get::<Inspected>("inspect a container", &format!("/containers/{id}/json")).await;
+    let inspected = client
+        .get::<Inspected>("inspect a container", &format!("/containers/{id}/json"))
+        .await;
     Ok(Failure::allow_missing(inspected)?.map(|inspected| inspected.state))
 }
 
 /// Only Podman's own API tells of that.
 async fn has_health_check(client: &Client, image: &ImageId) -> Result<bool, Failure> {
-    let image: serde_json::Value =
-        client.get("inspect an image", &format!("{LIBPOD}/images/{}/json", image.0)).await?;
+    let image: serde_json::Value = client
+        .get(
+            "inspect an image",
+            &format!("{LIBPOD}/images/{}/json", image.0),
+        )
+        .await?;
     Ok(!image["Healthcheck"].is_null())
 }
 
 /// Whether the engine came to count the container as stopped in time. Podman's own `wait` polls slowly.
 async fn has_stopped(client: &Client, id: &str, patience: Duration) -> Result<bool, Failure> {
     let began = Instant::now();
-    while !inspect(client, id).await?.is_none_or(|state| state.is_stopped()) {
+    while !inspect(client, id)
+        .await?
+        .is_none_or(|state| state.is_stopped())
+    {
         if began.elapsed() > patience {
             return Ok(false);
         }
@@ -122,7 +131,10 @@ impl Local {
         label: &str,
         value: &str,
     ) -> Result<Vec<Summary>, Failure> {
-        let path = format!("/containers/json?all=true&{}", filter("label", &[&format!("{label}={value}")]));
+        let path = format!(
+            "/containers/json?all=true&{}",
+            filter("label", &[&format!("{label}={value}")])
+        );
         let mut all: Vec<Summary> = client.get("list containers", &path).await?;
         all.retain(|it| {
             it.label(label) == Some(value) && it.label(label::INSTALL) == Some(&self.store.install)
@@ -133,23 +145,35 @@ impl Local {
     pub(super) async fn list_containers(&self, client: &Client) -> Result<Vec<Listed>, Refusal> {
         self.store.set_engine(client.info.clone());
         client.tags.forget();
-        let summaries = self.summaries(client, label::OWNER, &self.store.install).await?;
+        let summaries = self
+            .summaries(client, label::OWNER, &self.store.install)
+            .await?;
         let mut ids = self.ids.lock();
         let remember = |summary: Summary| {
-            summary.listed().inspect(|listed| drop(ids.insert(listed.name.clone(), summary.id)))
+            summary
+                .listed()
+                .inspect(|listed| drop(ids.insert(listed.name.clone(), summary.id)))
         };
         let listed = summaries.into_iter().filter_map(remember).collect();
-        self.links.close_unlisted(|container| ids.contains_key(container));
+        self.links
+            .close_unlisted(|container| ids.contains_key(container));
         Ok(listed)
     }
 
     /// Removes the helper containers that a crash left behind.
     pub(super) async fn remove_helpers(&self, client: &Client) {
-        let Ok(_no_helper_in_use) = self.helpers.try_write() else { return };
-        let summaries = self.summaries(client, label::INSTALL, &self.store.install).await.unwrap_or_default();
-        for helper in
-            summaries.iter().filter(|it| it.label(label::CONVERSATION).or(it.label(label::KEEPS)).is_none())
-        {
+        let Ok(_no_helper_in_use) = self.helpers.try_write() else {
+            return;
+        };
+        let summaries = self
+            .summaries(client, label::INSTALL, &self.store.install)
+            .await
+            .unwrap_or_default();
+        for helper in summaries.iter().filter(|it| {
+            it.label(label::CONVERSATION)
+                .or(it.label(label::KEEPS))
+                .is_none()
+        }) {
             remove_by_force(client, &helper.id).await.ok();
         }
     }
@@ -161,7 +185,13 @@ impl Local {
         kept: &Arc<Kept>,
     ) -> Result<(), Refusal> {
         let request = self
-            .request(client, wanted.settings.clone(), &wanted.fingerprint.image, wanted.role, kept)
+            .request(
+                client,
+                wanted.settings.clone(),
+                &wanted.fingerprint.image,
+                wanted.role,
+                kept,
+            )
             .await?;
         if request.blueprint.name != wanted.name {
             let message = "a mounted folder changed while the container was being started";
@@ -181,37 +211,54 @@ impl Local {
     }
 
     async fn create(&self, client: &Client, request: &CreateRequest) -> Result<String, Refusal> {
-        let CreateRequest { blueprint, body, .. } = request;
+        let CreateRequest {
+            blueprint, body, ..
+        } = request;
         let folder = self.layout.link(&blueprint.name);
         self.prepare(client, &blueprint.fingerprint.image).await?;
         readable_folder(&folder).map_err(storage_failed)?;
-        for (file, text) in
-            self.etc_files(&blueprint.fingerprint.image, &blueprint.settings.name).map_err(storage_failed)?
+        for (file, text) in self
+            .etc_files(&blueprint.fingerprint.image, &blueprint.settings.name)
+            .map_err(storage_failed)?
         {
             replace_file(&folder.join(file), text.as_bytes(), 0o644).map_err(storage_failed)?;
         }
         for (point, is_folder) in &request.mount_points {
-            let folders = point.ancestors().skip(usize::from(!is_folder)).take_while(|it| *it != folder);
-            folders.into_iter().try_for_each(readable_folder).map_err(storage_failed)?;
+            let folders = point
+                .ancestors()
+                .skip(usize::from(!is_folder))
+                .take_while(|it| *it != folder);
+            folders
+                .into_iter()
+                .try_for_each(readable_folder)
+                .map_err(storage_failed)?;
             if !is_folder {
                 replace_file(point, b"", 0o644).map_err(storage_failed)?;
             }
         }
         if blueprint.settings.network.mode == NetworkMode::Bridge {
-            self.provide_network(client, &blueprint.settings.name).await?;
+            self.provide_network(client, &blueprint.settings.name)
+                .await?;
         }
 
         let name = Some(blueprint.name.to_string());
-        let mut body: ContainerCreateBody =
-            serde_json::from_value(body.clone()).map_err(|error| Refusal::new(Reason::StartFailed, error))?;
+        let mut body: ContainerCreateBody = serde_json::from_value(body.clone())
+            .map_err(|error| Refusal::new(Reason::StartFailed, error))?;
         // For a health check that is switched off, Podman leaves a systemd timer behind at each start.
         if client.is_podman() && !has_health_check(client, &blueprint.fingerprint.image).await? {
             body.healthcheck = None;
         }
-        let id = match client.create("create the container", name, body, client.api.timeout()).await {
+        let id = match client
+            .create("create the container", name, body, client.api.timeout())
+            .await
+        {
             Ok(id) => id,
             // An earlier create may have outlasted its timeout. Podman reports the name conflict as a 500.
-            Err(failure) => match self.summaries(client, label::CONTAINER, &blueprint.name.0).await?.pop() {
+            Err(failure) => match self
+                .summaries(client, label::CONTAINER, &blueprint.name.0)
+                .await?
+                .pop()
+            {
                 Some(adopted) => adopted.id,
                 None => return Err(explain(failure, blueprint)),
             },
@@ -221,17 +268,31 @@ impl Local {
     }
 
     /// Starts a container. Its supervisor often dials in before the engine answers, and that is enough.
-    async fn launch(&self, client: &Arc<Client>, id: &str, request: &CreateRequest) -> Result<(), Refusal> {
+    async fn launch(
+        &self,
+        client: &Arc<Client>,
+        id: &str,
+        request: &CreateRequest,
+    ) -> Result<(), Refusal> {
         let name = &request.blueprint.name;
-        let ticket = Ticket { zone: container::zone(), ..request.ticket.clone() };
+        let ticket = Ticket {
+            zone: container::zone(),
+            ..request.ticket.clone()
+        };
         let mut presence = self.links.expect(name, ticket).map_err(storage_failed)?;
         if let Ok(zone) = fs::read("/etc/localtime") {
-            replace_file(&self.layout.link(name).join(LOCALTIME), &zone, 0o644).map_err(storage_failed)?;
+            replace_file(&self.layout.link(name).join(LOCALTIME), &zone, 0o644)
+                .map_err(storage_failed)?;
         }
 
         let (starter, started_id) = (client.clone(), id.to_owned());
         let started = tokio::spawn(async move {
-            starter.call("start the container", starter.api.start_container(&started_id, None)).await
+            starter
+                .call(
+                    "start the container",
+                    starter.api.start_container(&started_id, None),
+                )
+                .await
         });
         let failure = async {
             if let Ok(Err(failure)) = started.await {
@@ -244,10 +305,18 @@ impl Local {
                 Err(failure) => return failure.into(),
             };
             let remedy = "Check the limits, that the image is for this machine, and that BERTH_DIR is not mounted noexec";
-            Refusal::new(Reason::StartFailed, format!("the container did not come up: {why}")).remedy(remedy)
+            Refusal::new(
+                Reason::StartFailed,
+                format!("the container did not come up: {why}"),
+            )
+            .remedy(remedy)
         };
-        let arrived =
-            async { presence.wait_for(|it| !matches!(it, Presence::Absent)).await.map(|it| it.clone()) };
+        let arrived = async {
+            presence
+                .wait_for(|it| !matches!(it, Presence::Absent))
+                .await
+                .map(|it| it.clone())
+        };
         let refusal = tokio::select! {
             Ok(presence) = arrived => match presence {
                 Presence::Rejected(refusal) => refusal,
@@ -257,7 +326,10 @@ impl Local {
         };
         // A start that is still under way must come to nothing, since its slot is given up.
         self.links.turn_away(name);
-        if matches!(refusal.reason, Reason::LimitUnenforceable | Reason::UnsafeMount | Reason::Unsupported) {
+        if matches!(
+            refusal.reason,
+            Reason::LimitUnenforceable | Reason::UnsafeMount | Reason::Unsupported
+        ) {
             self.stop_container(client, name).await?;
         }
         Err(refusal)
@@ -269,11 +341,19 @@ impl Local {
         container: &ContainerName,
     ) -> Result<(), Refusal> {
         let asked = self.links.shut_down(container).await;
-        let Some(id) = self.id(container) else { return Ok(()) };
+        let Some(id) = self.id(container) else {
+            return Ok(());
+        };
         if asked && has_stopped(client, &id, STOP_TIMEOUT).await? {
             return Ok(());
         }
-        let kill = client.api.stop_container(&id, Some(StopContainerOptions { t: Some(0), signal: None }));
+        let kill = client.api.stop_container(
+            &id,
+            Some(StopContainerOptions {
+                t: Some(0),
+                signal: None,
+            }),
+        );
         timeout(STOP_TIMEOUT, kill).await.ok();
         if has_stopped(client, &id, STOP_TIMEOUT).await? {
             return Ok(());
@@ -287,19 +367,27 @@ impl Local {
         client: &Client,
         container: &ContainerName,
     ) -> Result<(), Refusal> {
-        let Some(id) = self.id(container) else { return Ok(()) };
+        let Some(id) = self.id(container) else {
+            return Ok(());
+        };
         remove_by_force(client, &id).await?;
         self.ids.lock().remove(container);
         self.links.close(container).map_err(storage_failed)
     }
 
-    pub(super) async fn cause_of_death(&self, client: &Client, container: &ContainerName) -> String {
-        let Some(id) = self.id(container) else { return "it was removed".into() };
+    pub(super) async fn cause_of_death(
+        &self,
+        client: &Client,
+        container: &ContainerName,
+    ) -> String {
+        let Some(id) = self.id(container) else {
+            return "it was removed".into();
+        };
         match inspect(client, &id).await {
             // Engines keep that mark after any run was killed for memory, also one that the container survived.
-            Ok(Some(InspectedState { oom_killed: true, .. })) => {
-                "out of memory (limits.memory), or killed from outside since a run was".into()
-            }
+            Ok(Some(InspectedState {
+                oom_killed: true, ..
+            })) => "out of memory (limits.memory), or killed from outside since a run was".into(),
             Ok(Some(InspectedState { exit_code: 137, .. })) => "it was killed from outside".into(),
             Ok(Some(InspectedState { exit_code, .. })) => {
                 format!("its supervisor exited with status {exit_code}")
@@ -323,7 +411,10 @@ fn explain(failure: Failure, blueprint: &Blueprint) -> Refusal {
         || text.contains("controller")
         || text.contains(".max")
         || text.contains("cfs");
-    match limits.iter().find(|(_, word, asked)| *asked && is_cgroup && text.contains(word)) {
+    match limits
+        .iter()
+        .find(|(_, word, asked)| *asked && is_cgroup && text.contains(word))
+    {
         _ if failure.status.is_none() => failure.into(),
         Some((limit, ..)) => unenforceable(limit, &failure.message),
         None => Refusal::new(Reason::StartFailed, failure.message).remedy("Run: berth doctor"),

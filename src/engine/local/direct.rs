@@ -8,7 +8,7 @@ use super::{Chooser, Client};
 use crate::{
     engine::{Known, LAST_ENGINE},
     layout::Layout,
-    store::storage_failed,
+    state::storage_failed,
 };
 
 pub struct Direct {
@@ -28,14 +28,22 @@ impl Direct {
         // A cluster builds no images, so that takes whichever engine this host has.
         let is_local = |engine: &EngineChoice| *engine != EngineChoice::Kubernetes;
         let choice = Some(choice).filter(is_local).unwrap_or(EngineChoice::Auto);
-        let known =
-            |fact| serde_json::from_str::<Known>(facts.get(fact)?).ok().filter(|it| is_local(&it.name));
+        let known = |fact| {
+            serde_json::from_str::<Known>(facts.get(fact)?)
+                .ok()
+                .filter(|it| is_local(&it.name))
+        };
         if let Some(last) =
             known(LAST_ENGINE).filter(|last| [EngineChoice::Auto, last.name].contains(&choice))
-            && tokio::net::UnixStream::connect(layout.socket()).await.is_ok()
+            && tokio::net::UnixStream::connect(layout.socket())
+                .await
+                .is_ok()
             && let Ok(client) = Client::connect(&last.socket, timeout).await
         {
-            return Ok(Self { client, _service: None });
+            return Ok(Self {
+                client,
+                _service: None,
+            });
         }
         let folder = tempfile::tempdir().map_err(storage_failed)?;
         let mut chooser = Chooser::new(folder.path().join("podman.sock"), timeout);

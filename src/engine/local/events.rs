@@ -34,18 +34,28 @@ impl Local {
         let path = format!("/events?{}", filter("type", &["container", "image"]));
         let client = self.client().await?;
         let response = client.open(&path).await.map_err(broke)?;
-        let mut lines = StreamReader::new(response.into_data_stream().map_err(std::io::Error::other)).lines();
+        let mut lines =
+            StreamReader::new(response.into_data_stream().map_err(std::io::Error::other)).lines();
         while let Some(line) = lines.next_line().await.map_err(broke)? {
-            let Event { r#type, action, actor } = serde_json::from_str(&line).unwrap_or_default();
+            let Event {
+                r#type,
+                action,
+                actor,
+            } = serde_json::from_str(&line).unwrap_or_default();
             // Some of Podman's events carry no labels, but all carry the container's name.
             let ours = actor.attributes.get(label::INSTALL) == Some(&self.store.install)
-                || actor.attributes.get("name").is_some_and(|name| name.contains(&self.store.install));
+                || actor
+                    .attributes
+                    .get("name")
+                    .is_some_and(|name| name.contains(&self.store.install));
             match r#type.as_str() {
                 "image" if !action.contains("mount") => {
                     client.tags.forget();
                     controller.images_changed();
                 }
-                "container" if ours && !action.starts_with("exec") => controller.containers_changed(),
+                "container" if ours && !action.starts_with("exec") => {
+                    controller.containers_changed()
+                }
                 _ => {}
             }
         }

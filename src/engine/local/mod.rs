@@ -17,9 +17,9 @@ mod volumes;
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
-use berth_controllers::*;
-use berth_image::install::Installed;
-use berth_specs::*;
+use berth_controllers::{Blueprint, ContainerName, Halted, ImageId, Listed};
+use berth_specs::{EngineChoice, ImageRef, Reason, Refusal, Role, Settings};
+use berth_supervisor::install::Installed;
 use parking_lot::Mutex;
 
 pub use self::{
@@ -34,7 +34,7 @@ use crate::{
     images::{Hasher, Recipe},
     layout::Layout,
     links::Links,
-    store::{Kept, Place, Store, storage_failed},
+    state::{Kept, Place, Store, storage_failed},
 };
 
 mod label {
@@ -93,14 +93,18 @@ impl Local {
 
     /// Where the engine keeps images and volumes, once it has answered.
     pub fn storage(&self) -> Option<PathBuf> {
-        self.client.lock().as_ref().map(|client| client.host.storage.clone())
+        self.client
+            .lock()
+            .as_ref()
+            .map(|client| client.host.storage.clone())
     }
 
     /// A conversation's workspace, as a container would get it. A run may have swapped a shared one for a link.
     pub fn checked_workspace(&self, kept: &Kept) -> Result<PathBuf, Refusal> {
         let (catalog, client) = (self.store.catalog(), self.client.lock().clone());
-        let (socket, storage) =
-            client.map(|it| (it.info.socket.clone(), it.host.storage.clone())).unwrap_or_default();
+        let (socket, storage) = client
+            .map(|it| (it.info.socket.clone(), it.host.storage.clone()))
+            .unwrap_or_default();
         let policy = mounts::Policy {
             layout: &self.layout,
             catalog: &catalog,
@@ -108,7 +112,9 @@ impl Local {
             engine_storage: &storage,
         };
         policy.workspace(
-            catalog.conversation(&kept.name).and_then(|spec| spec.workspace.as_ref()),
+            catalog
+                .conversation(&kept.name)
+                .and_then(|spec| spec.workspace.as_ref()),
             &self.layout.own_workspace(&kept.folder, &kept.identity),
         )
     }
@@ -116,19 +122,24 @@ impl Local {
     /// Pulling takes the operator's own credentials here, which the daemon does not have.
     pub async fn pull(&self, _: &ImageRef) -> Result<ImageId, Refusal> {
         let engine = self.client().await?.info.name;
-        Err(Refusal::new(Reason::Unsupported, "Berth pulls only on Kubernetes")
-            .remedy(format!("Use `{engine} pull`, or `berth image build`")))
+        Err(
+            Refusal::new(Reason::Unsupported, "Berth pulls only on Kubernetes")
+                .remedy(format!("Use `{engine} pull`, or `berth image build`")),
+        )
     }
 
     /// The engine, connected to anew if the last connection broke or the Runtime now names another.
     pub async fn client(&self) -> Result<Arc<Client>, Refusal> {
-        let choice =
-            self.store.catalog().runtime().and_then(|runtime| runtime.engine).unwrap_or(EngineChoice::Auto);
+        let choice = self
+            .store
+            .catalog()
+            .runtime()
+            .and_then(|runtime| runtime.engine)
+            .unwrap_or(EngineChoice::Auto);
         let usable = || {
-            self.client
-                .lock()
-                .clone()
-                .filter(|it| !it.is_broken() && [EngineChoice::Auto, it.info.name].contains(&choice))
+            self.client.lock().clone().filter(|it| {
+                !it.is_broken() && [EngineChoice::Auto, it.info.name].contains(&choice)
+            })
         };
         if let Some(client) = usable() {
             return Ok(client);
@@ -137,12 +148,23 @@ impl Local {
         if let Some(client) = usable() {
             return Ok(client);
         }
-        let holder = if self.store.has_tree(|place| matches!(place, Place::Claim(_))) {
-            Some(Known { name: EngineChoice::Kubernetes, socket: PathBuf::new() })
+        let holder = if self
+            .store
+            .has_tree(|place| matches!(place, Place::Claim(_)))
+        {
+            Some(Known {
+                name: EngineChoice::Kubernetes,
+                socket: PathBuf::new(),
+            })
         } else {
-            self.store.json_fact(HOME_ENGINE).filter(|_| self.store.has_tree(|place| *place != Place::Folder))
+            self.store
+                .json_fact(HOME_ENGINE)
+                .filter(|_| self.store.has_tree(|place| *place != Place::Folder))
         };
-        let last = self.store.json_fact(LAST_ENGINE).filter(|_| self.store.has_tree(|_| true));
+        let last = self
+            .store
+            .json_fact(LAST_ENGINE)
+            .filter(|_| self.store.has_tree(|_| true));
         let client = Arc::new(chooser.connect(choice, holder, last).await?);
         self.remove_helpers(&client).await;
         *self.client.lock() = Some(client.clone());
@@ -150,9 +172,17 @@ impl Local {
     }
 
     /// Removes a stopped container of this install from an engine that is no longer in use.
-    pub async fn remove_from_other_engine(&self, engine: Known, container: &str) -> Result<(), Refusal> {
+    pub async fn remove_from_other_engine(
+        &self,
+        engine: Known,
+        container: &str,
+    ) -> Result<(), Refusal> {
         // The Runtime may name it again, and the loop then looks after its containers.
-        if self.store.engine().is_some_and(|current| current.name == engine.name) {
+        if self
+            .store
+            .engine()
+            .is_some_and(|current| current.name == engine.name)
+        {
             return Ok(());
         }
         let folder = tempfile::tempdir().map_err(storage_failed)?;
@@ -160,7 +190,10 @@ impl Local {
         let client = chooser.connect_to(&engine).await?;
         for found in self.summaries(&client, label::CONTAINER, container).await? {
             if !found.is_stopped() {
-                return Err(Refusal::new(Reason::Busy, format!("it is still up on {}", engine.name)));
+                return Err(Refusal::new(
+                    Reason::Busy,
+                    format!("it is still up on {}", engine.name),
+                ));
             }
             client::remove_by_force(&client, &found.id).await?;
         }
@@ -179,8 +212,11 @@ impl Local {
         let client = self.client().await?;
         let image = match Recipe::find(&self.store.catalog(), reference) {
             Some(recipe) => {
-                let inputs =
-                    self.hasher.clone().in_background(recipe, self.store.catalog(), self.layout.home.clone());
+                let inputs = self.hasher.clone().in_background(
+                    recipe,
+                    self.store.catalog(),
+                    self.layout.home.clone(),
+                );
                 let image = built(&client, &inputs.await?).await?;
                 self.mark_as_used(&client, reference, &image).await;
                 image
@@ -201,31 +237,47 @@ impl Local {
         let client = self.client().await?;
         let mut blueprints = Vec::new();
         for role in roles {
-            blueprints.push(self.request(&client, settings.clone(), &image, *role, kept).await?.blueprint);
+            blueprints.push(
+                self.request(&client, settings.clone(), &image, *role, kept)
+                    .await?
+                    .blueprint,
+            );
         }
         Ok(blueprints)
     }
 
     pub fn still_holds(&self, blueprint: &Blueprint) -> bool {
-        let is_same = |(path, found): &(PathBuf, _)| mounts::glance_at(path).as_ref() == Some(found);
-        blueprint.footing.as_ref().is_some_and(|footing| footing.iter().all(is_same))
+        let is_same =
+            |(path, found): &(PathBuf, _)| mounts::glance_at(path).as_ref() == Some(found);
+        blueprint
+            .footing
+            .as_ref()
+            .is_some_and(|footing| footing.iter().all(is_same))
     }
 
     pub async fn start(&self, blueprint: &Blueprint, kept: &Arc<Kept>) -> Result<(), Refusal> {
-        self.start_container(&self.client().await?, blueprint, kept).await
+        self.start_container(&self.client().await?, blueprint, kept)
+            .await
     }
 
     pub async fn stop(&self, container: &ContainerName) -> Result<Halted, Refusal> {
-        self.stop_container(&*self.client().await?, container).await.map(|()| Halted::Kept)
+        self.stop_container(&*self.client().await?, container)
+            .await
+            .map(|()| Halted::Kept)
     }
 
     pub async fn unpause(&self, container: &ContainerName) -> Result<(), Refusal> {
-        let (client, Some(id)) = (self.client().await?, self.id(container)) else { return Ok(()) };
-        Ok(client.call("unpause a container", client.api.unpause_container(&id)).await?)
+        let (client, Some(id)) = (self.client().await?, self.id(container)) else {
+            return Ok(());
+        };
+        Ok(client
+            .call("unpause a container", client.api.unpause_container(&id))
+            .await?)
     }
 
     pub async fn remove(&self, container: &ContainerName) -> Result<(), Refusal> {
-        self.remove_container(&*self.client().await?, container).await
+        self.remove_container(&*self.client().await?, container)
+            .await
     }
 
     pub async fn post_mortem(&self, container: &ContainerName) -> Result<String, Refusal> {

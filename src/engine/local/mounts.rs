@@ -7,15 +7,15 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use berth_image::{files, protocol::Inode};
-use berth_specs::*;
+use berth_specs::{Catalog, HOME, HostPath, Name, Reason, Refusal, Role, Settings, overlap};
+use berth_supervisor::{files, protocol::Inode};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, makedev, openat2, statx};
 
 use super::choose::usual_sockets;
 use crate::{
     engine::{User, home},
     layout::{Layout, MARKER, mount_points, private_folder, readable_folder},
-    store::{Holds, Kept, Place, storage_failed},
+    state::{Holds, Kept, Place, storage_failed},
 };
 
 /// A host path that has passed the policy, with links resolved. Only this module makes one.
@@ -39,7 +39,11 @@ impl Checked {
         Ok(Self {
             source,
             read_only,
-            expected: Inode { target, device: found.dev(), inode: found.ino() },
+            expected: Inode {
+                target,
+                device: found.dev(),
+                inode: found.ino(),
+            },
             hides: None,
         })
     }
@@ -71,7 +75,8 @@ impl Checked {
         if self.read_only {
             for point in mount_points()? {
                 if let Some(inner) = point.strip_prefix(&self.source).ok().filter(|_| {
-                    point != self.source && !masks.iter().any(|mask| point.starts_with(mask.target()))
+                    point != self.source
+                        && !masks.iter().any(|mask| point.starts_with(mask.target()))
                 }) {
                     all.push(Self::new(point.clone(), self.target().join(inner), true)?);
                 }
@@ -83,21 +88,41 @@ impl Checked {
 
 /// The device and inode that `path` leads to, if the kernel knows that without asking a disk or a server.
 pub fn glance_at(path: &Path) -> Option<(u64, u64)> {
-    let pinned =
-        openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::CACHED).ok()?;
-    let found = statx(pinned, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
-    Some((makedev(found.stx_dev_major, found.stx_dev_minor), found.stx_ino))
+    let pinned = openat2(
+        CWD,
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::CACHED,
+    )
+    .ok()?;
+    let found = statx(
+        pinned,
+        "",
+        AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC,
+        StatxFlags::INO,
+    )
+    .ok()?;
+    Some((
+        makedev(found.stx_dev_major, found.stx_dev_minor),
+        found.stx_ino,
+    ))
 }
 
 /// `path` with links resolved as far as it exists.
 fn resolved(path: &Path) -> PathBuf {
-    path.canonicalize().unwrap_or_else(|_| match path.parent().zip(path.file_name()) {
-        Some((parent, name)) => resolved(parent).join(name),
-        None => path.to_owned(),
-    })
+    path.canonicalize()
+        .unwrap_or_else(|_| match path.parent().zip(path.file_name()) {
+            Some((parent, name)) => resolved(parent).join(name),
+            None => path.to_owned(),
+        })
 }
 
-fn unsafe_mount(path: impl std::fmt::Display, why: impl std::fmt::Display, remedy: &str) -> Refusal {
+fn unsafe_mount(
+    path: impl std::fmt::Display,
+    why: impl std::fmt::Display,
+    remedy: &str,
+) -> Refusal {
     Refusal::new(Reason::UnsafeMount, format!("cannot mount {path}: {why}")).remedy(remedy)
 }
 
@@ -160,7 +185,9 @@ impl Policy<'_> {
         let own = self.layout.own_workspace(&kept.folder, &kept.identity);
         let home = self.home(kept, home::holds_for(role))?;
         // Taken first, so that what changes during the check shows at the next glance.
-        let footing = self.footing(settings, &own, &home).filter(|_| role == Role::Standard);
+        let footing = self
+            .footing(settings, &own, &home)
+            .filter(|_| role == Role::Standard);
         let source = self.workspace(settings.workspace.as_ref(), &own)?;
         let failed = |path: &Path, why: io::Error| {
             unsafe_mount(path.display(), why, "Correct the spec, or the folder")
@@ -172,19 +199,30 @@ impl Policy<'_> {
             .map(|folder| self.gateway(folder, &settings.name))
             .transpose()?;
         let reads_only = role == Role::Reader;
-        let workspace =
-            Checked::new(source.clone(), source.clone(), reads_only).map_err(|why| failed(&source, why))?;
+        let workspace = Checked::new(source.clone(), source.clone(), reads_only)
+            .map_err(|why| failed(&source, why))?;
         if !source.is_dir() {
             return Err(failed(&source, io::ErrorKind::NotADirectory.into()));
         }
         // The engine would make the mount point as root, and nobody could then remove it.
         if let (Some(home), Ok(inner)) = (home.folder(), workspace.target().strip_prefix(HOME)) {
-            files::open_root(home.source()).and_then(|home| files::make_beneath(home, inner)).ok();
+            files::open_root(home.source())
+                .and_then(|home| files::make_beneath(home, inner))
+                .ok();
         }
-        let mut mounts = if role == Role::Standard { Vec::new() } else { self.host_home(reads_only)? };
+        let mut mounts = if role == Role::Standard {
+            Vec::new()
+        } else {
+            self.host_home(reads_only)?
+        };
         let host_home = mounts.first().map(|home| home.target().to_owned());
         mounts.extend(
-            workspace.clone().with_submounts(&[]).map_err(|why| failed(&source, why))?.into_iter().skip(1),
+            workspace
+                .clone()
+                .with_submounts(&[])
+                .map_err(|why| failed(&source, why))?
+                .into_iter()
+                .skip(1),
         );
         for mount in &settings.mounts {
             let (source, target) = (self.shared(&mount.source, &own)?, mount.target.as_path());
@@ -202,15 +240,30 @@ impl Policy<'_> {
                     )),
                 ));
             }
-            let checked = Checked::new(source.clone(), target.to_owned(), mount.is_read_only() || reads_only);
-            mounts.extend(checked.and_then(|it| it.with_submounts(&[])).map_err(|why| failed(&source, why))?);
+            let checked = Checked::new(
+                source.clone(),
+                target.to_owned(),
+                mount.is_read_only() || reads_only,
+            );
+            mounts.extend(
+                checked
+                    .and_then(|it| it.with_submounts(&[]))
+                    .map_err(|why| failed(&source, why))?,
+            );
         }
-        let artifacts =
-            give_to_user(&self.layout.artifacts(&kept.folder, Some(role))).map_err(storage_failed)?;
+        let artifacts = give_to_user(&self.layout.artifacts(&kept.folder, Some(role)))
+            .map_err(storage_failed)?;
 
         let mut targets = std::collections::HashSet::from([workspace.target().to_owned()]);
         mounts.retain(|mount| targets.insert(mount.target().to_owned()));
-        Ok(Folders { home, workspace, artifacts, gateway, mounts, footing })
+        Ok(Folders {
+            home,
+            workspace,
+            artifacts,
+            gateway,
+            mounts,
+            footing,
+        })
     }
 
     /// The HOME that has been made for the conversation. It is never made again here.
@@ -219,7 +272,8 @@ impl Policy<'_> {
             return Ok(Home::Volume(volume.clone()));
         }
         let path = self.layout.home_folder(&kept.folder, holds.word());
-        let unusable = |problem: &str| home::missing(kept, holds, format!("at {} {problem}", path.display()));
+        let unusable =
+            |problem: &str| home::missing(kept, holds, format!("at {} {problem}", path.display()));
         let found = match fs::symlink_metadata(&path) {
             Ok(found) if found.is_dir() => found,
             Ok(_) => return Err(unusable("is no longer a folder")),
@@ -234,15 +288,30 @@ impl Policy<'_> {
             return Err(unusable("belongs to another account")
                 .remedy(format!("Run: sudo chown -R {uid}:{gid} {}", path.display())));
         }
-        let checked = path.canonicalize().and_then(|source| Checked::new(source, HOME.into(), false));
-        checked.map(Home::Folder).map_err(|why| unusable(&format!("cannot be mounted: {why}")))
+        let checked = path
+            .canonicalize()
+            .and_then(|source| Checked::new(source, HOME.into(), false));
+        checked
+            .map(Home::Folder)
+            .map_err(|why| unusable(&format!("cannot be mounted: {why}")))
     }
 
     /// The paths that the settings name, as they spell them, and where each leads.
-    fn footing(&self, settings: &Settings, own: &Path, home: &Home) -> Option<Vec<(PathBuf, (u64, u64))>> {
+    fn footing(
+        &self,
+        settings: &Settings,
+        own: &Path,
+        home: &Home,
+    ) -> Option<Vec<(PathBuf, (u64, u64))>> {
         let expand = |path: &HostPath| path.expand(&self.layout.home);
-        let workspace = settings.workspace.as_ref().map_or_else(|| own.to_owned(), expand);
-        let gateway = settings.gateway_sockets.as_ref().map(|all| expand(all).join(&*settings.name));
+        let workspace = settings
+            .workspace
+            .as_ref()
+            .map_or_else(|| own.to_owned(), expand);
+        let gateway = settings
+            .gateway_sockets
+            .as_ref()
+            .map(|all| expand(all).join(&*settings.name));
         let paths = settings
             .mounts
             .iter()
@@ -250,7 +319,13 @@ impl Policy<'_> {
             .chain([workspace])
             .chain(gateway)
             .chain(home.folder().map(|home| home.source.clone()));
-        paths.map(|path| fs::metadata(&path).ok().map(|found| (path, (found.dev(), found.ino())))).collect()
+        paths
+            .map(|path| {
+                fs::metadata(&path)
+                    .ok()
+                    .map(|found| (path, (found.dev(), found.ino())))
+            })
+            .collect()
     }
 
     /// The shared folder that a spec names, or else the conversation's `own`, which is made if need be.
@@ -260,16 +335,20 @@ impl Policy<'_> {
         }
         // An empty workspace in its place would pass for the real one.
         if !own.exists() && !self.layout.workspaces.join(MARKER).exists() {
-            let why = format!("the workspace root {} is gone", self.layout.workspaces.display());
+            let why = format!(
+                "the workspace root {} is gone",
+                self.layout.workspaces.display()
+            );
             return Err(unsafe_mount(
                 own.display(),
                 why,
                 "Mount its disk again. If it is lost, restart the daemon with --new-install",
             ));
         }
-        let source =
-            give_to_user(own).map_err(|why| unsafe_mount(own.display(), why, "Check BERTH_WORKSPACE_DIR"))?;
-        self.refuse_protected(&own.display().to_string(), &source).map(|()| source)
+        let source = give_to_user(own)
+            .map_err(|why| unsafe_mount(own.display(), why, "Check BERTH_WORKSPACE_DIR"))?;
+        self.refuse_protected(&own.display().to_string(), &source)
+            .map(|()| source)
     }
 
     /// The daemon account's home, first, and then the masks that hide what no container may see in it.
@@ -289,13 +368,21 @@ impl Policy<'_> {
                 &"containers do not run as root, and cannot enter it; run the daemon under an ordinary account",
             ));
         } else if overlap(&home, HOME.as_ref()) {
-            return Err(refuse(&format!("it clashes with the container's own {HOME}")));
+            return Err(refuse(&format!(
+                "it clashes with the container's own {HOME}"
+            )));
         }
         let mut hidden: Vec<PathBuf> = Vec::new();
-        let mut secrets: Vec<_> =
-            self.protected().into_iter().filter(|(_, what)| !VISIBLE_IN_HOME.contains(what)).collect();
+        let mut secrets: Vec<_> = self
+            .protected()
+            .into_iter()
+            .filter(|(_, what)| !VISIBLE_IN_HOME.contains(what))
+            .collect();
         secrets.sort();
-        for (path, what) in secrets.into_iter().filter(|(path, _)| overlap(path, &home) && path.exists()) {
+        for (path, what) in secrets
+            .into_iter()
+            .filter(|(path, _)| overlap(path, &home) && path.exists())
+        {
             // A file can be replaced under its mask, and a database has more beside it, so its folder is hidden.
             let folder = if path.is_dir() && path != resolved(database) {
                 &path
@@ -314,15 +401,25 @@ impl Policy<'_> {
         hidden.dedup_by(|inner, outer| inner.starts_with(outer));
         let mask = |folder: PathBuf| {
             let found = fs::metadata(&folder)?;
-            let made = found.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+            let made = found
+                .created()
+                .ok()
+                .and_then(|time| time.duration_since(UNIX_EPOCH).ok());
             Ok(Checked {
                 hides: Some((found.ino(), made)),
                 ..Checked::new(self.layout.empty(), folder, true)?
             })
         };
         let mounts = readable_folder(&self.layout.empty()).and_then(|()| {
-            let masks = hidden.into_iter().map(mask).collect::<io::Result<Vec<_>>>()?;
-            Ok([Checked::new(home.clone(), home.clone(), read_only)?.with_submounts(&masks)?, masks].concat())
+            let masks = hidden
+                .into_iter()
+                .map(mask)
+                .collect::<io::Result<Vec<_>>>()?;
+            Ok([
+                Checked::new(home.clone(), home.clone(), read_only)?.with_submounts(&masks)?,
+                masks,
+            ]
+            .concat())
         });
         mounts.map_err(|why| refuse(&why))
     }
@@ -331,9 +428,16 @@ impl Policy<'_> {
     fn gateway(&self, all: &HostPath, conversation: &Name) -> Result<PathBuf, Refusal> {
         let folder = resolved(&all.expand(&self.layout.home)).join(&**conversation);
         let refuse = |why: &dyn std::fmt::Display| {
-            unsafe_mount(folder.display(), why, "Correct gatewaySockets in the Runtime")
+            unsafe_mount(
+                folder.display(),
+                why,
+                "Correct gatewaySockets in the Runtime",
+            )
         };
-        let others = self.protected().into_iter().filter(|(_, what)| *what != GATEWAYS);
+        let others = self
+            .protected()
+            .into_iter()
+            .filter(|(_, what)| *what != GATEWAYS);
         if let Some((_, what)) = others
             .chain([(resolved(&self.layout.workspaces), "workspaces")])
             .find(|(path, _)| overlap(&folder, path))
@@ -341,7 +445,11 @@ impl Policy<'_> {
             return Err(refuse(&format!("it would expose {what}")));
         }
         fs::create_dir_all(&folder).map_err(|why| refuse(&why))?;
-        if folder.is_symlink() { Err(refuse(&"it is a link")) } else { Ok(folder) }
+        if folder.is_symlink() {
+            Err(refuse(&"it is a link"))
+        } else {
+            Ok(folder)
+        }
     }
 
     /// Resolves a path from a spec, which has to lie in a shared folder.
@@ -351,15 +459,32 @@ impl Policy<'_> {
             .expand(home)
             .canonicalize()
             .map_err(|why| unsafe_mount(path, why, "Create the folder, or correct the spec"))?;
-        let shared: Vec<PathBuf> =
-            self.catalog.policy().shared_folders.iter().map(|folder| folder.expand(home)).collect();
-        // A shared folder within another may have been swapped for a link by a run, so it vouches for nothing.
-        let outermost = shared
+        let shared: Vec<PathBuf> = self
+            .catalog
+            .policy()
+            .shared_folders
             .iter()
-            .filter(|folder| !shared.iter().any(|outer| outer != *folder && folder.starts_with(outer)));
-        if !outermost.into_iter().any(|folder| source.starts_with(resolved(folder))) {
-            let why = format!("it leads to {}, which is outside sharedFolders", source.display());
-            return Err(unsafe_mount(path, why, "Replace the link with a folder, or share its destination"));
+            .map(|folder| folder.expand(home))
+            .collect();
+        // A shared folder within another may have been swapped for a link by a run, so it vouches for nothing.
+        let outermost = shared.iter().filter(|folder| {
+            !shared
+                .iter()
+                .any(|outer| outer != *folder && folder.starts_with(outer))
+        });
+        if !outermost
+            .into_iter()
+            .any(|folder| source.starts_with(resolved(folder)))
+        {
+            let why = format!(
+                "it leads to {}, which is outside sharedFolders",
+                source.display()
+            );
+            return Err(unsafe_mount(
+                path,
+                why,
+                "Replace the link with a folder, or share its destination",
+            ));
         }
         self.refuse_protected(&path.to_string(), &source)?;
         if overlap(&source, &resolved(&self.layout.workspaces))
@@ -375,7 +500,11 @@ impl Policy<'_> {
     }
 
     fn refuse_protected(&self, spelled: &str, source: &Path) -> Result<(), Refusal> {
-        match self.protected().into_iter().find(|(path, _)| overlap(source, path)) {
+        match self
+            .protected()
+            .into_iter()
+            .find(|(path, _)| overlap(source, path))
+        {
             Some((path, what)) => Err(unsafe_mount(
                 spelled,
                 format!("it would expose {what}, {}", path.display()),
@@ -387,21 +516,39 @@ impl Policy<'_> {
 
     /// What no container may see, with links resolved.
     fn protected(&self) -> Vec<(PathBuf, &'static str)> {
-        let Layout { home, state, database, homes, specs, tls_key, .. } = self.layout;
+        let Layout {
+            home,
+            state,
+            database,
+            homes,
+            specs,
+            tls_key,
+            ..
+        } = self.layout;
         let contexts = self
             .catalog
             .images()
             .filter_map(|(_, image)| Some(image.build.as_ref()?.context.as_ref()?.expand(home)));
-        let sockets = usual_sockets().into_iter().chain([self.engine_socket.to_owned()]);
-        let usual_storage =
-            ["/var/lib/docker", "/var/lib/containers", ".local/share/containers"].map(|path| home.join(path));
+        let sockets = usual_sockets()
+            .into_iter()
+            .chain([self.engine_socket.to_owned()]);
+        let usual_storage = [
+            "/var/lib/docker",
+            "/var/lib/containers",
+            ".local/share/containers",
+        ]
+        .map(|path| home.join(path));
         let all = [
             (state.clone(), "Berth's state"),
             (database.clone(), "Berth's database"),
             (homes.clone(), "every conversation's HOME"),
         ]
         .into_iter()
-        .chain(std::env::current_exe().ok().map(|path| (path, "Berth's binary")))
+        .chain(
+            std::env::current_exe()
+                .ok()
+                .map(|path| (path, "Berth's binary")),
+        )
         .chain(specs.clone().map(|path| (path, "the spec folder")))
         .chain(tls_key.clone().map(|path| (path, "the TLS key")))
         .chain(
@@ -419,7 +566,9 @@ impl Policy<'_> {
                 .map(|path| (path, "an engine's storage")),
         )
         .chain(["/proc", "/sys"].map(|path| (path.into(), "the kernel's own files")));
-        all.filter(|(path, _)| path.is_absolute()).map(|(path, what)| (resolved(&path), what)).collect()
+        all.filter(|(path, _)| path.is_absolute())
+            .map(|(path, what)| (resolved(&path), what))
+            .collect()
     }
 }
 
@@ -430,7 +579,9 @@ fn give_to_user(folder: &Path) -> io::Result<PathBuf> {
     private_folder(folder)?;
     let (found, user) = (fs::symlink_metadata(folder)?, User::current());
     if found.is_symlink() {
-        return Err(io::Error::other("it is a link; name its destination in `workspace` instead"));
+        return Err(io::Error::other(
+            "it is a link; name its destination in `workspace` instead",
+        ));
     }
     if found.uid() == 0 {
         std::os::unix::fs::lchown(folder, Some(user.uid), Some(user.gid))?;

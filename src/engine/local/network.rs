@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use berth_specs::*;
+use berth_specs::{Name, Reason, Refusal};
 use bollard::models::NetworkCreateRequest;
 use serde::Deserialize;
 
@@ -19,12 +19,20 @@ struct Inspected {
 /// The option that keeps conversations apart. Docker can do that within one network, and has addresses
 /// for only about thirty. Podman can do it only between networks.
 fn isolation(client: &Client) -> (&'static str, &'static str) {
-    if client.is_podman() { ("isolate", "true") } else { ("com.docker.network.bridge.enable_icc", "false") }
+    if client.is_podman() {
+        ("isolate", "true")
+    } else {
+        ("com.docker.network.bridge.enable_icc", "false")
+    }
 }
 
 impl Local {
     pub(super) fn network_name(&self, client: &Client, conversation: &Name) -> String {
-        let own = if client.is_podman() { format!("{conversation}-") } else { String::new() };
+        let own = if client.is_podman() {
+            format!("{conversation}-")
+        } else {
+            String::new()
+        };
         format!("berth-{own}{}", self.store.install)
     }
 
@@ -33,22 +41,33 @@ impl Local {
         let name = self.network_name(client, conversation);
         let path = format!("{LIBPOD}/networks/{name}/json");
         if client.is_podman()
-            && let Ok(Inspected { labels: Some(labels), .. }) = client.get("inspect a network", &path).await
+            && let Ok(Inspected {
+                labels: Some(labels),
+                ..
+            }) = client.get("inspect a network", &path).await
             && labels.get(label::INSTALL) == Some(&self.store.install)
         {
-            client.call("remove a network", client.api.remove_network(&name)).await.ok();
+            client
+                .call("remove a network", client.api.remove_network(&name))
+                .await
+                .ok();
         }
     }
 
-    pub(super) async fn provide_network(&self, client: &Client, conversation: &Name) -> Result<(), Refusal> {
+    pub(super) async fn provide_network(
+        &self,
+        client: &Client,
+        conversation: &Name,
+    ) -> Result<(), Refusal> {
         let (name, (option, value)) = (self.network_name(client, conversation), isolation(client));
         let path = if client.is_podman() {
             format!("{LIBPOD}/networks/{name}/json")
         } else {
             format!("/networks/{name}")
         };
-        let inspect =
-            async || Failure::allow_missing(client.get::<Inspected>("inspect a network", &path).await);
+        let inspect = async || {
+            Failure::allow_missing(client.get::<Inspected>("inspect a network", &path).await)
+        };
         let refuse = |why: String| {
             Refusal::new(Reason::StartFailed, why)
                 .remedy("Use network mode Proxy, which needs no engine network")
@@ -65,14 +84,21 @@ impl Local {
             let created = match client.is_podman() {
                 true => {
                     let request = serde_json::json!({"name": name, "labels": request.labels, "options": request.options});
-                    client.post_to_podman("create a network", "/networks/create", request).await
+                    client
+                        .post_to_podman("create a network", "/networks/create", request)
+                        .await
                 }
-                false => client.call("create a network", client.api.create_network(request)).await.map(drop),
+                false => client
+                    .call("create a network", client.api.create_network(request))
+                    .await
+                    .map(drop),
             };
             created.map_err(|failure| refuse(failure.message))?;
         }
         let holds = |map: &Option<HashMap<String, String>>, key: &str, value: &str| {
-            map.as_ref().and_then(|map| map.get(key)).is_some_and(|it| it == value)
+            map.as_ref()
+                .and_then(|map| map.get(key))
+                .is_some_and(|it| it == value)
         };
         match inspect().await? {
             Some(it)

@@ -7,9 +7,11 @@ use std::{
     sync::Arc,
 };
 
-use berth_controllers::*;
-use berth_image::protocol::{KernelLimits, Ticket};
-use berth_specs::*;
+use berth_controllers::{Blueprint, ContainerName, ImageId};
+use berth_specs::{
+    Access, Grant, HOME, Limits, MountFact, NetworkMode, Reason, Refusal, Role, Sender, Settings,
+};
+use berth_supervisor::protocol::{KernelLimits, Ticket};
 use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
@@ -20,17 +22,19 @@ use super::{
 use crate::{
     engine::{
         User,
-        container::{self, *},
+        container::{
+            self, ARTIFACTS, BINARY, GATEWAY_SOCKET, LINK, VARIABLES, fingerprint, or_unlimited,
+        },
     },
     links::unenforceable,
-    store::Kept,
+    state::Kept,
     util::{blocking, digest, to_json},
 };
 
 const GATEWAY: &str = "/.berth/gateway";
 
 /// Open files that a run gets, and that it may raise its limit to.
-const OPEN_FILES: (u64, u64) = (berth_image::supervisor::OPEN_FILES, 524_288);
+const OPEN_FILES: (u64, u64) = (berth_supervisor::supervisor::OPEN_FILES, 524_288);
 
 pub struct CreateRequest {
     pub blueprint: Blueprint,
@@ -52,11 +56,16 @@ pub fn bind(
     target: &Path,
     read_only: bool,
 ) -> Result<(), Refusal> {
-    let holds = |marks: &[char]| [source, target].iter().any(|path| path.to_string_lossy().contains(marks));
+    let holds = |marks: &[char]| {
+        [source, target]
+            .iter()
+            .any(|path| path.to_string_lossy().contains(marks))
+    };
     let (list, mount) = match (client.is_podman() && holds(&[',', '"']), holds(&[':'])) {
-        (false, _) => {
-            ("Mounts", json!({"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only}))
-        }
+        (false, _) => (
+            "Mounts",
+            json!({"Type": "bind", "Source": source, "Target": target, "ReadOnly": read_only}),
+        ),
         (true, false) => (
             "Binds",
             json!(format!(
@@ -71,10 +80,14 @@ pub fn bind(
                 "cannot mount {}: Podman takes no path with both a colon and a comma or quote",
                 source.display()
             );
-            return Err(Refusal::new(Reason::UnsafeMount, message).remedy("Rename the folder or the target"));
+            return Err(Refusal::new(Reason::UnsafeMount, message)
+                .remedy("Rename the folder or the target"));
         }
     };
-    host[list].as_array_mut().into_iter().for_each(|list| list.push(mount.clone()));
+    host[list]
+        .as_array_mut()
+        .into_iter()
+        .for_each(|list| list.push(mount.clone()));
     Ok(())
 }
 
@@ -88,7 +101,8 @@ impl Local {
         role: Role,
         kept: &Arc<Kept>,
     ) -> Result<CreateRequest, Refusal> {
-        let (layout, catalog, checked) = (self.layout.clone(), self.store.catalog(), settings.clone());
+        let (layout, catalog, checked) =
+            (self.layout.clone(), self.store.catalog(), settings.clone());
         let (socket, storage) = (client.info.socket.clone(), client.host.storage.clone());
         let kept = kept.clone();
         let folders = blocking(move || {
@@ -101,9 +115,17 @@ impl Local {
             .check(&checked, role, &kept)
         })
         .await?;
-        let kept: Vec<&Path> = folders.shared().map(Checked::target).chain([HOME.as_ref()]).collect();
+        let kept: Vec<&Path> = folders
+            .shared()
+            .map(Checked::target)
+            .chain([HOME.as_ref()])
+            .collect();
         self.refuse_volumes_within(image, &kept)?;
-        if settings.limits.cpus.is_some_and(|cpus| cpus.0 > client.host.cpus * 1000) {
+        if settings
+            .limits
+            .cpus
+            .is_some_and(|cpus| cpus.0 > client.host.cpus * 1000)
+        {
             let refusal = unenforceable("cpus", &format!("it has only {} CPUs", client.host.cpus));
             return Err(refusal.remedy("Lower limits.cpus"));
         }
@@ -115,13 +137,32 @@ impl Local {
             Home::Volume(volume) => host["Binds"] = json!([format!("{volume}:{HOME}:nocopy")]),
         }
         bind(client, host, &folders.artifacts, ARTIFACTS.as_ref(), false)?;
-        bind(client, host, &self.layout.supervisor(), BINARY.as_ref(), true)?;
-        folders.gateway.iter().try_for_each(|folder| bind(client, host, folder, GATEWAY.as_ref(), true))?;
+        bind(
+            client,
+            host,
+            &self.layout.supervisor(),
+            BINARY.as_ref(),
+            true,
+        )?;
+        folders
+            .gateway
+            .iter()
+            .try_for_each(|folder| bind(client, host, folder, GATEWAY.as_ref(), true))?;
         folders
             .shared()
             .try_for_each(|it| bind(client, host, it.source(), it.target(), it.is_read_only()))?;
-        let admins = if role == Role::Admin { &settings.admins } else { &BTreeSet::new() };
-        let fingerprint = fingerprint(&body, &settings, image, role, &host_fields(client, &folders, admins));
+        let admins = if role == Role::Admin {
+            &settings.admins
+        } else {
+            &BTreeSet::new()
+        };
+        let fingerprint = fingerprint(
+            &body,
+            &settings,
+            image,
+            role,
+            &host_fields(client, &folders, admins),
+        );
         let name = ContainerName::new(&settings.name, &fingerprint, &self.store.install);
 
         // The rest follows from the fingerprint, or from how the daemon happened to be started.
@@ -136,14 +177,25 @@ impl Local {
         let (host, link) = (&mut body["HostConfig"], self.layout.link(&name));
         bind(client, host, &link, LINK.as_ref(), true)?;
         for file in ["passwd", "group", "hosts"] {
-            bind(client, host, &link.join(file), &Path::new("/etc").join(file), true)?;
+            bind(
+                client,
+                host,
+                &link.join(file),
+                &Path::new("/etc").join(file),
+                true,
+            )?;
         }
         // Debian's /root is closed to others, which would hide whatever is mounted in it.
         let in_root = |it: &Checked| {
-            Some((link.join("root").join(it.target().strip_prefix("/root").ok()?), it.source().is_dir()))
+            Some((
+                link.join("root")
+                    .join(it.target().strip_prefix("/root").ok()?),
+                it.source().is_dir(),
+            ))
         };
         let mount_points: Vec<_> = folders.shared().filter_map(in_root).collect();
-        if !mount_points.is_empty() && folders.shared().all(|it| it.target() != Path::new("/root")) {
+        if !mount_points.is_empty() && folders.shared().all(|it| it.target() != Path::new("/root"))
+        {
             bind(client, host, &link.join("root"), "/root".as_ref(), true)?;
         }
         host["Ulimits"] = json!(ulimits(client));
@@ -156,9 +208,16 @@ impl Local {
                 nproc: usual.limits.pids.filter(|_| client.info.rootless),
                 ..usual.limits
             },
-            mounts: folders.shared().map(|mount| mount.expected().clone()).collect(),
+            mounts: folders
+                .shared()
+                .map(|mount| mount.expected().clone())
+                .collect(),
             home: folders.home.folder().map(|home| home.expected().clone()),
-            gateway: folders.gateway.as_ref().filter(|_| no_unix_sockets).map(|_| GATEWAY_SOCKET.into()),
+            gateway: folders
+                .gateway
+                .as_ref()
+                .filter(|_| no_unix_sockets)
+                .map(|_| GATEWAY_SOCKET.into()),
             no_unix_sockets,
             ..usual
         };
@@ -198,15 +257,27 @@ impl Local {
             false => fact(
                 it.source(),
                 it.target(),
-                if it.is_read_only() { Grant::ReadOnly } else { Grant::ReadWrite },
+                if it.is_read_only() {
+                    Grant::ReadOnly
+                } else {
+                    Grant::ReadWrite
+                },
             ),
         };
         let own = [
             fact(folders.home.source(), HOME.as_ref(), Grant::ReadWrite),
             fact(&folders.artifacts, ARTIFACTS.as_ref(), Grant::ReadWrite),
         ];
-        let gateway = folders.gateway.iter().map(|folder| fact(folder, GATEWAY.as_ref(), Grant::ReadOnly));
-        let mounts = folders.shared().map(shared).chain(own).chain(gateway).collect();
+        let gateway = folders
+            .gateway
+            .iter()
+            .map(|folder| fact(folder, GATEWAY.as_ref(), Grant::ReadOnly));
+        let mounts = folders
+            .shared()
+            .map(shared)
+            .chain(own)
+            .chain(gateway)
+            .collect();
         Access {
             rootless: client.info.rootless,
             ..container::access(settings, image, role, User::current(), mounts)
@@ -219,15 +290,15 @@ impl Local {
         // Without a delegated cgroup, rootless Podman cannot even be asked for a process limit.
         let has_cgroup = !client.info.rootless
             || (client.host.cgroup_version == "2" && client.host.cgroup_driver == "systemd");
-        let bridge =
-            (settings.network.mode == NetworkMode::Bridge).then(|| self.network_name(client, &settings.name));
+        let bridge = (settings.network.mode == NetworkMode::Bridge)
+            .then(|| self.network_name(client, &settings.name));
         let no_limit = if client.is_podman() { -1 } else { 0 };
         json!({
             "Image": image,
             "Hostname": settings.name,
             "User": format!("{uid}:{gid}"),
             "Entrypoint": self.supervisor.command(BINARY),
-            "Cmd": [berth_image::supervisor::COMMAND, LINK],
+            "Cmd": [berth_supervisor::supervisor::COMMAND, LINK],
             "WorkingDir": "/",
             "Env": VARIABLES.map(|(name, value)| format!("{name}={value}")),
             "Healthcheck": {"Test": ["NONE"]},
@@ -257,8 +328,14 @@ impl Local {
 
 pub fn security_options(client: &Client) -> Vec<&'static str> {
     // SELinux would keep the supervisor from the daemon's socket, whatever the socket's label.
-    let unlabelled = client.host.has_security_option("selinux").then_some("label=disable");
-    ["no-new-privileges"].into_iter().chain(unlabelled).collect()
+    let unlabelled = client
+        .host
+        .has_security_option("selinux")
+        .then_some("label=disable");
+    ["no-new-privileges"]
+        .into_iter()
+        .chain(unlabelled)
+        .collect()
 }
 
 /// As root, Podman's default ulimits can be above what it may set, which fails the start.
@@ -266,9 +343,14 @@ pub fn ulimits(client: &Client) -> Option<Value> {
     if !client.is_podman() || client.info.rootless {
         return None;
     }
-    let within = |resource, wanted: u64| getrlimit(resource).maximum.map_or(wanted, |most| most.min(wanted));
-    let pid_max =
-        std::fs::read_to_string("/proc/sys/kernel/pid_max").ok().and_then(|most| most.trim().parse().ok());
+    let within = |resource, wanted: u64| {
+        getrlimit(resource)
+            .maximum
+            .map_or(wanted, |most| most.min(wanted))
+    };
+    let pid_max = std::fs::read_to_string("/proc/sys/kernel/pid_max")
+        .ok()
+        .and_then(|most| most.trim().parse().ok());
     let processes = within(Resource::Nproc, pid_max.unwrap_or(32_768));
     Some(json!([
         {"Name": "nofile", "Soft": within(Resource::Nofile, OPEN_FILES.0), "Hard": within(Resource::Nofile, OPEN_FILES.1)},
@@ -277,22 +359,37 @@ pub fn ulimits(client: &Client) -> Option<Value> {
 }
 
 /// The parts of a fingerprint that only a container on this host has.
-fn host_fields(client: &Client, folders: &Folders, admins: &BTreeSet<Sender>) -> [(&'static str, String); 6] {
+fn host_fields(
+    client: &Client,
+    folders: &Folders,
+    admins: &BTreeSet<Sender>,
+) -> [(&'static str, String); 6] {
     // A folder that was deleted and made again is another folder, which a running container would not see.
     let folder = |mounts: &[Checked]| {
-        let each: Vec<_> =
-            mounts.iter().map(|it| (it.source(), it.target(), it.is_read_only(), it.identity())).collect();
+        let each: Vec<_> = mounts
+            .iter()
+            .map(|it| (it.source(), it.target(), it.is_read_only(), it.identity()))
+            .collect();
         digest(&[&to_json(&each)])[..12].to_owned()
     };
     [
         ("admins", digest(&[&to_json(admins)])[..12].to_owned()),
         (
             "gatewaySockets",
-            or_unlimited(folders.gateway.as_ref().and_then(|it| it.metadata().ok()).map(|it| it.ino())),
+            or_unlimited(
+                folders
+                    .gateway
+                    .as_ref()
+                    .and_then(|it| it.metadata().ok())
+                    .map(|it| it.ino()),
+            ),
         ),
         ("engine", client.info.name.to_string()),
         ("HOME", folder(folders.home.folder().cloned().as_slice())),
         ("mounts", folder(&folders.mounts)),
-        ("workspace", folder(std::slice::from_ref(&folders.workspace))),
+        (
+            "workspace",
+            folder(std::slice::from_ref(&folders.workspace)),
+        ),
     ]
 }

@@ -45,23 +45,39 @@ impl Tags {
             (false, "overlay2") => Some("image/overlay2/repositories.json"),
             _ => None,
         };
-        Self { file: file.map(|file| storage.join(file)), answers: Mutex::default() }
+        Self {
+            file: file.map(|file| storage.join(file)),
+            answers: Mutex::default(),
+        }
     }
 
     /// To be taken before the engine is asked. `None` if the file says nothing that can be relied on.
     pub fn stamp(&self) -> Option<Stamp> {
-        Stamp::of(&self.file.as_ref()?.metadata().ok()?, Duration::from_secs(1))
+        Stamp::of(
+            &self.file.as_ref()?.metadata().ok()?,
+            Duration::from_secs(1),
+        )
     }
 
     pub fn recall(&self, reference: &ImageRef, stamp: Stamp) -> Option<Image> {
-        self.answers.lock().get(reference).filter(|(then, _)| *then == stamp).map(|(_, image)| image.clone())
+        self.answers
+            .lock()
+            .get(reference)
+            .filter(|(then, _)| *then == stamp)
+            .map(|(_, image)| image.clone())
     }
 
     /// Podman can have further stores, and this file says nothing of an image that is in one of those.
     pub fn note(&self, reference: ImageRef, stamp: Stamp, image: &Image) {
-        let text = self.file.iter().find_map(|file| fs::read_to_string(file).ok()).unwrap_or_default();
+        let text = self
+            .file
+            .iter()
+            .find_map(|file| fs::read_to_string(file).ok())
+            .unwrap_or_default();
         if text.contains(image.id.0.trim_start_matches("sha256:")) {
-            self.answers.lock().insert(reference, (stamp, image.clone()));
+            self.answers
+                .lock()
+                .insert(reference, (stamp, image.clone()));
         }
     }
 

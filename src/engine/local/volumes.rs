@@ -7,8 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use berth_image::{files::BUFFER, tools};
 use berth_specs::{HOME, ImageRef, Reason, Refusal};
+use berth_supervisor::{files::BUFFER, tools};
 use bollard::{
     body_full,
     models::ContainerCreateBody,
@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     engine::{BINARY, ListedVolume, User},
-    store::storage_failed,
+    state::storage_failed,
 };
 
 /// An image with no files, so that a helper works on a host that has no other.
@@ -53,7 +53,11 @@ impl Volume {
 }
 
 async fn inspect(client: &Client, volume: &str) -> Result<Option<Volume>, Failure> {
-    Failure::allow_missing(client.get("inspect a volume", &format!("/volumes/{volume}")).await)
+    Failure::allow_missing(
+        client
+            .get("inspect a volume", &format!("/volumes/{volume}"))
+            .await,
+    )
 }
 
 impl Local {
@@ -69,10 +73,19 @@ impl Local {
         struct Listing {
             volumes: Option<Vec<Volume>>,
         }
-        let ours = filter("label", &[&format!("{}={}", label::INSTALL, self.store.install)]);
-        let listing: Listing = self.client().await?.get("list volumes", &format!("/volumes?{ours}")).await?;
+        let ours = filter(
+            "label",
+            &[&format!("{}={}", label::INSTALL, self.store.install)],
+        );
+        let listing: Listing = self
+            .client()
+            .await?
+            .get("list volumes", &format!("/volumes?{ours}"))
+            .await?;
         let listed = |volume: Volume| {
-            volume.label(label::INSTALL).filter(|install| *install == self.store.install)?;
+            volume
+                .label(label::INSTALL)
+                .filter(|install| *install == self.store.install)?;
             Some(ListedVolume {
                 folder: volume.label(label::CONVERSATION)?.parse().ok()?,
                 created: volume.created_at.parse().ok(),
@@ -81,13 +94,20 @@ impl Local {
                 capacity: None,
             })
         };
-        Ok(listing.volumes.into_iter().flatten().filter_map(listed).collect())
+        Ok(listing
+            .volumes
+            .into_iter()
+            .flatten()
+            .filter_map(listed)
+            .collect())
     }
 
     /// An ordinary account cannot open Docker's storage.
     pub async fn volume_folder(&self, volume: &str) -> Result<Option<PathBuf>, Refusal> {
         let found = inspect(&*self.client().await?, volume).await?;
-        Ok(found.map(|found| found.mountpoint).filter(|folder| folder.read_dir().is_ok()))
+        Ok(found
+            .map(|found| found.mountpoint)
+            .filter(|folder| folder.read_dir().is_ok()))
     }
 
     /// The helper runs no user work, holds no slot and carries no conversation's label.
@@ -99,8 +119,9 @@ impl Local {
     ) -> Result<(), Refusal> {
         let (client, _in_use) = (self.client().await?, self.helpers.read().await);
         // In memory, so that a full disk can still be measured.
-        let scratch =
-            tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir_in("/dev/shm");
+        let scratch = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir_in("/dev/shm");
         let scratch = scratch.map_err(storage_failed)?;
         let socket = scratch.path().join("sock");
         let listener = UnixListener::bind(&socket).map_err(storage_failed)?;
@@ -108,14 +129,22 @@ impl Local {
 
         let id = self.create_helper(&client, &volumes[0], &socket).await?;
         let served = async {
-            client.call("start a helper container", client.api.start_container(&id, None)).await?;
-            let Ok(Ok((mut helper, _))) = tokio::time::timeout(client.api.timeout(), listener.accept()).await
+            client
+                .call(
+                    "start a helper container",
+                    client.api.start_container(&id, None),
+                )
+                .await?;
+            let Ok(Ok((mut helper, _))) =
+                tokio::time::timeout(client.api.timeout(), listener.accept()).await
             else {
                 let message = "the helper that reads a volume did not come up";
                 return Err(Refusal::new(Reason::StartFailed, message).remedy("Run: berth doctor"));
             };
             // Whoever reads the connection notices if it is cut.
-            tokio::io::copy_bidirectional_with_sizes(&mut helper, &mut connection, BUFFER, BUFFER).await.ok();
+            tokio::io::copy_bidirectional_with_sizes(&mut helper, &mut connection, BUFFER, BUFFER)
+                .await
+                .ok();
             Ok(())
         };
         let served = served.await;
@@ -123,7 +152,12 @@ impl Local {
         served
     }
 
-    async fn create_helper(&self, client: &Client, volume: &str, socket: &Path) -> Result<String, Refusal> {
+    async fn create_helper(
+        &self,
+        client: &Client,
+        volume: &str,
+        socket: &Path,
+    ) -> Result<String, Refusal> {
         let User { uid, gid } = User::current();
         let mut host = json!({
             "NetworkMode": "none",
@@ -134,7 +168,13 @@ impl Local {
             "Binds": [format!("{volume}:{HOME}:nocopy")],
             "Mounts": [],
         });
-        bind(client, &mut host, &self.layout.supervisor(), BINARY.as_ref(), true)?;
+        bind(
+            client,
+            &mut host,
+            &self.layout.supervisor(),
+            BINARY.as_ref(),
+            true,
+        )?;
         bind(client, &mut host, socket, HELPER_SOCKET.as_ref(), false)?;
         let tool = [tools::COMMAND, "serve-tree", HOME, HELPER_SOCKET].map(String::from);
         let body = json!({
@@ -146,7 +186,14 @@ impl Local {
             "HostConfig": host,
         });
         let body: ContainerCreateBody = serde_json::from_value(body).map_err(storage_failed)?;
-        Ok(client.create("create a helper container", None, body, client.api.timeout()).await?)
+        Ok(client
+            .create(
+                "create a helper container",
+                None,
+                body,
+                client.api.timeout(),
+            )
+            .await?)
     }
 
     async fn empty_image(&self, client: &Client) -> Result<&'static str, Refusal> {
@@ -158,8 +205,13 @@ impl Local {
                 repo: Some(EMPTY_IMAGE.into()),
                 ..Default::default()
             };
-            let import = client.api.create_image(Some(options), Some(body_full(vec![0; 1024].into())), None);
-            client.call("import an empty image", import.try_collect::<Vec<_>>()).await?;
+            let import =
+                client
+                    .api
+                    .create_image(Some(options), Some(body_full(vec![0; 1024].into())), None);
+            client
+                .call("import an empty image", import.try_collect::<Vec<_>>())
+                .await?;
         }
         Ok(EMPTY_IMAGE)
     }
@@ -172,7 +224,9 @@ impl Local {
                 remove_by_force(&client, &keeper.id).await?;
             }
             self.remove_helpers(&client).await;
-            let removed = client.api.remove_volume(volume, None::<RemoveVolumeOptions>);
+            let removed = client
+                .api
+                .remove_volume(volume, None::<RemoveVolumeOptions>);
             Failure::allow_missing(client.call("remove a volume", removed).await)?;
         }
         Ok(())
@@ -186,7 +240,9 @@ impl Local {
         }
         let path = format!("{LIBPOD}/pods/berth-keepers-{}", self.store.install);
         let pod = Failure::allow_missing(
-            client.get::<serde_json::Value>("inspect a pod", &format!("{path}/json")).await,
+            client
+                .get::<serde_json::Value>("inspect a pod", &format!("{path}/json"))
+                .await,
         )?;
         if pod.is_some_and(|pod| {
             pod["Labels"][label::INSTALL] == *self.store.install && pod["NumContainers"] == 0

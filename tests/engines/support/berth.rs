@@ -41,15 +41,21 @@ pub trait Run {
 
 impl From<std::process::Output> for Outcome {
     fn from(output: std::process::Output) -> Self {
-        let [stdout, stderr] =
-            [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        Self { code: output.status.code().unwrap_or(-1), stdout, stderr }
+        let [stdout, stderr] = [output.stdout, output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Self {
+            code: output.status.code().unwrap_or(-1),
+            stdout,
+            stderr,
+        }
     }
 }
 
 impl Run for Command {
     fn outcome(&mut self) -> Outcome {
-        self.output().unwrap_or_else(|error| panic!("cannot run {:?}: {error}", self.get_program())).into()
+        self.output()
+            .unwrap_or_else(|error| panic!("cannot run {:?}: {error}", self.get_program()))
+            .into()
     }
 }
 
@@ -71,7 +77,10 @@ impl<'a> Berth<'a> {
     pub fn new(engine: &'a Engine) -> Self {
         let home = tempfile::tempdir_in(&engine.dir).unwrap();
         chown(home.path(), Some(engine.container_user()), Some(engine.gid)).unwrap();
-        let env = vec![("CONTAINER_HOST", format!("unix://{}", engine.socket.display()).into())];
+        let env = vec![(
+            "CONTAINER_HOST",
+            format!("unix://{}", engine.socket.display()).into(),
+        )];
         Self {
             engine,
             state: home.path().join(".berth"),
@@ -90,7 +99,8 @@ impl<'a> Berth<'a> {
     }
 
     pub fn with(mut self, arguments: &str) -> Self {
-        self.arguments.extend(arguments.split(' ').map(String::from));
+        self.arguments
+            .extend(arguments.split(' ').map(String::from));
         self
     }
 
@@ -117,10 +127,15 @@ impl<'a> Berth<'a> {
         let on_a_node = |cluster: &Cluster| {
             let claims = cluster.list(
                 "persistentvolumeclaims",
-                &format!("berth.install={},berth.conversation={conversation}", self.install),
+                &format!(
+                    "berth.install={},berth.conversation={conversation}",
+                    self.install
+                ),
             );
             cluster.folder_of(
-                claims.iter().find(|claim| text(&claim["metadata"]["name"]).contains("-workspace-"))?,
+                claims
+                    .iter()
+                    .find(|claim| text(&claim["metadata"]["name"]).contains("-workspace-"))?,
             )
         };
         self.engine
@@ -137,7 +152,9 @@ impl<'a> Berth<'a> {
             "cp $0 $(ldd $0 | grep -o '=> /[^ ]*' | cut -c4-) {}",
             self.workspace(conversation).display()
         );
-        Command::new("sh").args(["-c", &copy, &format!("/usr/bin/{program}")]).ok();
+        Command::new("sh")
+            .args(["-c", &copy, &format!("/usr/bin/{program}")])
+            .ok();
         format!("/.berth/bin/ld-* --library-path $BERTH_WORKSPACE $BERTH_WORKSPACE/{program}")
     }
 
@@ -167,7 +184,11 @@ impl<'a> Berth<'a> {
     }
 
     pub fn serve(&mut self) {
-        let log = fs::File::options().create(true).append(true).open(self.path("daemon.log")).unwrap();
+        let log = fs::File::options()
+            .create(true)
+            .append(true)
+            .open(self.path("daemon.log"))
+            .unwrap();
         let mut daemon = self.command("/usr/bin/env");
         daemon.args(&self.wrapper).arg(self.engine.binary()).args([
             "serve",
@@ -179,8 +200,14 @@ impl<'a> Berth<'a> {
             self.logged("serving").last().is_some()
                 && UnixStream::connect(self.state.join("berth.sock")).is_ok()
         };
-        eventually("the daemon serves", || is_serving() || daemon.try_wait().unwrap().is_some());
-        assert!(daemon.try_wait().unwrap().is_none(), "the daemon exited:\n{}", self.log());
+        eventually("the daemon serves", || {
+            is_serving() || daemon.try_wait().unwrap().is_some()
+        });
+        assert!(
+            daemon.try_wait().unwrap().is_none(),
+            "the daemon exited:\n{}",
+            self.log()
+        );
         self.daemon = Some(daemon);
         self.install = text(&self.logged("serving").last().unwrap()["install"]);
     }
@@ -246,8 +273,16 @@ impl<'a> Berth<'a> {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let documents: String = records.iter().map(|record| format!("---\n{record}\n")).collect();
-        child.stdin.take().unwrap().write_all(documents.as_bytes()).unwrap();
+        let documents: String = records
+            .iter()
+            .map(|record| format!("---\n{record}\n"))
+            .collect();
+        child
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(documents.as_bytes())
+            .unwrap();
         child.wait_with_output().unwrap().into()
     }
 
@@ -266,7 +301,10 @@ impl<'a> Berth<'a> {
             }
             None => json!({"sharedFolders": [self.path("shared")]}),
         };
-        let base = merged(place, json!({"defaults": {"image": BUSYBOX}, "minFreeDisk": 0}));
+        let base = merged(
+            place,
+            json!({"defaults": {"image": BUSYBOX}, "minFreeDisk": 0}),
+        );
         record("Runtime", "default", merged(base, spec))
     }
 
@@ -277,7 +315,11 @@ impl<'a> Berth<'a> {
 
     #[track_caller]
     pub fn declare(&self, name: &str, spec: Value) {
-        self.apply(&[record("Conversation", name, merged(json!({"platform": "slack"}), spec))]);
+        self.apply(&[record(
+            "Conversation",
+            name,
+            merged(json!({"platform": "slack"}), spec),
+        )]);
     }
 
     /// Lowers a conversation's process limit to `pids`, or as far as the engine goes, and gives the limit.
@@ -319,13 +361,19 @@ impl<'a> Berth<'a> {
     }
 
     pub fn status(&self, object: &str) -> Value {
-        let object = if object.contains('/') { object.to_owned() } else { format!("conversations/{object}") };
+        let object = if object.contains('/') {
+            object.to_owned()
+        } else {
+            format!("conversations/{object}")
+        };
         self.api().get(&object)["status"].take()
     }
 
     #[track_caller]
     pub fn wait_for(&self, object: &str, phase: &str) {
-        eventually(&format!("{object} is {phase}"), || self.status(object)["phase"] == phase);
+        eventually(&format!("{object} is {phase}"), || {
+            self.status(object)["phase"] == phase
+        });
     }
 
     pub fn condition(&self, object: &str, kind: &str) -> Value {
@@ -371,8 +419,15 @@ impl<'a> Berth<'a> {
         let mut listed = Value::Null;
         // Podman fails a listing during which a container is removed.
         eventually("the engine lists containers", || {
-            listed =
-                self.engine.api().send("GET", &format!("/containers/json?all=1&{}", self.filter()), None).1;
+            listed = self
+                .engine
+                .api()
+                .send(
+                    "GET",
+                    &format!("/containers/json?all=1&{}", self.filter()),
+                    None,
+                )
+                .1;
             listed.is_array()
         });
         items(&listed)
@@ -384,28 +439,40 @@ impl<'a> Berth<'a> {
     /// The id of each of a conversation's containers that is in `state`, or in any if that is empty.
     pub fn containers(&self, conversation: &str, state: &str) -> Vec<String> {
         let is_meant = |it: &&Value| {
-            it["Labels"]["berth.conversation"] == conversation && (state.is_empty() || it["State"] == state)
+            it["Labels"]["berth.conversation"] == conversation
+                && (state.is_empty() || it["State"] == state)
         };
-        self.all_containers().iter().filter(is_meant).map(|container| text(&container["Id"])).collect()
+        self.all_containers()
+            .iter()
+            .filter(is_meant)
+            .map(|container| text(&container["Id"]))
+            .collect()
     }
 
     /// The id of the conversation's one running container.
     #[track_caller]
     pub fn container(&self, conversation: &str) -> String {
-        eventually("it has one running container", || self.containers(conversation, "running").len() == 1);
+        eventually("it has one running container", || {
+            self.containers(conversation, "running").len() == 1
+        });
         self.containers(conversation, "running").remove(0)
     }
 
     /// An engine's listing can lag behind its answer to a stop.
     #[track_caller]
     pub fn wait_until_down(&self, conversation: &str) {
-        eventually("it has no running container", || self.containers(conversation, "running").is_empty());
+        eventually("it has no running container", || {
+            self.containers(conversation, "running").is_empty()
+        });
     }
 
     /// The HOMEs that there are: the names of claims, or the paths of folders.
     pub fn homes(&self) -> Vec<String> {
         if let Some(cluster) = &self.engine.cluster {
-            let claims = cluster.list("persistentvolumeclaims", &format!("berth.install={}", self.install));
+            let claims = cluster.list(
+                "persistentvolumeclaims",
+                &format!("berth.install={}", self.install),
+            );
             return claims
                 .iter()
                 .map(|claim| text(&claim["metadata"]["name"]))
@@ -413,14 +480,22 @@ impl<'a> Berth<'a> {
                 .collect();
         }
         let folders = fs::read_dir(self.state.join("homes")).unwrap().flatten();
-        let homes = folders.flat_map(|folder| ["home", "admin"].map(|name| folder.path().join(name)));
-        homes.filter(|home| home.exists()).map(|home| home.display().to_string()).collect()
+        let homes =
+            folders.flat_map(|folder| ["home", "admin"].map(|name| folder.path().join(name)));
+        homes
+            .filter(|home| home.exists())
+            .map(|home| home.display().to_string())
+            .collect()
     }
 
     /// Ticks of processor time that the daemon has used.
     pub fn cpu_ticks(&self) -> u64 {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
-        stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum()
+        stat.split(' ')
+            .skip(13)
+            .take(2)
+            .map(|ticks| ticks.parse::<u64>().unwrap())
+            .sum()
     }
 }
 
@@ -443,14 +518,23 @@ impl Drop for Berth<'_> {
         }
         if self.engine.is_cluster() {
             for kind in ["pods", "persistentvolumeclaims"] {
-                let path =
-                    format!("{kind}?gracePeriodSeconds=0&labelSelector=berth.install={}", self.install);
+                let path = format!(
+                    "{kind}?gracePeriodSeconds=0&labelSelector=berth.install={}",
+                    self.install
+                );
                 self.engine.api().send("DELETE", &path, None);
             }
             return;
         }
-        let listed =
-            self.engine.api().send("GET", &format!("/containers/json?all=1&{}", self.filter()), None).1;
+        let listed = self
+            .engine
+            .api()
+            .send(
+                "GET",
+                &format!("/containers/json?all=1&{}", self.filter()),
+                None,
+            )
+            .1;
         for container in listed.as_array().into_iter().flatten() {
             self.engine.api().send(
                 "DELETE",

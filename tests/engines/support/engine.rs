@@ -93,7 +93,10 @@ impl Engine {
             engine.env = cluster.prepare(env!("CARGO_BIN_EXE_berth").as_ref()).into();
         }
         // The checkout may be closed to the engine's account.
-        Command::new("cp").arg(env!("CARGO_BIN_EXE_berth")).arg(engine.binary()).ok();
+        Command::new("cp")
+            .arg(env!("CARGO_BIN_EXE_berth"))
+            .arg(engine.binary())
+            .ok();
         engine
     }
 
@@ -102,7 +105,11 @@ impl Engine {
     }
 
     pub fn other(&self) -> &'static Self {
-        Self::shared(if self.is_podman || self.is_cluster() { Kind::Docker } else { Kind::Podman })
+        Self::shared(if self.is_podman || self.is_cluster() {
+            Kind::Docker
+        } else {
+            Kind::Podman
+        })
     }
 
     pub fn binary(&self) -> PathBuf {
@@ -121,8 +128,15 @@ impl Engine {
     /// A command under the engine's account, with nothing of this machine's own settings.
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).envs(&self.env);
-        command.uid(self.uid).gid(self.gid).current_dir(&self.dir).stdin(Stdio::null());
+        command
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .envs(&self.env);
+        command
+            .uid(self.uid)
+            .gid(self.gid)
+            .current_dir(&self.dir)
+            .stdin(Stdio::null());
         command
     }
 
@@ -136,14 +150,18 @@ impl Engine {
     }
 
     pub fn api(&self) -> Api {
-        self.cluster.as_ref().map_or_else(|| Api::unix(&self.socket, ""), Cluster::api)
+        self.cluster
+            .as_ref()
+            .map_or_else(|| Api::unix(&self.socket, ""), Cluster::api)
     }
 
     /// Sends a signal to a container's PID 1, from outside.
     pub fn signal(&self, container: &str, signal: &str) {
         let pid = match &self.cluster {
             Some(cluster) => cluster.supervisor_of(container),
-            None => self.api().get(&format!("/containers/{container}/json"))["State"]["Pid"].to_string(),
+            None => {
+                self.api().get(&format!("/containers/{container}/json"))["State"]["Pid"].to_string()
+            }
         };
         Command::new("kill").args(["-s", signal, &pid]).ok();
     }
@@ -156,7 +174,15 @@ impl Engine {
     }
 
     pub fn remove(&self, container: &str) {
-        self.cli(&format!("{} {container}", if self.is_cluster() { "delete pod" } else { "rm -f" })).ok();
+        self.cli(&format!(
+            "{} {container}",
+            if self.is_cluster() {
+                "delete pod"
+            } else {
+                "rm -f"
+            }
+        ))
+        .ok();
     }
 
     /// The engine's own events from now on, until it restarts: each container's id, and whether it came up.
@@ -167,21 +193,37 @@ impl Engine {
                 "pods?watch=1&resourceVersion={}",
                 text(&self.api().get("pods?limit=1")["metadata"]["resourceVersion"])
             ),
-            false => format!("/events?since={}", std::time::UNIX_EPOCH.elapsed().unwrap().as_secs()),
+            false => format!(
+                "/events?since={}",
+                std::time::UNIX_EPOCH.elapsed().unwrap().as_secs()
+            ),
         };
-        let (mut events, install) =
-            (Job::spawn(self.api().curl("GET", &path).args(["--max-time", "0"])), install.to_owned());
+        let (mut events, install) = (
+            Job::spawn(self.api().curl("GET", &path).args(["--max-time", "0"])),
+            install.to_owned(),
+        );
         std::iter::from_fn(move || serde_json::from_str(&events.line()).ok()).filter_map(
             move |event: Value| {
                 let (actor, pod) = (&event["Actor"], &event["object"]["metadata"]);
-                let name = actor["Attributes"]["name"].as_str().or(pod["name"].as_str())?;
+                let name = actor["Attributes"]["name"]
+                    .as_str()
+                    .or(pod["name"].as_str())?;
                 let is_up = match event["Action"].as_str().or(event["type"].as_str())? {
                     "start" | "ADDED" => true,
                     "die" | "died" | "DELETED" => false,
                     _ => return None,
                 };
                 let is_meant = name.ends_with(&install) && !name.starts_with("berth-helper-");
-                is_meant.then(|| (text(if pod.is_null() { &actor["ID"] } else { &pod["uid"] }), is_up))
+                is_meant.then(|| {
+                    (
+                        text(if pod.is_null() {
+                            &actor["ID"]
+                        } else {
+                            &pod["uid"]
+                        }),
+                        is_up,
+                    )
+                })
             },
         )
     }
@@ -193,14 +235,23 @@ impl Engine {
         fs::copy(self.dir.join("busybox.tar"), &tar).unwrap();
         fs::write(folder.path().join("version"), version).unwrap();
         fs::create_dir_all(folder.path().join("home/agent")).unwrap();
-        Command::new("tar").arg("-rf").arg(&tar).arg("-C").arg(folder.path()).args(["version", "home"]).ok();
+        Command::new("tar")
+            .arg("-rf")
+            .arg(&tar)
+            .arg("-C")
+            .arg(folder.path())
+            .args(["version", "home"])
+            .ok();
         self.import(&tar, reference);
     }
 
     pub fn import(&self, tar: &Path, reference: &str) {
         match &self.cluster {
             Some(cluster) => cluster.script("push").arg(reference).arg(tar).ok(),
-            None => self.cli(&format!("import - {reference}")).stdin(fs::File::open(tar).unwrap()).ok(),
+            None => self
+                .cli(&format!("import - {reference}"))
+                .stdin(fs::File::open(tar).unwrap())
+                .ok(),
         };
     }
 
@@ -208,7 +259,9 @@ impl Engine {
     pub fn restart(&self) {
         let pid = || fs::read_to_string(self.dir.join("engine/pid")).unwrap();
         let before = pid();
-        Command::new("kill").args(["--", &format!("-{}", before.trim())]).ok();
+        Command::new("kill")
+            .args(["--", &format!("-{}", before.trim())])
+            .ok();
         eventually("the engine is back", || {
             pid() != before && self.api().send("GET", "/_ping", None).0 == 200
         });

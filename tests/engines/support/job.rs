@@ -14,16 +14,25 @@ pub struct Job {
 
 impl Job {
     pub fn spawn(command: &mut Command) -> Self {
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        Self { stdout: BufReader::new(child.stdout.take().unwrap()), child }
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        Self {
+            stdout: BufReader::new(child.stdout.take().unwrap()),
+            child,
+        }
     }
 
     /// A run that has started, and runs `then` once it is told to finish.
     #[track_caller]
     pub fn start(berth: &Berth, how: &str, then: &str) -> Self {
-        let mut job =
-            Self::spawn(&mut berth.sh(&format!("{how} -i"), &format!("echo started; read -r _; {then}")));
+        let mut job = Self::spawn(&mut berth.sh(
+            &format!("{how} -i"),
+            &format!("echo started; read -r _; {then}"),
+        ));
         assert_eq!(job.line(), "started", "{:?}", job.outcome());
         job
     }
@@ -45,7 +54,9 @@ impl Job {
     }
 
     pub fn signal(&self, signal: &str) {
-        Command::new("kill").args(["-s", signal, &self.child.id().to_string()]).ok();
+        Command::new("kill")
+            .args(["-s", signal, &self.child.id().to_string()])
+            .ok();
     }
 
     /// Lets a [started](Self::start) job go on, and gives what it then prints.
@@ -61,8 +72,18 @@ impl Run for Job {
     fn outcome(&mut self) -> Outcome {
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
         self.stdout.read_to_end(&mut stdout).unwrap();
-        self.child.stderr.take().unwrap().read_to_end(&mut stderr).unwrap();
-        std::process::Output { status: self.child.wait().unwrap(), stdout, stderr }.into()
+        self.child
+            .stderr
+            .take()
+            .unwrap()
+            .read_to_end(&mut stderr)
+            .unwrap();
+        std::process::Output {
+            status: self.child.wait().unwrap(),
+            stdout,
+            stderr,
+        }
+        .into()
     }
 }
 

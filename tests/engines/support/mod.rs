@@ -80,11 +80,17 @@ pub fn merged(mut base: Value, more: Value) -> Value {
 }
 
 pub fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_else(|| panic!("{value} is not text")).to_owned()
+    value
+        .as_str()
+        .unwrap_or_else(|| panic!("{value} is not text"))
+        .to_owned()
 }
 
 pub fn items(value: &Value) -> Vec<Value> {
-    value.as_array().unwrap_or_else(|| panic!("{value} is not a list")).clone()
+    value
+        .as_array()
+        .unwrap_or_else(|| panic!("{value} is not a list"))
+        .clone()
 }
 
 pub fn repository() -> &'static Path {
@@ -101,7 +107,11 @@ pub fn noise(size: usize) -> Vec<u8> {
 /// Runs a server of the test's own until the tests exit.
 pub fn in_background(serve: impl Future<Output = ()> + Send + 'static) {
     thread::spawn(|| {
-        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(serve)
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+            .block_on(serve)
     });
 }
 
@@ -112,7 +122,13 @@ impl SmallDisk {
     pub fn at(folder: std::path::PathBuf, size: &str) -> Self {
         fs::create_dir_all(&folder).unwrap();
         std::process::Command::new("mount")
-            .args(["-t", "tmpfs", "-o", &format!("mode=777,size={size}"), "test"])
+            .args([
+                "-t",
+                "tmpfs",
+                "-o",
+                &format!("mode=777,size={size}"),
+                "test",
+            ])
             .arg(&folder)
             .ok();
         Self(folder)
@@ -126,13 +142,20 @@ impl SmallDisk {
     }
 
     pub fn fill(&self) {
-        let mut filler = fs::File::options().create(true).append(true).open(self.0.join("filler")).unwrap();
+        let mut filler = fs::File::options()
+            .create(true)
+            .append(true)
+            .open(self.0.join("filler"))
+            .unwrap();
         std::io::copy(&mut std::io::repeat(0), &mut filler).unwrap_err();
     }
 }
 
 impl Drop for SmallDisk {
     fn drop(&mut self) {
-        std::process::Command::new("umount").arg("--lazy").arg(&self.0).outcome();
+        std::process::Command::new("umount")
+            .arg("--lazy")
+            .arg(&self.0)
+            .outcome();
     }
 }

@@ -41,7 +41,10 @@ impl Relay {
 
     pub fn to(engine: &Engine, berth: &mut Berth) -> Self {
         let socket = berth.path("relay.sock");
-        berth.env.push(("CONTAINER_HOST", format!("unix://{}", socket.display()).into()));
+        berth.env.push((
+            "CONTAINER_HOST",
+            format!("unix://{}", socket.display()).into(),
+        ));
         Self {
             engine: engine.socket.clone(),
             socket,
@@ -51,14 +54,18 @@ impl Relay {
     }
 
     pub fn open(self) -> Self {
-        let (relay, listener) = (self.clone(), std::os::unix::net::UnixListener::bind(&self.socket).unwrap());
+        let (relay, listener) = (
+            self.clone(),
+            std::os::unix::net::UnixListener::bind(&self.socket).unwrap(),
+        );
         fs::set_permissions(&self.socket, fs::Permissions::from_mode(0o666)).unwrap();
         listener.set_nonblocking(true).unwrap();
         let serve = async move {
             let listener = UnixListener::from_std(listener).unwrap();
             while let Ok((socket, _)) = listener.accept().await {
                 let relay = relay.clone();
-                let service = service_fn(move |request| tokio::spawn(relay.clone().answer(request)));
+                let service =
+                    service_fn(move |request| tokio::spawn(relay.clone().answer(request)));
                 tokio::spawn(
                     hyper::server::conn::http1::Builder::new()
                         .serve_connection(TokioIo::new(socket), service),
@@ -74,7 +81,11 @@ impl Relay {
     }
 
     pub fn count(&self, part: &str) -> usize {
-        self.seen.lock().iter().filter(|request| request.contains(part)).count()
+        self.seen
+            .lock()
+            .iter()
+            .filter(|request| request.contains(part))
+            .count()
     }
 
     async fn answer(self, request: Request<Incoming>) -> Response<Body> {
@@ -84,7 +95,12 @@ impl Relay {
         let (head, body) = request.into_parts();
         let body = Body::from(body.collect().await.unwrap().to_bytes());
         match fault {
-            Fault::Status(code) => return Response::builder().status(code).body(Body::empty()).unwrap(),
+            Fault::Status(code) => {
+                return Response::builder()
+                    .status(code)
+                    .body(Body::empty())
+                    .unwrap();
+            }
             Fault::Silence => {
                 return Response::new(Body::from_stream(futures_util::stream::pending::<
                     std::io::Result<Vec<u8>>,
@@ -94,14 +110,24 @@ impl Relay {
             Fault::None | Fault::Rewrite(_) => {}
         }
         let socket = UnixStream::connect(&self.engine).await.unwrap();
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(socket)).await.unwrap();
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket))
+            .await
+            .unwrap();
         tokio::spawn(connection);
-        let response = sender.send_request(Request::from_parts(head, body)).await.unwrap();
-        let Fault::Rewrite(rewrite) = fault else { return response.map(Body::new) };
+        let response = sender
+            .send_request(Request::from_parts(head, body))
+            .await
+            .unwrap();
+        let Fault::Rewrite(rewrite) = fault else {
+            return response.map(Body::new);
+        };
         let status = response.status();
-        let mut json = serde_json::from_slice(&response.collect().await.unwrap().to_bytes()).unwrap();
+        let mut json =
+            serde_json::from_slice(&response.collect().await.unwrap().to_bytes()).unwrap();
         rewrite(&mut json);
-        Response::builder().status(status).body(json.to_string().into()).unwrap()
+        Response::builder()
+            .status(status)
+            .body(json.to_string().into())
+            .unwrap()
     }
 }

@@ -26,8 +26,11 @@ impl Server {
     pub fn on(address: &str, folder: &Path) -> Self {
         let listener = std::net::TcpListener::bind(address).unwrap();
         listener.set_nonblocking(true).unwrap();
-        let server =
-            Self { address: listener.local_addr().unwrap(), folder: folder.into(), seen: Arc::default() };
+        let server = Self {
+            address: listener.local_addr().unwrap(),
+            folder: folder.into(),
+            seen: Arc::default(),
+        };
         let serving = server.clone();
         in_background(async move {
             let listener = tokio::net::TcpListener::from_std(listener).unwrap();
@@ -69,7 +72,9 @@ impl Server {
                 .iter()
                 .map(|event| format!("event: {}\ndata: {event}\n\n", text(&event["type"])))
                 .collect();
-            Response::builder().header("content-type", "text/event-stream").body(stream.into())
+            Response::builder()
+                .header("content-type", "text/event-stream")
+                .body(stream.into())
         };
         let response = match head.uri.path() {
             _ if head.method == "CONNECT" => {
@@ -81,9 +86,9 @@ impl Server {
             }
             "/v1/messages" => events(claude_reply()),
             "/v1/responses" => events(codex_reply()),
-            "/endless" => Ok(Response::new(Body::from_stream(futures_util::stream::repeat_with(|| {
-                std::io::Result::Ok(vec![b'x'; 4096])
-            })))),
+            "/endless" => Ok(Response::new(Body::from_stream(
+                futures_util::stream::repeat_with(|| std::io::Result::Ok(vec![b'x'; 4096])),
+            ))),
             path => match fs::read(self.folder.join(&path[1..])) {
                 Ok(file) => Ok(Response::new(file.into())),
                 Err(_) => Response::builder().status(404).body(Body::empty()),

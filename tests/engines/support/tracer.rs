@@ -25,7 +25,14 @@ const STEPS: &[i64] = &[
 ];
 
 fn is_at_a_step(thread: Pid) -> bool {
-    let call = || fs::read_to_string(format!("/proc/{thread}/syscall")).ok()?.split(' ').next()?.parse().ok();
+    let call = || {
+        fs::read_to_string(format!("/proc/{thread}/syscall"))
+            .ok()?
+            .split(' ')
+            .next()?
+            .parse()
+            .ok()
+    };
     call().is_some_and(|call| STEPS.contains(&call))
 }
 
@@ -33,17 +40,24 @@ fn is_at_a_step(thread: Pid) -> bool {
 pub fn kill_at(step: usize, process: u32) -> thread::JoinHandle<bool> {
     let ((attached, is_attached), process) = (mpsc::channel(), Pid::from_raw(process as i32));
     let tracer = thread::spawn(move || {
-        for task in fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten() {
+        for task in fs::read_dir(format!("/proc/{process}/task"))
+            .unwrap()
+            .flatten()
+        {
             let task = Pid::from_raw(task.file_name().to_str().unwrap().parse().unwrap());
             let options = Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_TRACECLONE;
-            ptrace::seize(task, options).and_then(|()| ptrace::interrupt(task)).ok();
+            ptrace::seize(task, options)
+                .and_then(|()| ptrace::interrupt(task))
+                .ok();
         }
         attached.send(()).unwrap();
         let mut within_a_call = HashSet::new();
         let (mut steps, own) = (0, WaitPidFlag::__WALL | WaitPidFlag::__WNOTHREAD);
         loop {
             // Only looked at, so that the process's exit status is left for its parent.
-            let task = match waitid(Id::All, own | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap() {
+            let task = match waitid(Id::All, own | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT)
+                .unwrap()
+            {
                 WaitStatus::Exited(task, _) | WaitStatus::Signaled(task, ..) if task == process => {
                     return steps >= step;
                 }
@@ -52,13 +66,17 @@ pub fn kill_at(step: usize, process: u32) -> thread::JoinHandle<bool> {
             let signal = match waitpid(task, Some(own)).unwrap() {
                 // A thread stops once on its way into a call, and once on its way out.
                 WaitStatus::PtraceSyscall(_)
-                    if !within_a_call.remove(&task) && within_a_call.insert(task) && is_at_a_step(task) =>
+                    if !within_a_call.remove(&task)
+                        && within_a_call.insert(task)
+                        && is_at_a_step(task) =>
                 {
                     steps += 1;
                     (steps == step).then(|| kill(process, Signal::SIGKILL));
                     None
                 }
-                WaitStatus::Exited(..) | WaitStatus::Signaled(..) if task == process => return steps >= step,
+                WaitStatus::Exited(..) | WaitStatus::Signaled(..) if task == process => {
+                    return steps >= step;
+                }
                 WaitStatus::Stopped(_, signal) => Some(signal),
                 _ => None,
             };

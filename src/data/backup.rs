@@ -1,0 +1,201 @@
+//! Writes a backup. It runs on a thread of its own, and asks the daemon for each conversation in turn.
+
+use std::{
+    io::{self, BufWriter, Write},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use berth_specs::{Name, Reason, Refusal, Thread, Timestamp};
+use berth_supervisor::files::{ArchiveWriter, BUFFER, Pass};
+use tokio::runtime::Handle;
+
+use super::{
+    Storage,
+    archive::{CHECKSUM, FORMAT, MANIFEST, MAX_MANIFEST, MAX_RECORDS, Manifest, NOTES, Part},
+    tree::OpenTree,
+};
+use crate::{
+    hashed::Hashed,
+    state::{Body, Holds, Kept, Resource},
+    util::{json_size, raw_json},
+};
+
+/// This much of what is read during a pause waits in memory, so that a slow reader does not prolong the pause.
+const PAUSE_BUFFER: usize = 64 << 20;
+
+/// Adds a file to an archive, without ever holding its text.
+fn add_json(
+    archive: &mut ArchiveWriter<impl Write>,
+    name: &str,
+    value: &impl serde::Serialize,
+) -> io::Result<()> {
+    archive.add_own_file(name, json_size(value), |to| {
+        let mut to = BufWriter::new(to);
+        serde_json::to_writer(&mut to, value)?;
+        to.flush()
+    })
+}
+
+impl Storage {
+    /// What a backup of everything, or of `only` one conversation, starts with.
+    pub async fn manifest(&self, only: Option<&Name>) -> Result<Manifest, Refusal> {
+        let all = match only {
+            None => self.conversations(),
+            Some(name) => {
+                let nothing =
+                    || Refusal::new(Reason::NotFound, format!("Berth keeps nothing for {name}"));
+                [(name.clone(), self.conversation(name)?.ok_or_else(nothing)?)].into()
+            }
+        };
+        let catalog = self.store.catalog();
+        let needed = only.map(|name| catalog.needed_by(name));
+        let records = catalog.iter().filter(|record| {
+            needed
+                .as_ref()
+                .is_none_or(|keys| keys.contains(&record.key()))
+        });
+        let mut threads = Vec::new();
+        for object in self.store.view.all(Resource::Threads) {
+            if let Body::Thread(thread) = &object.body
+                && all.contains_key(&thread.spec.conversation)
+            {
+                threads.push(Thread::clone(thread));
+            }
+        }
+        let mut audit = self.store.audited(0, u32::MAX).await?;
+        audit.retain(|entry| only.is_none_or(|only| all[only].goes_by(&entry.conversation)));
+        let renamed = all.iter().filter(|(name, kept)| kept.folder != **name);
+        let manifest = Manifest {
+            format: FORMAT,
+            created: Timestamp::now(),
+            conversations: all
+                .iter()
+                .map(|(name, kept)| (name.clone(), kept.identity.clone()))
+                .collect(),
+            folders: renamed
+                .map(|(name, kept)| (name.clone(), kept.folder.clone()))
+                .collect(),
+            records: records.map(raw_json).collect(),
+            threads,
+            audit,
+        };
+        if manifest.records.len() > MAX_RECORDS || json_size(&manifest) > MAX_MANIFEST {
+            let message = format!(
+                "one backup holds at most {MAX_RECORDS} records, and {} MiB of records and audit log",
+                MAX_MANIFEST >> 20
+            );
+            return Err(Refusal::new(Reason::Unsupported, message)
+                .remedy("Back up conversations one by one, with --conversation"));
+        }
+        Ok(manifest)
+    }
+
+    /// Live work gets `wait` to end, and is paused if it has not. Only a failure to write is an error: whatever
+    /// else goes wrong is noted in the archive.
+    pub fn back_up(&self, manifest: &Manifest, wait: Duration, to: impl Write) -> io::Result<()> {
+        let mut archive = ArchiveWriter::new(BufWriter::with_capacity(BUFFER, Hashed::new(to)));
+        add_json(&mut archive, MANIFEST, manifest)?;
+        let mut notes = Vec::new();
+        for (name, identity) in &manifest.conversations {
+            let lacks = self.add_conversation(
+                name,
+                &self.store.kept(name, identity),
+                wait,
+                archive.get_mut(),
+            )?;
+            notes.extend(lacks.into_iter().map(|lack| format!("{name}: {lack}")));
+        }
+        add_json(&mut archive, NOTES, &notes)?;
+        archive.add_own_file(CHECKSUM, Hashed::<()>::LINE_LENGTH, |to| {
+            to.flush()?;
+            to.write_all(to.get_ref().checksum().as_bytes())
+        })?;
+        archive.finish().map(drop)
+    }
+
+    /// Returns what is left out.
+    fn add_conversation(
+        &self,
+        name: &Name,
+        kept: &Arc<Kept>,
+        wait: Duration,
+        to: &mut impl Write,
+    ) -> io::Result<Vec<String>> {
+        let daemon = Handle::current();
+        let _in_use = daemon.block_on(self.in_use.of(&kept.folder).lock_owned());
+        let kept = self.current(kept);
+        let (mut trees, mut lacks) = self.open_trees(name, &kept);
+        if trees.is_empty() {
+            return Ok(lacks);
+        }
+        let early = Pass::Early {
+            has_processes: !self.containers_up(&kept).is_empty(),
+        };
+        let mut archive = ArchiveWriter::new(&mut *to);
+        let mut readable = Vec::new();
+        for (top, mut tree) in trees.drain(..) {
+            // An early pass lacks something only if a helper has failed.
+            match &tree.read(&top, early, &mut archive)?[..] {
+                [] => readable.push((top, tree)),
+                failure => lacks.extend_from_slice(failure),
+            }
+        }
+
+        let pause = daemon.block_on(self.pause(&kept, "backup", wait));
+        let mut archive = ArchiveWriter::new(BufWriter::with_capacity(PAUSE_BUFFER, to));
+        for (top, tree) in &mut readable {
+            lacks.extend(tree.read(top, Pass::Paused, &mut archive)?);
+        }
+        if let Err(why) = daemon.block_on(pause.end()) {
+            lacks.push(format!(
+                "its files may be from different moments, since it could not be paused: {why}"
+            ));
+        }
+        archive
+            .into_inner()
+            .into_inner()
+            .map_err(io::IntoInnerError::into_error)?;
+        Ok(lacks)
+    }
+
+    /// Each of a conversation's trees with its path in the archive, and a note for each that cannot be opened.
+    fn open_trees(&self, name: &Name, kept: &Kept) -> (Vec<(PathBuf, OpenTree)>, Vec<String>) {
+        let (mut trees, mut lacks) = (Vec::new(), Vec::new());
+        let mut add = |part: Part, opened: Result<OpenTree, Refusal>| match opened {
+            Ok(tree) => trees.push((part.path(name), tree)),
+            Err(refusal) => lacks.push(format!(
+                "{} is left out: {}",
+                part.path(name).display(),
+                refusal.message
+            )),
+        };
+        for tree in &kept.trees {
+            let part = match tree.holds {
+                Holds::Home => Part::Home,
+                Holds::AdminHome => Part::AdminHome,
+                Holds::Workspace => Part::Workspace,
+            };
+            add(part, self.open_tree(kept, tree));
+        }
+        let (own, is_shared) = (
+            self.folder(kept, Holds::Workspace),
+            self.shared_workspace(&kept.name).is_some(),
+        );
+        if kept.place(Holds::Workspace).is_none() {
+            match self.must_see_workspace(&own) {
+                Ok(()) if own.is_dir() => add(Part::Workspace, Ok(OpenTree::at(own))),
+                Err(refusal) if !kept.trees.is_empty() => add(Part::Workspace, Err(refusal)),
+                _ => {}
+            }
+        }
+        if is_shared {
+            add(
+                Part::SharedWorkspace,
+                self.engine.local.checked_workspace(kept).map(OpenTree::at),
+            );
+        }
+        (trees, lacks)
+    }
+}

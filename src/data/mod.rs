@@ -1,0 +1,219 @@
+//! What conversations keep on disk: measuring it, clearing it, and copying it.
+
+pub mod archive;
+mod backup;
+pub mod disk;
+pub mod markers;
+mod old_homes;
+mod pause;
+mod prune;
+mod purge;
+pub mod recovery;
+pub mod relocate;
+mod restore;
+mod tree;
+mod usage;
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use berth_controllers::{Controller, Held, Hold, Request};
+use berth_specs::{Kind, Name, Reason, Refusal, Timestamp};
+
+pub use self::{old_homes::HOMES_MOVED, restore::RestoreOptions};
+use crate::{
+    engine::Engines,
+    layout::{Layout, MARKER, mount_points},
+    links::Links,
+    state::{Discarded, Holds, Kept, Place, Store},
+    util::Locks,
+    wire::Removal,
+    work::leases::Leases,
+    work::runs::Runs,
+};
+
+pub struct Storage {
+    pub layout: Layout,
+    pub store: Arc<Store>,
+    pub controller: Controller,
+    pub engine: Arc<Engines>,
+    pub links: Arc<Links>,
+    pub runs: Arc<Runs>,
+    pub leases: Arc<Leases>,
+    /// Who takes the most room, and when that was measured.
+    pub largest: tokio::sync::Mutex<Option<(Timestamp, String)>>,
+    /// Held by a restore, a purge or a prune. Each must be the only one that stages or discards trees.
+    pub rearranging: tokio::sync::Mutex<()>,
+    /// By folder. Held while a conversation's trees are copied or replaced. Whoever waits for one holds no lease
+    /// on that conversation.
+    pub in_use: Locks,
+    pub moves: parking_lot::Mutex<old_homes::Moves>,
+}
+
+fn removal(kind: &str, name: impl ToString, size: Option<u64>) -> Removal {
+    Removal {
+        kind: kind.into(),
+        name: name.to_string(),
+        size,
+        kept: None,
+    }
+}
+
+/// Leases on every name under which a conversation has containers.
+struct Holding(Vec<Held>);
+
+impl Holding {
+    async fn granted(&mut self) -> Result<(), Refusal> {
+        for lease in &mut self.0 {
+            lease.granted().await?;
+        }
+        Ok(())
+    }
+}
+
+impl Storage {
+    /// Asks for `hold` at once. A renamed conversation may still be draining under a former name.
+    fn hold(&self, kept: &Kept, hold: Hold, purpose: &str, wait: Duration) -> Holding {
+        let names = kept
+            .names()
+            .filter(|name| **name == kept.name || self.store.is_active(name));
+        let request = |name| Request {
+            wait: Some(wait),
+            ..Request::new(purpose, name, hold)
+        };
+        Holding(
+            names
+                .map(|name| self.controller.request(request(name)))
+                .collect(),
+        )
+    }
+
+    /// Every conversation that is declared or has storage, by name.
+    fn conversations(&self) -> BTreeMap<Name, Arc<Kept>> {
+        let mut all: BTreeMap<_, _> = self
+            .store
+            .all_kept()
+            .into_iter()
+            .map(|kept| (kept.name.clone(), kept))
+            .collect();
+        for record in self.store.catalog().of_kind(Kind::Conversation) {
+            if let Some(identity) = record.identity() {
+                let name = &record.metadata.name;
+                all.entry(name.clone())
+                    .or_insert_with(|| self.store.kept(name, &identity));
+            }
+        }
+        all
+    }
+
+    /// The conversation that is declared or has storage under this name.
+    fn conversation(&self, name: &Name) -> Result<Option<Arc<Kept>>, Refusal> {
+        if let Some(settings) = self.store.catalog().settings(name) {
+            return Ok(Some(self.store.kept(name, &settings.identity)));
+        }
+        match self.store.kept_as(name) {
+            Some(kept) if kept.name != *name => Err(Refusal::new(
+                Reason::NotFound,
+                format!("{name} has been renamed to {}", kept.name),
+            )),
+            kept => Ok(kept),
+        }
+    }
+
+    /// The same storage, as it is by now.
+    fn current(&self, kept: &Arc<Kept>) -> Arc<Kept> {
+        let stored = self
+            .store
+            .kept_in(&kept.folder)
+            .filter(|stored| stored.identity == kept.identity);
+        stored.unwrap_or_else(|| {
+            Arc::new(Kept {
+                trees: Vec::new(),
+                ..Kept::clone(kept)
+            })
+        })
+    }
+
+    /// Where one of a conversation's trees is when it is a folder on this host.
+    fn folder(&self, kept: &Kept, holds: Holds) -> PathBuf {
+        match holds {
+            Holds::Workspace => self.layout.own_workspace(&kept.folder, &kept.identity),
+            _ => self.layout.home_folder(&kept.folder, holds.word()),
+        }
+    }
+
+    /// Puts a tree's place on record. The volume that it was in is discarded, and returned.
+    async fn set_place(
+        &self,
+        kept: &Arc<Kept>,
+        holds: Holds,
+        place: Option<Place>,
+    ) -> Result<Option<Discarded>, Refusal> {
+        let left = self.current(kept).place(holds).and_then(Discarded::of);
+        if let Some(volume) = &left {
+            self.store.discard(&kept.folder, volume).await?;
+        }
+        self.store
+            .update_kept(kept, |kept| kept.set_place(holds, place))
+            .await?;
+        Ok(left)
+    }
+
+    /// Removes one thing from its engine, and says how that went.
+    async fn remove_discarded(&self, thing: &Discarded) -> Removal {
+        let kept = self
+            .engine
+            .remove_discarded(thing)
+            .await
+            .err()
+            .map(|refusal| refusal.message);
+        Removal {
+            kept,
+            ..removal(thing.kind(), thing.name(), None)
+        }
+    }
+
+    /// Whether removing `folder` would reach into something that is not Berth's.
+    fn holds_shared(&self, folder: &Path) -> bool {
+        let Ok(folder) = folder.canonicalize() else {
+            return false;
+        };
+        let policy = self.store.catalog().policy();
+        let shared = policy
+            .shared_folders
+            .iter()
+            .filter_map(|it| it.expand(&self.layout.home).canonicalize().ok());
+        mount_points().map_or(true, |points| {
+            shared.chain(points).any(|other| other.starts_with(&folder))
+        })
+    }
+
+    /// Fails if `own` may lie on a disk that is not mounted, where it would pass for a workspace never made.
+    fn must_see_workspace(&self, own: &Path) -> Result<(), Refusal> {
+        let root = &self.layout.workspaces;
+        if self.engine.is_cluster() || own.exists() || root.join(MARKER).exists() {
+            return Ok(());
+        }
+        Err(Refusal::new(
+            Reason::StorageFailed,
+            format!("the workspace root {} is gone", root.display()),
+        )
+        .remedy("Mount its disk again. If it is lost, restart the daemon with --new-install"))
+    }
+
+    /// The workspace that the conversation's spec names. It may still have files in Berth's own too.
+    fn shared_workspace(&self, name: &Name) -> Option<PathBuf> {
+        Some(
+            self.store
+                .catalog()
+                .conversation(name)?
+                .workspace
+                .as_ref()?
+                .expand(&self.layout.home),
+        )
+    }
+}

@@ -1,0 +1,102 @@
+//! Stops a conversation's processes for as long as the last changes to its files are copied.
+
+use std::{sync::Arc, time::Duration};
+
+use berth_controllers::{ContainerName, Hold};
+use berth_supervisor::protocol::{Control, Link};
+
+use super::{Holding, Storage};
+use crate::{
+    links::{self, Presence},
+    state::Kept,
+    work::runs::Live,
+};
+
+/// How long a supervisor gets to connect, and to stop the processes.
+const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Nothing runs in the conversation until this is dropped, unless there is `trouble`.
+pub struct Pause {
+    _leases: Holding,
+    frozen: Vec<Link>,
+    runs: Vec<Arc<Live>>,
+    trouble: Option<String>,
+}
+
+impl Pause {
+    /// Lets the conversation go on. Fails if something in it may have been running meanwhile.
+    pub async fn end(mut self) -> Result<(), String> {
+        for link in &self.frozen {
+            // A supervisor that loses its connection lets the processes go on.
+            if links::usage(link, SUPERVISOR_TIMEOUT).await.is_none() {
+                self.trouble = Some("its container stopped answering".into());
+            }
+        }
+        self.trouble.take().map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        for link in &self.frozen {
+            link.send(Control::Freeze { frozen: false });
+        }
+        for run in &self.runs {
+            run.show_paused(None);
+        }
+    }
+}
+
+impl Storage {
+    /// The conversation's containers that are up.
+    pub(super) fn containers_up(&self, kept: &Kept) -> Vec<ContainerName> {
+        let is_theirs =
+            |name: &ContainerName| name.conversation().is_some_and(|it| kept.goes_by(&it));
+        self.links
+            .alive(is_theirs)
+            .unwrap_or_default()
+            .into_iter()
+            .collect()
+    }
+
+    /// Live work gets `wait` to end, and is paused if it has not.
+    pub(super) async fn pause(&self, kept: &Kept, purpose: &str, wait: Duration) -> Pause {
+        let mut leases = self.hold(kept, Hold::Pause, purpose, wait);
+        let trouble = leases.granted().await.err().map(|refusal| refusal.message);
+        let containers = self.containers_up(kept);
+        let mut pause = Pause {
+            _leases: leases,
+            frozen: Vec::new(),
+            runs: self.runs.live_in(&containers),
+            trouble,
+        };
+        for run in &pause.runs {
+            run.show_paused(Some(format!(
+                "a {purpose} is copying the conversation's files"
+            )));
+        }
+        for container in &containers {
+            let Some(link) = self.connected(container).await else {
+                pause.trouble = Some(format!("{container} does not answer"));
+                continue;
+            };
+            link.send(Control::Freeze { frozen: true });
+            if links::usage(&link, SUPERVISOR_TIMEOUT).await.is_none() {
+                pause.trouble = Some(format!("{container} does not answer"));
+            }
+            pause.frozen.push(link);
+        }
+        pause
+    }
+
+    /// A container that is just starting has its supervisor connected in a moment.
+    async fn connected(&self, container: &ContainerName) -> Option<Link> {
+        let mut presence = self.links.presence(container);
+        let is_connected = presence.wait_for(|it| matches!(it, Presence::Connected(_)));
+        tokio::time::timeout(SUPERVISOR_TIMEOUT, is_connected)
+            .await
+            .ok()?
+            .ok()?;
+        self.links.link(container)
+    }
+}

@@ -1,0 +1,112 @@
+//! `prune`, which removes only what can be made again.
+
+use std::sync::Arc;
+
+use berth_controllers::{Hold, Request};
+use berth_specs::{Name, Refusal};
+use berth_supervisor::files;
+
+use super::{Storage, disk, removal};
+use crate::{state::storage_failed, util::blocking, wire::Removal};
+
+impl Storage {
+    /// Lists what is no longer needed, and unless this is a `dry_run`, removes it.
+    pub async fn prune(self: Arc<Self>, dry_run: bool) -> Result<Vec<Removal>, Refusal> {
+        let _alone = self.rearranging.lock().await;
+        disk::make_room(&self.layout);
+        self.controller.publish().await;
+        let (report, mut found) = (self.store.report(), Vec::new());
+        let mut note = |removal: Removal, outcome: Result<(), Refusal>| {
+            found.push(Removal {
+                kept: outcome.err().map(|it| it.message),
+                ..removal
+            })
+        };
+
+        let mut in_use: Vec<&String> = report.images.values().flatten().map(|id| &id.0).collect();
+        for (name, container) in report.containers() {
+            if container.outdated && container.state == "Stopped" {
+                note(
+                    removal("container", &container.name, None),
+                    if dry_run {
+                        Ok(())
+                    } else {
+                        self.remove_outdated(name).await
+                    },
+                );
+            } else {
+                in_use.push(&container.image_id);
+            }
+        }
+        // While an image is stale, going back to the last inputs may be the quickest way out.
+        let awaited: Vec<&str> = report
+            .images
+            .iter()
+            .filter(|(_, state)| state.is_err())
+            .map(|(reference, _)| reference.repository())
+            .collect();
+        if let Some(local) = self.engine.on_host() {
+            for image in local
+                .images()
+                .await?
+                .iter()
+                .filter(|image| !in_use.contains(&&image.id.0))
+            {
+                if let Some(repository) = local
+                    .repository_of(image)
+                    .filter(|it| !awaited.contains(it))
+                {
+                    let name = format!("{repository} {:.19}", image.id.0);
+                    note(
+                        removal("image", name, Some(image.size)),
+                        if dry_run {
+                            Ok(())
+                        } else {
+                            local.release_build(image).await
+                        },
+                    );
+                }
+            }
+        }
+        for (_, thing) in self.store.discarded().await? {
+            let outcome = if dry_run {
+                Ok(())
+            } else {
+                self.engine.remove_discarded(&thing).await
+            };
+            note(removal(thing.kind(), thing.name(), None), outcome);
+        }
+        let (runs, layout) = (self.runs.clone(), self.layout.clone());
+        let removed = blocking(move || {
+            let remove = |path: std::path::PathBuf| {
+                (
+                    removal("files", path.display(), Some(files::size(&path))),
+                    if dry_run {
+                        Ok(())
+                    } else {
+                        files::remove(&path)
+                    },
+                )
+            };
+            runs.expired_files()
+                .into_iter()
+                .chain(layout.staging().into_iter().filter(|it| it.exists()))
+                .map(remove)
+                .collect::<Vec<_>>()
+        });
+        removed
+            .await
+            .into_iter()
+            .for_each(|(removal, outcome)| note(removal, outcome.map_err(storage_failed)));
+        Ok(found)
+    }
+
+    /// The loop removes them, since the spec may have changed back since they were listed.
+    async fn remove_outdated(&self, conversation: &Name) -> Result<(), Refusal> {
+        self.controller
+            .request(Request::new("prune", conversation, Hold::Prune))
+            .granted()
+            .await
+            .map(drop)
+    }
+}

@@ -1,0 +1,137 @@
+//! Who takes how much room.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use berth_specs::{Refusal, Timestamp};
+use berth_supervisor::files::size;
+
+use super::Storage;
+use crate::{
+    state::{Holds, Kept, Place},
+    util::{blocking, human_size},
+    wire::Used,
+};
+
+/// How long the names of the largest users stand before they are measured again.
+const REMEASURE: Duration = Duration::from_secs(300);
+
+pub const MEASURING: &str = "still being measured";
+
+impl Storage {
+    /// Every conversation that has anything on disk, largest first.
+    pub async fn usage(self: &Arc<Self>) -> Result<Vec<Used>, Refusal> {
+        let (mut images, mut claims) = (HashMap::new(), HashMap::new());
+        match self.engine.on_host() {
+            Some(local) => images.extend(
+                local
+                    .images()
+                    .await?
+                    .into_iter()
+                    .map(|image| (image.id.0, image.size)),
+            ),
+            None => claims.extend(
+                self.engine
+                    .volumes()
+                    .await?
+                    .into_iter()
+                    .map(|it| (it.name, it.capacity.unwrap_or(0))),
+            ),
+        }
+        let (storage, report, catalog) = (self.clone(), self.store.report(), self.store.catalog());
+        let mut all = blocking(move || {
+            let mut all = Vec::new();
+            for (name, kept) in storage.conversations() {
+                let settings = catalog.settings(&name);
+                let containers = report
+                    .active
+                    .get(&name)
+                    .into_iter()
+                    .flat_map(|it| &it.status.containers);
+                let mut image_ids: Vec<&String> =
+                    containers.map(|container| &container.image_id).collect();
+                let current = settings
+                    .as_ref()
+                    .and_then(|it| report.images.get(&it.image)?.as_ref().ok());
+                image_ids.extend(current.map(|id| &id.0));
+                image_ids.sort();
+                image_ids.dedup();
+
+                let shared = storage
+                    .shared_workspace(&name)
+                    .and_then(|it| it.canonicalize().ok());
+                let used = Used {
+                    retained: settings.is_none(),
+                    home: Holds::HOMES
+                        .into_iter()
+                        .map(|holds| storage.measure(&kept, holds, &claims))
+                        .sum(),
+                    workspace: storage
+                        .measure(&kept, Holds::Workspace, &claims)
+                        .unwrap_or(0)
+                        + size(&storage.folder(&kept, Holds::Workspace))
+                        + shared.map_or(0, |folder| size(&folder)),
+                    artifacts: storage
+                        .layout
+                        .every_artifacts(&kept.folder)
+                        .iter()
+                        .map(|folder| size(folder))
+                        .sum(),
+                    images: image_ids.into_iter().filter_map(|id| images.get(id)).sum(),
+                    conversation: name,
+                };
+                if used.own() > 0 || used.home.is_none() || used.retained {
+                    all.push(used);
+                }
+            }
+            all
+        })
+        .await;
+        all.sort_by_key(|used| std::cmp::Reverse(used.own()));
+        Ok(all)
+    }
+
+    /// The size of a tree that is on record, or `None` if it cannot be found. It blocks.
+    fn measure(
+        &self,
+        kept: &Arc<Kept>,
+        holds: Holds,
+        claims: &HashMap<String, u64>,
+    ) -> Option<u64> {
+        // A volume must not be moved from under its measuring.
+        let _in_use = kept
+            .has_old_volume()
+            .then(|| self.in_use.of(&kept.folder).blocking_lock_owned());
+        let kept = self.current(kept);
+        let Some(tree) = kept.trees.iter().find(|tree| tree.holds == holds) else {
+            return Some(0);
+        };
+        match &tree.place {
+            Place::Claim(claim) => claims.get(claim).copied(),
+            _ => self.open_tree(&kept, tree).ok()?.size().ok(),
+        }
+    }
+
+    pub(super) async fn largest_users(self: Arc<Self>) -> String {
+        let Ok(mut known) = self.largest.try_lock() else {
+            return MEASURING.into();
+        };
+        if let Some((_, names)) = known
+            .as_ref()
+            .filter(|(time, _)| Timestamp::now().since(*time) < REMEASURE)
+        {
+            return names.clone();
+        }
+        let describe = |used: &Used| format!("{} ({})", used.conversation, human_size(used.own()));
+        let names = match self.usage().await {
+            Ok(all) if all.is_empty() => return "no conversation has any files".into(),
+            Ok(all) => all
+                .iter()
+                .take(3)
+                .map(describe)
+                .collect::<Vec<_>>()
+                .join(", "),
+            Err(refusal) => format!("unknown, since {}", refusal.message),
+        };
+        known.insert((Timestamp::now(), names)).1.clone()
+    }
+}

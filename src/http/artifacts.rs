@@ -1,0 +1,128 @@
+//! The files that a run left in its artifacts folder. On a cluster, only its conversation's Pod can read them.
+
+use std::{io, path::PathBuf};
+
+use axum::{Json, body::Body, response::Response};
+use berth_specs::{Role, Run};
+use berth_supervisor::{files, tools};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio_util::io::ReaderStream;
+
+use super::{
+    Api, Result, State,
+    caller::Caller,
+    extract::{Named, Query},
+    files::{output_of, streamed},
+    runs::{bytes_response, own},
+};
+use crate::{
+    engine::ARTIFACTS,
+    util::blocking,
+    wire::{Artifact, Items, Status},
+    work::runs::RunError,
+};
+
+/// How many artifacts a listing may hold. One more is asked for, to tell a full listing from a short one.
+const MAX_ARTIFACTS: usize = 10_000;
+/// How many bytes of a listing are taken from a Pod.
+const MAX_LISTING: usize = 64 << 20;
+
+fn folder(api: &Api, run: &Run) -> PathBuf {
+    let role = run
+        .status
+        .access
+        .as_ref()
+        .map_or(Some(Role::Standard), |access| access.role);
+    api.layout
+        .artifacts(&api.store.folder_of(&run.spec.conversation), role)
+}
+
+fn cannot_list(why: impl std::fmt::Display) -> Status {
+    Status::conflict(format!("cannot list the artifacts: {why}"))
+}
+
+pub async fn list(api: State, caller: Caller, Named(name): Named) -> Result<Json<Items<Artifact>>> {
+    let run = own(&api, &caller, &name).await?;
+    let files = if api.storage.engine.is_cluster() {
+        list_in_pod(&api, &caller, &run).await?
+    } else {
+        let folder = folder(&api, &run);
+        match blocking(move || files::list(&folder, (*name).as_ref(), MAX_ARTIFACTS + 1)).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            listed => listed.map_err(cannot_list)?,
+        }
+    };
+    if files.len() > MAX_ARTIFACTS {
+        return Err(cannot_list(format_args!(
+            "run/{} has more than {MAX_ARTIFACTS}. Fetch each by its path, or have the run pack them in an archive",
+            run.metadata.name
+        )));
+    }
+    Ok(Json(Items {
+        items: files
+            .into_iter()
+            .map(|(path, size)| Artifact { path, size })
+            .collect(),
+    }))
+}
+
+async fn list_in_pod(api: &Api, caller: &Caller, run: &Run) -> Result<Vec<(String, u64)>> {
+    let arguments = [
+        "artifacts",
+        ARTIFACTS,
+        &run.metadata.name,
+        &(MAX_ARTIFACTS + 1).to_string(),
+    ];
+    let (mut output, mut json) = (
+        output_of(api, caller, &run.spec.conversation, &arguments, None).await?,
+        Vec::new(),
+    );
+    loop {
+        match output.next().await {
+            Ok(Some(bytes)) if json.len() < MAX_LISTING => json.extend(bytes),
+            Ok(Some(_)) => {
+                return Err(cannot_list(format_args!(
+                    "their paths exceed {} MiB",
+                    MAX_LISTING >> 20
+                )));
+            }
+            Ok(None) => return serde_json::from_slice(&json).map_err(cannot_list),
+            Err(RunError::Tool {
+                code: Some(tools::NOT_FOUND),
+                ..
+            }) => return Ok(Vec::new()),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct ArtifactQuery {
+    /// As the listing gives it.
+    path: String,
+}
+
+pub async fn fetch(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Query(ArtifactQuery { path }): Query<ArtifactQuery>,
+) -> Result<Response> {
+    let run = own(&api, &caller, &name).await?;
+    if api.storage.engine.is_cluster() {
+        let arguments = ["artifact", ARTIFACTS, &name, &path];
+        return streamed(&api, &caller, &run.spec.conversation, &arguments, None).await;
+    }
+    let file =
+        files::file_in(&folder(&api, &run), (*name).as_ref(), path.as_ref()).map_err(|error| {
+            Status::new(
+                404,
+                "NotFound",
+                format!("run/{name} has no artifact {path}: {error}"),
+            )
+        })?;
+    Ok(bytes_response(Body::from_stream(
+        ReaderStream::with_capacity(tokio::fs::File::from_std(file), 1 << 18),
+    )))
+}

@@ -1,0 +1,191 @@
+//! What can be done to a conversation: wake it, stop it, and start runs in it.
+
+use std::sync::Arc;
+
+use axum::{Extension, Json, http::StatusCode};
+use berth_controllers::{Hold, Request};
+use berth_specs::{Claim, Fault, Flag, Kind, Name, Run, RunPhase, RunRequest, RunStatus};
+use berth_supervisor::protocol::Channel;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{
+    Api, Result, State,
+    caller::Caller,
+    extract::{Named, Payload, Query},
+    threads,
+};
+use crate::{
+    state::{Object, Resource},
+    util::to_json,
+    wire::{Executed, OnBehalf, Status, Stop},
+    work::runs::{Mode, Piece, Route},
+};
+
+/// How much output `exec` answers with.
+const MAX_EXEC_OUTPUT: usize = 8 << 20;
+
+/// A supervisor keeps each run's record, and hands all of them back in one message.
+const MAX_LABELS: usize = 4096;
+
+const CONVERSATIONS: Resource = Resource::Records(Kind::Conversation);
+
+pub async fn wake(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Payload(OnBehalf { sender }): Payload<OnBehalf>,
+) -> Result<Json<Arc<Object>>> {
+    caller.workplace(&api, &name, sender.as_ref())?;
+    api.storage.admit(&caller.principal, &name).await?;
+    let request = Request {
+        claim: Claim::of(sender.as_ref(), &caller.principal),
+        ..Request::new("wake", &name, Hold::Pin)
+    };
+    api.controller.request(request).granted().await?;
+    api.controller.publish().await;
+    caller.find(&api, CONVERSATIONS, &name).map(Json)
+}
+
+pub async fn stop(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Payload(Stop { force }): Payload<Stop>,
+) -> Result<Json<serde_json::Value>> {
+    if force {
+        caller.must_be_operator("stop by force")?;
+    }
+    // A deleted conversation may still be draining.
+    if !(caller.is_operator() && api.store.is_active(&name)) {
+        caller.workplace(&api, &name, None)?;
+    }
+    api.controller.stop(&name, force).await?;
+    Ok(Json(serde_json::json!({"stopped": name})))
+}
+
+/// The one way in which the API starts a run.
+pub async fn start(
+    api: &Api,
+    caller: &Caller,
+    name: &Name,
+    request: RunRequest,
+    mode: Mode,
+    route: Route,
+) -> Result<Arc<Run>> {
+    let settings = match (route, &request.thread) {
+        (Route::General, _) => caller.workplace(api, name, request.sender.as_ref())?,
+        (Route::Thread, Some(thread)) => {
+            threads::admit(api, caller, name, Some(thread), request.sender.as_ref()).await?
+        }
+        (Route::Thread, None) => {
+            return Err(Status::invalid(
+                "",
+                Fault::at("thread", "is needed on a thread's route"),
+            ));
+        }
+    };
+    if request
+        .command
+        .first()
+        .is_none_or(|program| program.is_empty())
+    {
+        return Err(Status::invalid(
+            "",
+            Fault::at("command", "names no program"),
+        ));
+    }
+    if to_json(&request.labels).len() > MAX_LABELS {
+        return Err(Status::invalid(
+            "",
+            Fault::at("labels", format!("are more than {MAX_LABELS} bytes in all")),
+        ));
+    }
+    api.storage.admit(&caller.principal, name).await?;
+    Ok(api
+        .runs
+        .start(&settings, request, caller.principal.clone(), mode, route)
+        .await?)
+}
+
+pub async fn exec(
+    api: State,
+    Extension(route): Extension<Route>,
+    caller: Caller,
+    Named(name): Named,
+    Payload(request): Payload<RunRequest>,
+) -> Result<Json<Executed>> {
+    if request.stdin == Some(true) {
+        return Err(Status::invalid(
+            "",
+            Fault::at("stdin", "needs a WebSocket; see the `run` route"),
+        ));
+    }
+    let run = start(&api, &caller, &name, request, Mode::Collected, route).await?;
+    collect(&api, run).await.map(Json)
+}
+
+async fn collect(api: &Api, run: Arc<Run>) -> Result<Executed> {
+    let mut output = api.runs.output(run, None)?;
+    let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), output.offset() > 0);
+    let run = loop {
+        match output.next().await? {
+            Piece::Data(chunk) => {
+                let kept = chunk
+                    .data()
+                    .len()
+                    .min(MAX_EXEC_OUTPUT - stdout.len() - stderr.len());
+                truncated |= kept < chunk.data().len();
+                if chunk.channel() == Channel::Stderr {
+                    &mut stderr
+                } else {
+                    &mut stdout
+                }
+                .extend_from_slice(&chunk.data()[..kept]);
+            }
+            Piece::End(run) => break run,
+        }
+    };
+    if let Some(failure) = Status::of_failed(&run) {
+        return Err(failure);
+    }
+    let [stdout, stderr] =
+        [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let exit_code = run.status.exit_code.unwrap_or(RunStatus::FAILED);
+    Ok(Executed {
+        exit_code,
+        stdout,
+        stderr,
+        truncated,
+        run: run.metadata.name.clone(),
+        phase: run.status.phase,
+    })
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct DetachQuery {
+    /// Answers only once the run has started, has been refused, or has a place in the queue.
+    settle: Flag,
+}
+
+pub async fn detach(
+    api: State,
+    Extension(route): Extension<Route>,
+    caller: Caller,
+    Named(name): Named,
+    Query(query): Query<DetachQuery>,
+    Payload(request): Payload<RunRequest>,
+) -> Result<(StatusCode, Json<Arc<Object>>)> {
+    let run = start(&api, &caller, &name, request, Mode::Detached, route).await?;
+    let is_settled = |run: &Run| {
+        !query.settle.0
+            || run.status.phase != RunPhase::Queued
+            || run.status.queue_position.is_some()
+    };
+    let run = api.runs.wait(run, is_settled).await;
+    Ok((
+        StatusCode::CREATED,
+        Json(caller.find(&api, Resource::Runs, &run.metadata.name)?),
+    ))
+}

@@ -1,0 +1,195 @@
+//! How the host is doing: for people, for Prometheus, and for whatever restarts the daemon.
+
+use std::{fs, time::Duration};
+
+use axum::{Json, http::header, response::IntoResponse};
+use berth_controllers::ContainerName;
+use berth_specs::{ContainerStatus, Kind, Name, RuntimeStatus};
+use berth_supervisor::protocol::Usage;
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep};
+
+use super::{Api, Result, State};
+use crate::wire::{ContainerHealth, Health, Status, Waiter};
+
+/// Processor use is what changes between two looks this far apart.
+const SAMPLE: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// The host's busy and total processor time, in ticks.
+fn host_ticks() -> (f64, f64) {
+    let stat = fs::read_to_string("/proc/stat").unwrap_or_default();
+    let ticks: Vec<f64> = stat
+        .split_whitespace()
+        .skip(1)
+        .take(8)
+        .filter_map(|ticks| ticks.parse().ok())
+        .collect();
+    let (total, idle): (f64, f64) = (ticks.iter().sum(), ticks.iter().skip(3).take(2).sum());
+    (total - idle, total)
+}
+
+fn host_memory(field: &str) -> u64 {
+    let info = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    info.lines()
+        .find_map(|line| {
+            line.strip_prefix(field)?
+                .split_whitespace()
+                .next()?
+                .parse::<u64>()
+                .ok()
+        })
+        .unwrap_or_default()
+        << 10
+}
+
+async fn usage(api: &Api, container: &str) -> Option<(Usage, Instant)> {
+    let link = api.links.link(&ContainerName(container.into()))?;
+    Some((crate::links::usage(&link, PATIENCE).await?, Instant::now()))
+}
+
+pub async fn health(api: State) -> Json<Health> {
+    api.controller.publish().await;
+    let (report, catalog) = (api.store.report(), api.store.catalog());
+    let containers = report.containers().into_iter();
+    let measure = async |(conversation, container): (&Name, &ContainerStatus)| {
+        let (before, then) = usage(&api, &container.name).await?;
+        sleep(SAMPLE).await;
+        let (after, now) = usage(&api, &container.name).await?;
+        Some(ContainerHealth {
+            conversation: conversation.clone(),
+            container: container.name.clone(),
+            cpus: after
+                .cpu
+                .saturating_sub(before.cpu)
+                .div_duration_f64(now - then),
+            memory: after.memory,
+            pids: after.tasks,
+            limits: container.limits,
+        })
+    };
+    let before = host_ticks();
+    let (containers, ()) = tokio::join!(join_all(containers.map(measure)), sleep(SAMPLE));
+    let (after, policy) = (host_ticks(), catalog.policy());
+    let (cpus, memory) = (
+        std::thread::available_parallelism().map_or(1, usize::from),
+        host_memory("MemTotal:"),
+    );
+    let waiting = report.active.iter().flat_map(|(name, it)| {
+        it.status
+            .leases
+            .iter()
+            .filter_map(move |lease| Some((lease.queue_position?, name, lease)))
+    });
+    let mut queue: Vec<_> = waiting.collect();
+    queue.sort_by_key(|(place, ..)| *place);
+    Json(Health {
+        cpus,
+        cpu_busy: (after.0 - before.0) / (after.1 - before.1).max(1.0),
+        memory,
+        memory_used: memory.saturating_sub(host_memory("MemAvailable:")),
+        disks: api.storage.disks(),
+        min_free_disk: policy.min_free_disk.0,
+        running: report.running,
+        max_running: policy.max_running,
+        runs: report.runs,
+        queued: report.queued,
+        queue: queue
+            .into_iter()
+            .map(|(_, conversation, lease)| Waiter {
+                conversation: conversation.clone(),
+                name: lease.name.clone(),
+            })
+            .collect(),
+        containers: containers.into_iter().flatten().collect(),
+        images: report
+            .images
+            .keys()
+            .map(|reference| (reference.to_string(), report.image_status(reference)))
+            .collect(),
+    })
+}
+
+pub async fn metrics(api: State) -> impl IntoResponse {
+    api.controller.publish().await;
+    let (report, catalog) = (api.store.report(), api.store.catalog());
+    let policy = catalog.policy();
+    let count = |count: usize| count as u64;
+    let gauges = [
+        (
+            "engine_up",
+            "Whether the engine answers",
+            u64::from(report.listed),
+        ),
+        (
+            "slots_used",
+            "Containers that hold a slot",
+            count(report.running),
+        ),
+        (
+            "slots",
+            "The Runtime's maxRunning",
+            count(policy.max_running),
+        ),
+        ("runs", "Runs that are going", count(report.runs)),
+        (
+            "queue_length",
+            "Work that waits for a slot or a run permit",
+            count(report.queued),
+        ),
+        (
+            "conversations",
+            "Conversations that are declared",
+            count(catalog.count(Kind::Conversation)),
+        ),
+        (
+            "images_not_ready",
+            "Images in use that are missing or stale",
+            count(report.images.values().filter(|it| it.is_err()).count()),
+        ),
+        (
+            "specs_invalid",
+            "Whether the watched folder cannot be applied",
+            u64::from(api.store.is_failing(RuntimeStatus::SPECS_APPLIED)),
+        ),
+        (
+            "disk_free_bytes",
+            "Free space on the fullest disk that Berth uses",
+            api.storage
+                .disks()
+                .iter()
+                .map(|it| it.free)
+                .min()
+                .unwrap_or_default(),
+        ),
+        (
+            "disk_min_free_bytes",
+            "The Runtime's minFreeDisk",
+            policy.min_free_disk.0,
+        ),
+    ];
+    (
+        [(header::CONTENT_TYPE, "text/plain; version=0.0.4")],
+        api.store.metrics.render(&gauges),
+    )
+}
+
+/// The loop answers.
+pub async fn live(api: State) -> &'static str {
+    api.controller.publish().await;
+    "ok\n"
+}
+
+/// Work would be taken: the engine answers, and what ran before a restart has been adopted.
+pub async fn ready(api: State) -> Result<&'static str> {
+    api.controller.publish().await;
+    match api.store.report().engine {
+        Some(Err(refusal)) => Err(refusal.into()),
+        Some(Ok(())) if *api.recovered.borrow() => Ok("ok\n"),
+        _ => Err(Status::new(
+            503,
+            "ServiceUnavailable",
+            "the daemon is still starting",
+        )),
+    }
+}

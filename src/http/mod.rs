@@ -1,0 +1,66 @@
+//! The HTTP API, in the shape of Kubernetes'. [`routes`] lists all of it.
+
+mod artifacts;
+mod caller;
+mod connection;
+mod conversations;
+mod discovery;
+mod error;
+mod extract;
+mod files;
+mod health;
+mod leases;
+mod linger;
+mod listen;
+mod openapi;
+mod page;
+mod patch;
+mod read;
+mod records;
+mod route;
+mod routes;
+mod runs;
+mod storage;
+mod stream;
+mod table;
+mod threads;
+mod tls;
+mod tokens;
+
+use std::sync::{Arc, OnceLock};
+
+use berth_controllers::Controller;
+use tokio::sync::{Semaphore, watch};
+
+pub use self::{listen::bind, tls::Listen};
+use crate::{
+    data::Storage, layout::Layout, links::Links, state::Store, wire::Address, work::leases::Leases,
+    work::runs::Runs,
+};
+
+/// What the handlers work with.
+pub struct Api {
+    pub layout: Layout,
+    pub store: Arc<Store>,
+    pub controller: Controller,
+    pub runs: Arc<Runs>,
+    pub leases: Arc<Leases>,
+    pub links: Arc<Links>,
+    pub storage: Arc<Storage>,
+    /// Whether every run from before the restart has been adopted or given up.
+    pub recovered: watch::Receiver<bool>,
+    pub listening: Listening,
+}
+
+#[derive(Default)]
+pub struct Listening {
+    address: OnceLock<Address>,
+    /// The page serves the same routes on a port of its own.
+    router: OnceLock<axum::Router>,
+    page: page::Page,
+    /// What is left of each caller's share of open watches.
+    watches: parking_lot::Mutex<std::collections::HashMap<berth_specs::Principal, Arc<Semaphore>>>,
+}
+
+type State = axum::extract::State<Arc<Api>>;
+type Result<T> = std::result::Result<T, crate::wire::Status>;

@@ -1,0 +1,327 @@
+//! Runs over WebSocket.
+//!
+//! A binary message is one byte that names a channel (0 stdin, 1 stdout, 2 stderr) and then data. Text
+//! messages are [`FromRun`] and [`ToRun`].
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Extension,
+    extract::{
+        FromRequestParts,
+        ws::{Message, WebSocket, WebSocketUpgrade},
+    },
+    http::request::Parts,
+    response::Response,
+};
+use berth_specs::{Flag, Name, Run, RunRequest, Sender};
+use berth_supervisor::protocol::{Channel, Chunk};
+use futures_util::{
+    SinkExt, StreamExt,
+    stream::{SplitSink, SplitStream},
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use super::{
+    Api, Result, State,
+    caller::Caller,
+    conversations::start,
+    extract::{Named, Query, parse},
+    runs::{must_have_log, own, signal_of, start_offset},
+};
+use crate::{
+    util::to_json,
+    wire::{FromRun, MAX_MESSAGE, OnBehalf, Status, ToRun},
+    work::runs::{Input, Live, Mode, Output, Piece, Route},
+};
+
+/// How long a client gets to say what to run, and to close once the run has ended.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How often a silent client is pinged. A dead one that is not being read shows only when written to.
+const PING: Duration = Duration::from_secs(5);
+
+pub struct Upgrade(WebSocketUpgrade);
+
+impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
+    type Rejection = Status;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let upgrade = WebSocketUpgrade::from_request_parts(parts, state).await;
+        let upgrade = upgrade.map_err(|error| {
+            Status::bad_request(format!(
+                "this route speaks WebSocket: {}",
+                error.body_text()
+            ))
+        })?;
+        Ok(Self(
+            upgrade
+                .max_message_size(MAX_MESSAGE)
+                .max_frame_size(MAX_MESSAGE)
+                .read_buffer_size(32 << 10),
+        ))
+    }
+}
+
+/// What a socket is joined to.
+struct Attachment {
+    run: Arc<Run>,
+    output: Output,
+    stdin: bool,
+}
+
+impl Upgrade {
+    /// Starts a run, whose request is `given` or else the client's first message, and joins the socket to it.
+    fn start(
+        self,
+        api: Arc<Api>,
+        caller: Caller,
+        name: Name,
+        route: Route,
+        given: Option<(RunRequest, Mode)>,
+    ) -> Response {
+        self.0.on_upgrade(move |mut socket| async move {
+            let attached = async {
+                let (request, mode) = match given {
+                    Some(given) => given,
+                    None => match timeout(PATIENCE, socket.recv()).await {
+                        Ok(Some(Ok(Message::Text(request)))) => {
+                            (parse(request.as_bytes())?, Mode::Attached)
+                        }
+                        Ok(Some(Err(error))) => {
+                            return Err(Status::bad_request(format!(
+                                "cannot read the run's request: {error}"
+                            )));
+                        }
+                        _ => {
+                            return Err(Status::bad_request(
+                                "the first message has to be the run's request, as text",
+                            ));
+                        }
+                    },
+                };
+                let run = start(&api, &caller, &name, request, mode, route).await?;
+                Ok(Attachment {
+                    output: api.runs.output(run.clone(), Some(0))?,
+                    stdin: run.spec.stdin,
+                    run,
+                })
+            };
+            let attached = attached.await;
+            relay(socket, &api, &caller, attached).await;
+        })
+    }
+}
+
+pub async fn run(
+    api: State,
+    Extension(route): Extension<Route>,
+    caller: Caller,
+    Named(name): Named,
+    upgrade: Upgrade,
+) -> Result<Response> {
+    match route {
+        Route::General => caller.workplace(&api, &name, None)?,
+        Route::Thread => super::threads::admit(&api, &caller, &name, None, None).await?,
+    };
+    Ok(upgrade.start(api.0, caller, name, route, None))
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct ForwardQuery {
+    /// A port on the container's loopback.
+    port: u16,
+    sender: Option<Sender>,
+}
+
+pub async fn forward(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Query(query): Query<ForwardQuery>,
+    upgrade: Upgrade,
+) -> Result<Response> {
+    caller.workplace(&api, &name, query.sender.as_ref())?;
+    let request =
+        api.runs
+            .tool_request(&["connect", &query.port.to_string()], query.sender, true)?;
+    Ok(upgrade.start(
+        api.0,
+        caller,
+        name,
+        Route::General,
+        Some((request, Mode::Service)),
+    ))
+}
+
+pub async fn ssh(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Query(OnBehalf { sender }): Query<OnBehalf>,
+    upgrade: Upgrade,
+) -> Result<Response> {
+    caller.workplace(&api, &name, sender.as_ref())?;
+    let request = api.runs.tool_request(&["sshd"], sender, true)?;
+    Ok(upgrade.start(
+        api.0,
+        caller,
+        name,
+        Route::General,
+        Some((request, Mode::Service)),
+    ))
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct AttachQuery {
+    /// How many bytes of output the client already has. By default, it starts at the oldest that is kept.
+    offset: Option<u64>,
+    /// Instead of `offset`: starts at most this many bytes before the end of the run's log.
+    tail: Option<u64>,
+    /// Takes over the run's input. The first `input` message says how much the run has had.
+    stdin: Flag,
+    /// Ends at the end of the log as it stands, without waiting for the run.
+    snapshot: Flag,
+    /// Fails unless the run keeps a log.
+    log: Flag,
+}
+
+pub async fn attach(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Query(query): Query<AttachQuery>,
+    upgrade: Upgrade,
+) -> Result<Response> {
+    let run = own(&api, &caller, &name).await?;
+    if query.log.0 || query.snapshot.0 {
+        must_have_log(&run)?;
+    }
+    let offset = start_offset(&api, &run, query.offset, query.tail)?;
+    let mut output = api.runs.output(run.clone(), offset)?;
+    if query.snapshot.0 {
+        output.stop_following();
+    }
+    let attachment = Attachment {
+        output,
+        stdin: query.stdin.0 && run.spec.stdin,
+        run,
+    };
+    Ok(upgrade.0.on_upgrade(move |socket| async move {
+        relay(socket, &api, &caller, Ok(attachment)).await
+    }))
+}
+
+fn text(message: &FromRun) -> Message {
+    Message::Text(to_json(message).into())
+}
+
+async fn relay(socket: WebSocket, api: &Api, caller: &Caller, attached: Result<Attachment>) {
+    let (mut sink, mut source) = socket.split();
+    let ended = async {
+        let Attachment { run, output, stdin } = attached?;
+        let live = api.runs.live(&run.metadata.name).ok();
+        let (acknowledge, acknowledged) = watch::channel(0);
+        tokio::select! {
+            biased;
+            () = caller.revoked() => Err(Status::revoked()),
+            sent = send(&mut sink, run, output, live.as_deref(), acknowledged) => sent,
+            received = receive(&mut source, live.clone(), stdin, acknowledge) => received,
+        }
+    };
+    let last = ended
+        .await
+        .err()
+        .map(|status| text(&FromRun::Error { status }));
+    // Reading on until the client closes keeps a reset from overtaking the last messages.
+    let goodbye = async {
+        for message in last.into_iter().chain([Message::Close(None)]) {
+            sink.send(message).await.ok();
+        }
+        while let Some(Ok(_)) = source.next().await {}
+    };
+    timeout(PATIENCE, goodbye).await.ok();
+}
+
+/// Sends output, status and acknowledgements until the run has ended or the client has gone.
+async fn send(
+    sink: &mut SplitSink<WebSocket, Message>,
+    run: Arc<Run>,
+    mut output: Output,
+    live: Option<&Live>,
+    mut acknowledged: watch::Receiver<u64>,
+) -> Result<()> {
+    let mut changes = live.map(Live::subscribe);
+    let mut message = text(&FromRun::Started {
+        run: run.metadata.name.clone(),
+        offset: output.offset(),
+    });
+    let mut first = Some(live.map_or(run, Live::run)).filter(|run| !run.status.phase.is_final());
+    while sink.send(message).await.is_ok() {
+        let status = async {
+            if let Some(first) = first.take() {
+                return Some(first);
+            }
+            let changes = changes.as_mut()?;
+            changes.changed().await.ok()?;
+            Some(changes.borrow_and_update().clone()).filter(|run| !run.status.phase.is_final())
+        };
+        message = tokio::select! {
+            biased;
+            Some(run) = status => text(&FromRun::Status { run }),
+            Ok(()) = acknowledged.changed() => text(&FromRun::Input { offset: *acknowledged.borrow_and_update() }),
+            piece = output.next() => match piece? {
+                Piece::Data(chunk) => Message::Binary(chunk.into_tagged()),
+                Piece::End(run) => {
+                    sink.send(text(&FromRun::End { run })).await.ok();
+                    return Ok(());
+                }
+            },
+            () = sleep(PING) => Message::Ping(Default::default()),
+        };
+    }
+    Ok(())
+}
+
+/// Takes input and orders until the client has gone.
+async fn receive(
+    source: &mut SplitStream<WebSocket>,
+    live: Option<Arc<Live>>,
+    stdin: bool,
+    acknowledge: watch::Sender<u64>,
+) -> Result<()> {
+    let mut input = live.clone().filter(|_| stdin).map(Input::new);
+    // Reading stops only for input that has no room, so a client that keeps to the window is always heard.
+    let mut held: Option<Chunk> = None;
+    loop {
+        if let Some(input) = input.as_mut().filter(|input| input.has_room()) {
+            held.take().into_iter().for_each(|chunk| input.push(chunk));
+        }
+        let has_input = input.is_some();
+        tokio::select! {
+            progress = async { input.as_mut()?.progress().await }, if has_input => match progress {
+                Some(offset) => drop(acknowledge.send_replace(offset)),
+                None => (input, held) = (None, None),
+            },
+            message = source.next(), if held.is_none() => match (message, &live) {
+                (None | Some(Err(_) | Ok(Message::Close(_))), _) => return Ok(()),
+                (Some(Ok(Message::Binary(tagged))), _) => {
+                    let chunk = Chunk::from_tagged(tagged).filter(|chunk| chunk.channel() == Channel::Stdin);
+                    held = Some(chunk.ok_or_else(|| Status::bad_request("input starts with a zero byte, which names stdin"))?).filter(|_| has_input);
+                }
+                (Some(Ok(Message::Text(order))), Some(live)) => match parse(order.as_bytes())? {
+                    ToRun::Eof => input.iter_mut().for_each(Input::close),
+                    ToRun::Resize(size) => live.resize(size),
+                    ToRun::Signal(request) => live.signal(signal_of(&request)?, request.tree),
+                    ToRun::Kill(request) => live.kill(Some(signal_of(&request)?)),
+                },
+                _ => {}
+            },
+        }
+    }
+}

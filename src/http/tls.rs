@@ -1,0 +1,139 @@
+//! The port for `--listen`, with the operator's certificate or one that Berth issues.
+
+use std::{
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        ServerConfig,
+        crypto::ring,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    },
+};
+
+use super::Api;
+use crate::{
+    layout::{private_folder, replace_file},
+    wire::Address,
+};
+
+pub struct Listen {
+    pub address: SocketAddr,
+    /// The operator's own certificate chain and key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+}
+
+pub async fn bind(
+    api: &Api,
+    Listen { address, identity }: Listen,
+) -> Result<(TcpListener, TlsAcceptor)> {
+    let host = match address.ip() {
+        ip if ip.is_unspecified() => rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned(),
+        ip => ip.to_string(),
+    };
+    let (chain, key, trusted) = match identity {
+        Some((chain, key)) => (chain.clone(), key, chain),
+        None => {
+            generate(&api.layout.state.join("tls"), &host).context("cannot make a certificate")?
+        }
+    };
+    let certificates = CertificateDer::pem_file_iter(&chain)
+        .and_then(Iterator::collect)
+        .with_context(|| format!("cannot read {}", chain.display()))?;
+    let key = PrivateKeyDer::from_pem_file(&key)
+        .with_context(|| format!("cannot read {}", key.display()))?;
+    #[expect(
+        deprecated,
+        reason = "the other provider is a large C library, which every container would load"
+    )]
+    let config = ServerConfig::builder_with_provider(ring::default_provider().into())
+        .with_safe_default_protocol_versions()?;
+    let config = config
+        .with_no_client_auth()
+        .with_single_cert(certificates, key)
+        .context("cannot use the certificate and its key")?;
+
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}"))?;
+    let bound = listener.local_addr()?;
+    let url = if bound.ip().is_unspecified() {
+        format!("https://{host}:{}", bound.port())
+    } else {
+        format!("https://{bound}")
+    };
+    tracing::info!(url, "serving TLS");
+    // The operator's file may hold the key too, and only certificates are ever handed out.
+    let pem = fs::read_to_string(trusted)?;
+    let blocks = pem
+        .split_inclusive("-----END CERTIFICATE-----")
+        .filter_map(|block| {
+            block
+                .rfind("-----BEGIN CERTIFICATE-----")
+                .map(|at| &block[at..])
+        });
+    api.listening.address.get_or_init(|| Address {
+        url,
+        certificate: blocks.flat_map(|block| [block, "\n"]).collect(),
+    });
+    Ok((listener, Arc::new(config).into()))
+}
+
+/// Issues a certificate for `host` from an authority of Berth's own, which is made once. Clients trust the
+/// authority, so they go on working when the address changes. Returns the certificate, its key and that.
+fn generate(folder: &Path, host: &str) -> Result<(PathBuf, PathBuf, PathBuf)> {
+    use rcgen::{
+        BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+        KeyPair, KeyUsagePurpose,
+    };
+    let [authority, authority_key, certificate, key] =
+        ["ca.crt", "ca.key", "server.crt", "server.key"].map(|file| folder.join(file));
+    let mut issuer = CertificateParams::default();
+    issuer
+        .distinguished_name
+        .push(DnType::CommonName, "Berth's certificate authority");
+    (issuer.is_ca, issuer.key_usages) = (
+        IsCa::Ca(BasicConstraints::Constrained(0)),
+        vec![KeyUsagePurpose::KeyCertSign],
+    );
+    if !authority.exists() {
+        let secret = KeyPair::generate()?;
+        private_folder(folder)?;
+        replace_file(&authority_key, secret.serialize_pem().as_bytes(), 0o600)?;
+        replace_file(
+            &authority,
+            issuer.self_signed(&secret)?.pem().as_bytes(),
+            0o644,
+        )?;
+    }
+    let issuer = Issuer::new(
+        issuer,
+        KeyPair::from_pem(&fs::read_to_string(authority_key)?)?,
+    );
+
+    let mut server =
+        CertificateParams::new([host, "localhost", "127.0.0.1", "::1"].map(String::from))?;
+    server.distinguished_name.push(DnType::CommonName, "Berth");
+    (
+        server.extended_key_usages,
+        server.use_authority_key_identifier_extension,
+    ) = (vec![ExtendedKeyUsagePurpose::ServerAuth], true);
+    let secret = KeyPair::generate()?;
+    replace_file(&key, secret.serialize_pem().as_bytes(), 0o600)?;
+    replace_file(
+        &certificate,
+        server.signed_by(&secret, &issuer)?.pem().as_bytes(),
+        0o644,
+    )?;
+    Ok((certificate, key, authority))
+}

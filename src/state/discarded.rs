@@ -1,0 +1,82 @@
+//! What an engine still has and Berth no longer needs. It is on record until its removal has been confirmed.
+
+use berth_specs::{EngineChoice, Name, Refusal};
+use serde::{Deserialize, Serialize};
+
+use super::{Place, Store, rows, storage_failed};
+use crate::util::{blocking, to_json};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Discarded {
+    Volume(String),
+    Claim(String),
+    /// On an engine that the Runtime no longer names.
+    Container {
+        name: String,
+        engine: EngineChoice,
+        socket: std::path::PathBuf,
+    },
+}
+
+impl Discarded {
+    pub fn of(place: &Place) -> Option<Self> {
+        match place {
+            Place::Folder => None,
+            Place::Volume(name) => Some(Self::Volume(name.clone())),
+            Place::Claim(name) => Some(Self::Claim(name.clone())),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Volume(name) | Self::Claim(name) | Self::Container { name, .. } => name,
+        }
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Volume(_) => "volume",
+            Self::Claim(_) => "claim",
+            Self::Container { .. } => "container",
+        }
+    }
+}
+
+impl Store {
+    /// A volume is discarded before a tree leaves it, or as a restore makes it. For as long as a tree is in
+    /// it, that means nothing.
+    pub async fn discard(&self, conversation: &Name, thing: &Discarded) -> Result<(), Refusal> {
+        let row = [to_json(thing), conversation.to_string()];
+        let saved = self.database.commit(move |db| {
+            db.execute("REPLACE INTO discarded VALUES (?1, ?2)", row)
+                .map(drop)
+        });
+        saved.await.map_err(storage_failed)
+    }
+
+    /// Takes it off the list.
+    pub async fn settle_discarded(&self, thing: &Discarded) -> Result<(), Refusal> {
+        let row = [to_json(thing)];
+        let saved = self.database.commit(move |db| {
+            db.execute("DELETE FROM discarded WHERE thing = ?1", row)
+                .map(drop)
+        });
+        saved.await.map_err(storage_failed)
+    }
+
+    /// Each thing that is to be removed, with the conversation that it was made for.
+    pub async fn discarded(&self) -> Result<Vec<(Name, Discarded)>, Refusal> {
+        let database = self.database.clone();
+        let read =
+            move || database.read(|db| rows(db, "SELECT conversation, thing FROM discarded"));
+        let mut all = Vec::new();
+        for [conversation, thing] in blocking(read).await.map_err(storage_failed)? {
+            let thing: Discarded = serde_json::from_str(&thing).map_err(storage_failed)?;
+            if !self.has_tree(|place| place.volume() == Some(thing.name())) {
+                all.push((conversation.parse().map_err(storage_failed)?, thing));
+            }
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,440 @@
+//! What is kept for each platform and id, and where. Without this, a HOME that has vanished would look like one
+//! not yet made.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use berth_specs::{Catalog, Identity, Key, Kind, Name, Refusal};
+use rusqlite::Connection;
+use serde::{Deserialize, Serialize};
+
+use super::{Store, rows, storage_failed};
+use crate::util::{digest, name_from, to_json};
+
+/// One conversation's storage. It outlives the record, until a purge.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kept {
+    /// What its record is called, or was last.
+    pub name: Name,
+    pub identity: Identity,
+    /// What its folders are called: the name under which it first kept anything.
+    pub folder: Name,
+    /// Runs and containers from before a rename may still go by these.
+    pub former_names: Vec<Name>,
+    /// Those that have been made. A workspace on the host is not among them.
+    pub trees: Vec<Tree>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tree {
+    pub holds: Holds,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Holds {
+    Home,
+    /// An admin's turns have a HOME that no member has ever written.
+    #[serde(rename = "admin")]
+    AdminHome,
+    Workspace,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Place {
+    /// On this host.
+    Folder,
+    /// A volume of Podman or Docker, which version 0.1 made and which has not been moved yet.
+    Volume(String),
+    /// A claim on the cluster.
+    Claim(String),
+}
+
+impl Holds {
+    pub const HOMES: [Self; 2] = [Self::Home, Self::AdminHome];
+    pub const ALL: [Self; 3] = [Self::Home, Self::AdminHome, Self::Workspace];
+
+    /// In the name of a folder or a claim.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Home => "home",
+            Self::AdminHome => "admin",
+            Self::Workspace => "workspace",
+        }
+    }
+}
+
+impl std::fmt::Display for Holds {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Home => "HOME",
+            Self::AdminHome => "admins' HOME",
+            Self::Workspace => "workspace",
+        })
+    }
+}
+
+impl Place {
+    /// The engine's name for it.
+    pub fn volume(&self) -> Option<&str> {
+        match self {
+            Self::Folder => None,
+            Self::Volume(name) | Self::Claim(name) => Some(name),
+        }
+    }
+}
+
+impl Kept {
+    pub fn place(&self, holds: Holds) -> Option<&Place> {
+        self.trees
+            .iter()
+            .find(|tree| tree.holds == holds)
+            .map(|tree| &tree.place)
+    }
+
+    pub fn set_place(&mut self, holds: Holds, place: Option<Place>) {
+        self.trees.retain(|tree| tree.holds != holds);
+        self.trees.extend(place.map(|place| Tree { holds, place }));
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        [&self.name].into_iter().chain(&self.former_names)
+    }
+
+    pub fn goes_by(&self, name: &str) -> bool {
+        self.names().any(|own| **own == *name)
+    }
+
+    pub fn has_old_volume(&self) -> bool {
+        self.trees
+            .iter()
+            .any(|tree| matches!(tree.place, Place::Volume(_)))
+    }
+
+    /// A thread's own name, which is also that of the folder in which its runs on the host start.
+    pub fn thread_name(&self, thread: &str) -> Name {
+        let Identity { platform, id } = &self.identity;
+        name_from(
+            &self.folder,
+            &digest(&[&self.folder, platform, id, thread])[..20],
+        )
+    }
+}
+
+#[derive(Default)]
+pub(super) struct KeptIndex {
+    by_name: BTreeMap<Name, Arc<Kept>>,
+    by_identity: BTreeMap<Identity, Name>,
+    /// The few that have a folder or a former name other than their name.
+    renamed: BTreeSet<Name>,
+}
+
+impl KeptIndex {
+    pub fn load(connection: &Connection) -> anyhow::Result<Self> {
+        let parse = |text: String| text.parse::<Name>().map_err(anyhow::Error::msg);
+        let query = "SELECT conversation, platform, id, folder, former_names, trees FROM owners";
+        let mut index = Self::default();
+        for [name, platform, id, folder, former_names, trees] in rows(connection, query)? {
+            index.insert(Arc::new(Kept {
+                name: parse(name)?,
+                identity: Identity {
+                    platform: parse(platform)?,
+                    id,
+                },
+                folder: parse(folder)?,
+                former_names: serde_json::from_str(&former_names)?,
+                trees: serde_json::from_str(&trees)?,
+            }));
+        }
+        Ok(index)
+    }
+
+    fn insert(&mut self, kept: Arc<Kept>) {
+        if kept.folder != kept.name || !kept.former_names.is_empty() {
+            self.renamed.insert(kept.name.clone());
+        }
+        self.by_identity
+            .insert(kept.identity.clone(), kept.name.clone());
+        self.by_name.insert(kept.name.clone(), kept);
+    }
+
+    fn remove(&mut self, name: &Name) {
+        self.renamed.remove(name);
+        let Some(kept) = self.by_name.remove(name) else {
+            return;
+        };
+        self.by_identity.remove(&kept.identity);
+        // Version 0.1 gave a renamed record new storage, so one id can have two.
+        if let Some(twin) = self
+            .by_name
+            .values()
+            .find(|other| other.identity == kept.identity)
+        {
+            self.by_identity
+                .insert(kept.identity.clone(), twin.name.clone());
+        }
+    }
+
+    pub fn apply(&mut self, change: &KeptChange) {
+        if change
+            .after
+            .as_ref()
+            .is_none_or(|after| after.name != change.name)
+        {
+            self.remove(&change.name);
+        }
+        if let Some(after) = &change.after {
+            self.insert(after.clone());
+        }
+    }
+
+    fn renamed(&self) -> impl Iterator<Item = &Arc<Kept>> {
+        self.renamed
+            .iter()
+            .filter_map(|name| self.by_name.get(name))
+    }
+
+    fn in_folder(&self, folder: &Name) -> Option<&Arc<Kept>> {
+        self.by_name
+            .get(folder)
+            .into_iter()
+            .chain(self.renamed())
+            .find(|kept| kept.folder == *folder)
+    }
+
+    fn of(&self, name: &Name, identity: &Identity) -> Option<&Arc<Kept>> {
+        let namesake = self
+            .by_name
+            .get(name)
+            .filter(|kept| kept.identity == *identity);
+        namesake.or_else(|| self.by_name.get(self.by_identity.get(identity)?))
+    }
+}
+
+/// What becomes of the storage that is kept under `name`.
+#[derive(Clone)]
+pub(super) struct KeptChange {
+    pub name: Name,
+    pub after: Option<Arc<Kept>>,
+}
+
+impl KeptChange {
+    pub fn save(&self, connection: &Connection) -> rusqlite::Result<()> {
+        connection
+            .prepare_cached("DELETE FROM owners WHERE conversation = ?1")?
+            .execute([&*self.name])?;
+        let Some(kept) = &self.after else {
+            return Ok(());
+        };
+        let Kept {
+            name,
+            identity,
+            folder,
+            former_names,
+            trees,
+        } = &**kept;
+        let (former_names, trees) = (to_json(former_names), to_json(trees));
+        let row: [&str; 6] = [
+            name,
+            &identity.platform,
+            &identity.id,
+            folder,
+            &former_names,
+            &trees,
+        ];
+        connection
+            .prepare_cached("INSERT INTO owners VALUES (?1, ?2, ?3, ?4, ?5, ?6)")?
+            .execute(row)?;
+        Ok(())
+    }
+}
+
+/// A name that reads like `name`, for when that is taken.
+pub fn other_name(name: &Name, identity: &Identity) -> Name {
+    name_from(name, &digest(&[&identity.platform, &identity.id])[..8])
+}
+
+impl Store {
+    /// The storage of the conversation with this name and identity, or if it has none yet, how that will start.
+    pub fn kept(&self, name: &Name, identity: &Identity) -> Arc<Kept> {
+        self.kept_preferring(name, identity, name)
+    }
+
+    /// The same, where new storage is to get `folder` if that is free.
+    pub fn kept_preferring(&self, name: &Name, identity: &Identity, folder: &Name) -> Arc<Kept> {
+        let stored = self.kept.lock().of(name, identity).cloned();
+        stored.unwrap_or_else(|| self.new_kept(name, identity, folder))
+    }
+
+    /// Storage that is not on record yet.
+    pub fn new_kept(&self, name: &Name, identity: &Identity, folder: &Name) -> Arc<Kept> {
+        let folder = if self.kept_in(folder).is_some() {
+            other_name(folder, identity)
+        } else {
+            folder.clone()
+        };
+        let (name, identity) = (name.clone(), identity.clone());
+        Arc::new(Kept {
+            name,
+            identity,
+            folder,
+            former_names: Vec::new(),
+            trees: Vec::new(),
+        })
+    }
+
+    /// The storage that goes by this name, also if its record has been renamed or deleted.
+    pub fn kept_as(&self, name: &Name) -> Option<Arc<Kept>> {
+        let index = self.kept.lock();
+        index
+            .by_name
+            .get(name)
+            .or_else(|| index.renamed().find(|kept| kept.goes_by(name)))
+            .cloned()
+    }
+
+    pub fn kept_in(&self, folder: &Name) -> Option<Arc<Kept>> {
+        self.kept.lock().in_folder(folder).cloned()
+    }
+
+    /// What the folders of the conversation that goes by this name are called.
+    pub fn folder_of(&self, name: &Name) -> Name {
+        self.kept_as(name)
+            .map_or_else(|| name.clone(), |kept| kept.folder.clone())
+    }
+
+    /// The name under which a platform and id has storage.
+    pub fn storage_name(&self, identity: &Identity) -> Option<Name> {
+        self.kept.lock().by_identity.get(identity).cloned()
+    }
+
+    pub fn all_kept(&self) -> Vec<Arc<Kept>> {
+        self.kept.lock().by_name.values().cloned().collect()
+    }
+
+    pub fn has_tree(&self, is_meant: impl Fn(&Place) -> bool) -> bool {
+        self.kept
+            .lock()
+            .by_name
+            .values()
+            .flat_map(|kept| &kept.trees)
+            .any(|tree| is_meant(&tree.place))
+    }
+
+    /// Stores a change to the storage that `kept` stands for, as that is by now, and returns the result.
+    pub async fn update_kept(
+        &self,
+        kept: &Kept,
+        change: impl FnOnce(&mut Kept),
+    ) -> Result<Arc<Kept>, Refusal> {
+        let _writing = self.writing.lock().await;
+        let stored = self.kept_in(&kept.folder);
+        let mut after = match &stored {
+            Some(stored) if stored.identity != kept.identity => {
+                return Err(storage_failed(format!(
+                    "the folder {} is another conversation's",
+                    kept.folder
+                )));
+            }
+            Some(stored) => Kept::clone(stored),
+            None => {
+                // The record may have been renamed meanwhile.
+                let declared = self.catalog().with_identity(&kept.identity).cloned();
+                let name = declared
+                    .filter(|name| self.kept_as(name).is_none())
+                    .unwrap_or(kept.name.clone());
+                Kept {
+                    name,
+                    trees: Vec::new(),
+                    ..kept.clone()
+                }
+            }
+        };
+        change(&mut after);
+        let after = Arc::new(after);
+        if stored.as_ref() != Some(&after) {
+            self.commit_kept(vec![KeptChange {
+                name: after.name.clone(),
+                after: Some(after.clone()),
+            }])
+            .await?;
+        }
+        Ok(after)
+    }
+
+    /// Adds storage that was found on disk, all in one step.
+    pub async fn adopt_kept(&self, found: Vec<Kept>) -> Result<(), Refusal> {
+        let change = |kept: Kept| KeptChange {
+            name: kept.name.clone(),
+            after: Some(Arc::new(kept)),
+        };
+        let _writing = self.writing.lock().await;
+        self.commit_kept(found.into_iter().map(change).collect())
+            .await
+    }
+
+    /// Frees its names for any platform and id.
+    pub async fn forget_kept(&self, kept: &Kept) -> Result<(), Refusal> {
+        let _writing = self.writing.lock().await;
+        let Some(stored) = self.kept_in(&kept.folder) else {
+            return Ok(());
+        };
+        self.commit_kept(vec![KeptChange {
+            name: stored.name.clone(),
+            after: None,
+        }])
+        .await
+    }
+
+    async fn commit_kept(&self, changes: Vec<KeptChange>) -> Result<(), Refusal> {
+        let saved = changes.clone();
+        let committed = self
+            .database
+            .commit(move |db| saved.iter().try_for_each(|change| change.save(db)));
+        committed.await.map_err(storage_failed)?;
+        let mut index = self.kept.lock();
+        for change in &changes {
+            index.apply(change);
+        }
+        Ok(())
+    }
+
+    /// How storage follows the records that a write has `changed`: it takes the new name of its platform and id,
+    /// and gives up a former name that another has taken.
+    pub(super) fn renames(&self, after: &Catalog, changed: &[Key]) -> Vec<KeptChange> {
+        let index = self.kept.lock();
+        let mut changes: BTreeMap<Name, Kept> = BTreeMap::new();
+        for key in changed.iter().filter(|key| key.kind == Kind::Conversation) {
+            let Some(identity) = after.get(key).and_then(|record| record.identity()) else {
+                continue;
+            };
+            if index.by_name.contains_key(&key.name) {
+                continue;
+            }
+            for other in index.renamed().filter(|kept| kept.goes_by(&key.name)) {
+                let other = changes
+                    .entry(other.name.clone())
+                    .or_insert_with(|| Kept::clone(other));
+                other.former_names.retain(|name| *name != key.name);
+            }
+            if let Some(own) = index.of(&key.name, &identity) {
+                let own = changes
+                    .entry(own.name.clone())
+                    .or_insert_with(|| Kept::clone(own));
+                own.former_names
+                    .push(std::mem::replace(&mut own.name, key.name.clone()));
+            }
+        }
+        changes
+            .into_iter()
+            .map(|(name, after)| KeptChange {
+                name,
+                after: Some(Arc::new(after)),
+            })
+            .collect()
+    }
+}

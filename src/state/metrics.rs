@@ -1,0 +1,116 @@
+//! Prometheus metrics. No label names a conversation, so there are never more series than these.
+
+use berth_controllers::Measure;
+use berth_specs::{Priority, Reason};
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::ConstGauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+type Label = [(&'static str, &'static str); 1];
+
+pub struct Metrics {
+    reconciles: Counter,
+    evictions: Counter,
+    refusals: Family<Label, Counter>,
+    queue_waits: Family<Label, Histogram, fn() -> Histogram>,
+    wakes: Histogram,
+}
+
+/// From a millisecond to a quarter of an hour.
+fn seconds() -> Histogram {
+    Histogram::new(exponential_buckets(0.001, 2.5, 16))
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let (reconciles, evictions, refusals) = Default::default();
+        let metrics = Self {
+            reconciles,
+            evictions,
+            refusals,
+            queue_waits: Family::new_with_constructor(seconds),
+            wakes: seconds(),
+        };
+        // A series that starts at zero lets an alert see its first increase.
+        Reason::ALL.iter().for_each(|reason| {
+            drop(
+                metrics
+                    .refusals
+                    .get_or_create(&[("reason", reason.as_str())]),
+            )
+        });
+        Priority::ALL.iter().for_each(|it| {
+            drop(
+                metrics
+                    .queue_waits
+                    .get_or_create(&[("priority", it.as_str())]),
+            )
+        });
+        metrics
+    }
+}
+
+impl Metrics {
+    pub fn take(&self, measure: Measure) {
+        match measure {
+            Measure::Reconciled => _ = self.reconciles.inc(),
+            Measure::Evicted => _ = self.evictions.inc(),
+            Measure::Refused(reason) => {
+                _ = self
+                    .refusals
+                    .get_or_create(&[("reason", reason.as_str())])
+                    .inc()
+            }
+            Measure::Waited(priority, time) => self
+                .queue_waits
+                .get_or_create(&[("priority", priority.as_str())])
+                .observe(time.as_secs_f64()),
+            Measure::Woke(time) => self.wakes.observe(time.as_secs_f64()),
+        }
+    }
+
+    /// These and the `gauges`, each a name, its help and its value, in Prometheus' text format.
+    pub fn render(&self, gauges: &[(&str, &str, u64)]) -> String {
+        let mut registry = Registry::with_prefix("berth");
+        registry.register(
+            "reconciles",
+            "Passes of the planner",
+            self.reconciles.clone(),
+        );
+        registry.register(
+            "evictions",
+            "Idle containers that were stopped to free a slot",
+            self.evictions.clone(),
+        );
+        registry.register("refusals", "Work that was refused", self.refusals.clone());
+        registry.register(
+            "queue_wait_seconds",
+            "Time from asking for work to its admission",
+            self.queue_waits.clone(),
+        );
+        registry.register(
+            "wake_seconds",
+            "Time to create and start a container",
+            self.wakes.clone(),
+        );
+        gauges.iter().for_each(|(name, help, value)| {
+            registry.register(*name, *help, ConstGauge::new(*value as i64))
+        });
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &registry).ok();
+        // The older format, which every scraper reads, names a counter in full in its header too.
+        let in_full = |text: String, name| {
+            text.replace(&format!(" berth_{name} "), &format!(" berth_{name}_total "))
+        };
+        ["reconciles", "evictions", "refusals"]
+            .into_iter()
+            .fold(text, in_full)
+            .replace("# EOF\n", "")
+    }
+}

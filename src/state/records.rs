@@ -1,0 +1,386 @@
+//! Writing records: who may, all or nothing, and on disk before anyone is told.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    sync::Arc,
+};
+
+use berth_specs::{
+    Catalog, Clash, Fault, Identity, Key, Kind, Metadata, Name, Principal, Record, Refusal, Text,
+    Timestamp,
+};
+use rusqlite::Connection;
+
+use super::{Resource, Store, bodies, kept::KeptChange, save, storage_failed};
+use crate::util::{blocking, to_json};
+
+/// Who writes a record. Each record has one manager.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Manager {
+    Folder,
+    Cli,
+    Connector(Name),
+    /// Gives each record back to the manager that it had.
+    Restore,
+}
+
+impl fmt::Display for Manager {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Folder => f.write_str("folder"),
+            Self::Cli | Self::Restore => f.write_str("cli"),
+            Self::Connector(name) => write!(f, "connector:{name}"),
+        }
+    }
+}
+
+impl Manager {
+    pub fn manages(&self, record: &Record) -> bool {
+        record.metadata.manager.as_deref() == Some(&self.to_string())
+    }
+
+    /// Why this manager may not write `record` without force. An operator's record adopts a connector's.
+    pub fn conflict(&self, record: &Record) -> Option<WriteError> {
+        let owner = record.metadata.manager.as_deref()?;
+        let adopts = owner.starts_with("connector:") && !matches!(self, Self::Connector(_));
+        (!adopts && !self.manages(record)).then(|| WriteError::Managed {
+            key: record.key(),
+            owner: owner.to_owned(),
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Write {
+    pub manager: Manager,
+    /// Takes records over from other managers.
+    pub force: bool,
+    pub dry_run: bool,
+}
+
+#[derive(Debug)]
+pub enum Edit {
+    Put(Box<Record>),
+    Delete(Key),
+}
+
+impl From<Record> for Edit {
+    fn from(record: Record) -> Self {
+        Self::Put(Box::new(record))
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum WriteError {
+    #[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "))]
+    Invalid(Vec<Clash>),
+    #[error("{key} is managed by `{owner}`; change it there, or take it over with --force")]
+    Managed { key: Key, owner: String },
+    #[error("{0} has changed since it was read; read it again")]
+    Stale(Key),
+    #[error("{0} not found")]
+    NotFound(Key),
+    #[error("{0} already exists")]
+    Exists(Key),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+/// The records before and after a write.
+#[derive(Debug)]
+pub struct Outcome {
+    pub before: Catalog,
+    pub after: Catalog,
+    pub changed: Vec<Key>,
+}
+
+pub(super) fn load(connection: &Connection) -> anyhow::Result<Catalog> {
+    let mut catalog = Catalog::default();
+    for kind in Kind::ALL {
+        for body in bodies(connection, Resource::Records(*kind))? {
+            catalog.insert(Arc::new(Record::from_value(
+                serde_json::from_str(&body)?,
+                None,
+            )?));
+        }
+    }
+    Ok(catalog)
+}
+
+/// The version at which a record was last written. Status changes come after it, and conflict with nothing.
+pub(super) fn written_at(record: &Record) -> u64 {
+    record
+        .metadata
+        .resource_version
+        .as_deref()
+        .and_then(|version| version.parse().ok())
+        .unwrap_or_default()
+}
+
+/// Whether `copy` carries a version from before `current` was written.
+fn is_stale(copy: &Record, current: &Record) -> bool {
+    copy.metadata.resource_version.is_some() && written_at(copy) < written_at(current)
+}
+
+impl Store {
+    /// Makes all of the edits that `decide` asks for, or none. No other write comes between the two.
+    ///
+    /// A record that carries a `resourceVersion` is written only if it has not been written since.
+    pub async fn write<E: From<WriteError> + Send + 'static>(
+        self: &Arc<Self>,
+        write: Write,
+        decide: impl FnOnce(&Catalog) -> Result<Vec<Edit>, E> + Send + 'static,
+    ) -> Result<Outcome, E> {
+        let store = self.clone();
+        // A task of its own, so that a caller who hangs up cannot leave memory behind the disk.
+        let task = tokio::spawn(async move {
+            let _writing = store.writing.lock().await;
+            let (stager, dry_run) = (store.clone(), write.dry_run);
+            let outcome = blocking(move || {
+                let before = stager.catalog();
+                let edits = decide(&before)?;
+                Ok::<_, E>(stager.stage(&write, before, edits)?)
+            })
+            .await?;
+            if !dry_run && !outcome.changed.is_empty() {
+                store.commit(&outcome).await?;
+            }
+            Ok(outcome)
+        });
+        task.await
+            .map_err(|error| WriteError::Refused(storage_failed(error)))?
+    }
+
+    /// Whether writing `declared`, which comes from a file, would undo a change to `current` that was made
+    /// after the file was exported.
+    pub fn would_undo_a_change(
+        &self,
+        manager: &Manager,
+        declared: &Record,
+        current: &Record,
+    ) -> bool {
+        // Only the folder's own files have written such a record, and editing them is how it is changed.
+        if *manager == Manager::Folder && manager.manages(current) {
+            return false;
+        }
+        // Another install's versions say nothing about this one's records.
+        let is_from_here = match &declared.metadata.uid {
+            Some(uid) => current.metadata.uid.as_ref() == Some(uid) || uid.ends_with(&self.install),
+            None => true,
+        };
+        is_from_here && is_stale(declared, current) && !declared.says_the_same(current)
+    }
+
+    /// A random UUID whose last group is the install's id. That tells an export of a record that has since
+    /// been deleted and made anew from another install's export.
+    fn new_uid(&self) -> Option<Text> {
+        let random = uuid::Uuid::new_v4().to_string();
+        let (start, _) = random.rsplit_once('-')?;
+        format!("{start}-{}", self.install).parse().ok()
+    }
+
+    fn stage(
+        &self,
+        write: &Write,
+        before: Catalog,
+        edits: Vec<Edit>,
+    ) -> Result<Outcome, WriteError> {
+        let (mut after, mut changed, mut clashes) = (before.clone(), Vec::new(), Vec::new());
+        let mut seen = HashSet::new();
+        for edit in edits {
+            let key = match &edit {
+                Edit::Put(record) => record.key(),
+                Edit::Delete(key) => key.clone(),
+            };
+            let old = before.get(&key);
+            if let Some(conflict) = old
+                .and_then(|old| write.manager.conflict(old))
+                .filter(|_| !write.force)
+            {
+                return Err(conflict);
+            }
+            if !seen.insert(key.clone()) {
+                clashes.push(Clash {
+                    key,
+                    fault: Fault::at("metadata.name", "is given twice"),
+                });
+                continue;
+            }
+            match (edit, old) {
+                (Edit::Delete(_), None) => return Err(WriteError::NotFound(key)),
+                (Edit::Delete(_), Some(_)) => drop(after.remove(&key)),
+                (Edit::Put(new), Some(old)) if is_stale(&new, old) => {
+                    return Err(WriteError::Stale(key));
+                }
+                (Edit::Put(new), Some(old))
+                    if new.says_the_same(old) && write.manager.manages(old) =>
+                {
+                    continue;
+                }
+                (Edit::Put(new), old) => {
+                    let old = old.map(AsRef::as_ref);
+                    clashes.extend(self.identity_fault(&new, old).map(|fault| Clash {
+                        key: key.clone(),
+                        fault,
+                    }));
+                    after.insert(Arc::new(self.stamp(*new, old, &write.manager)));
+                }
+            }
+            changed.push(key);
+        }
+        clashes.extend(after.check(&changed));
+        // A backup may be older than this rule, and cannot be edited to meet it.
+        if write.manager != Manager::Restore {
+            clashes.extend(after.newly_ignored_allow_lists(&before, &changed));
+        }
+        if clashes.is_empty() {
+            Ok(Outcome {
+                before,
+                after,
+                changed,
+            })
+        } else {
+            Err(WriteError::Invalid(clashes))
+        }
+    }
+
+    /// A name stands for one platform and id until its storage is purged, or has followed a rename.
+    fn identity_fault(&self, new: &Record, old: Option<&Record>) -> Option<Fault> {
+        let (name, identity) = (&new.metadata.name, new.identity()?);
+        let kept = self.kept_as(name).filter(|kept| kept.identity != identity);
+        if let Some(renamed) = kept.as_ref().filter(|kept| kept.name != *name) {
+            let why = || {
+                format!(
+                    "{} still has a container under this former name; try again once it has gone",
+                    renamed.name
+                )
+            };
+            return self
+                .is_active(name)
+                .then(|| Fault::at("metadata.name", why()));
+        }
+        let other = old
+            .and_then(Record::identity)
+            .or(kept.map(|kept| kept.identity.clone()));
+        let Identity { platform, id } = other.filter(|other| *other != identity)?;
+        let field = if platform == identity.platform {
+            "spec.id"
+        } else {
+            "spec.platform"
+        };
+        Some(Fault::at(
+            field,
+            match old {
+                Some(_) => {
+                    format!("platform and id cannot be changed; they are `{platform}` and `{id}`")
+                }
+                None => format!(
+                    "the storage of an earlier {name}, with another id, is still kept. Choose another name, or run: berth storage purge {name}"
+                ),
+            },
+        ))
+    }
+
+    /// Moves the finished runs, the threads and the events of renamed storage to the name that it has now.
+    fn gather_history(&self, renames: &[KeptChange]) {
+        let mut new_names = HashMap::new();
+        for kept in renames
+            .iter()
+            .filter_map(|change| self.kept_as(&change.name))
+        {
+            new_names.extend(
+                kept.former_names
+                    .iter()
+                    .map(|former| (former.to_string(), kept.name.clone())),
+            );
+        }
+        if new_names.is_empty() {
+            return;
+        }
+        for resource in [Resource::Runs, Resource::Threads, Resource::Events] {
+            for object in self.view.all(resource) {
+                let new_name = object
+                    .body
+                    .conversation()
+                    .and_then(|name| new_names.get(name));
+                if let Some(moved) = new_name.and_then(|name| object.body.moved_to(name)) {
+                    self.put(moved);
+                }
+            }
+        }
+    }
+
+    /// Fills in what the daemon sets.
+    fn stamp(&self, new: Record, old: Option<&Record>, manager: &Manager) -> Record {
+        let generation = old.map_or(1, |old| {
+            old.metadata.generation.unwrap_or(1) + u64::from(old.spec != new.spec)
+        });
+        let metadata = Metadata {
+            uid: old.map_or_else(|| self.new_uid(), |old| old.metadata.uid.clone()),
+            creation_timestamp: old.map_or_else(
+                || Some(Timestamp::now()),
+                |old| old.metadata.creation_timestamp,
+            ),
+            generation: Some(generation),
+            resource_version: self.view.next_version().to_string().parse().ok(),
+            manager: new
+                .metadata
+                .manager
+                .clone()
+                .filter(|_| *manager == Manager::Restore)
+                .or(manager.to_string().parse().ok()),
+            ..new.metadata
+        };
+        Record {
+            metadata,
+            spec: new.spec,
+        }
+    }
+
+    async fn commit(&self, Outcome { after, changed, .. }: &Outcome) -> Result<(), WriteError> {
+        let (records, keys) = (after.clone(), changed.clone());
+        let gone = |key: &&Key| key.kind == Kind::Connector && after.get(key).is_none();
+        let revoked: Vec<_> = changed
+            .iter()
+            .filter(gone)
+            .map(|key| Principal::Connector(key.name.clone()))
+            .collect();
+        let principals = revoked.clone();
+        let renames = self.renames(after, changed);
+        if !renames.is_empty() {
+            // Nothing may be left under a name that is about to be another conversation's.
+            self.gather_history(&renames);
+            self.flush().await?;
+        }
+        let saved_renames = renames.clone();
+        let saved = self.database.commit(move |db| {
+            principals
+                .iter()
+                .try_for_each(|principal| super::tokens::delete(db, principal))?;
+            saved_renames
+                .iter()
+                .try_for_each(|change| change.save(db))?;
+            keys.iter().try_for_each(|key| {
+                save(
+                    db,
+                    Resource::Records(key.kind),
+                    &key.name,
+                    records.get(key).map(to_json),
+                )
+            })
+        });
+        saved.await.map_err(storage_failed)?;
+
+        *self.catalog.lock() = after.clone();
+        for change in &renames {
+            self.kept.lock().apply(change);
+        }
+        self.gather_history(&renames);
+        self.tokens.forget(&revoked);
+        self.controller.records_changed(changed.clone());
+        self.show(changed);
+        tracing::info!(records = changed.len(), "wrote records");
+        Ok(())
+    }
+}

@@ -1,0 +1,192 @@
+//! Joins records with their status, for the view.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use berth_controllers::Report;
+use berth_specs::{
+    Catalog, Condition, EngineInfo, Key, Kind, Name, Policy, Record, RuntimeStatus, Spec, Truth,
+};
+
+use super::{Body, Resource, Status, Store};
+
+#[derive(Default)]
+pub(super) struct Statuses {
+    report: Report,
+    engine: Option<EngineInfo>,
+    /// The Runtime's conditions that the loop knows nothing of, by type.
+    conditions: BTreeMap<String, Condition>,
+    /// The last status that was made. Unused conversations mostly have the same one, and share it.
+    last: Option<Arc<Status>>,
+}
+
+impl Store {
+    pub fn set_engine(&self, engine: EngineInfo) {
+        self.statuses.lock().engine = Some(engine);
+        self.show_runtime();
+    }
+
+    pub fn engine(&self) -> Option<EngineInfo> {
+        self.statuses.lock().engine.clone()
+    }
+
+    /// Sets a condition of the Runtime, and says whether that changed it.
+    pub fn set_condition(&self, condition: Condition) -> bool {
+        let before = self
+            .statuses
+            .lock()
+            .conditions
+            .insert(condition.r#type.clone(), condition.clone());
+        self.show_runtime();
+        before != Some(condition)
+    }
+
+    pub fn is_failing(&self, condition: &str) -> bool {
+        self.statuses
+            .lock()
+            .conditions
+            .get(condition)
+            .is_some_and(|it| it.status == Truth::False)
+    }
+
+    /// What the loop last published.
+    pub fn report(&self) -> Report {
+        self.statuses.lock().report.clone()
+    }
+
+    /// Whether the conversation has a container or a lease, as a deleted one has while it drains.
+    pub fn is_active(&self, conversation: &Name) -> bool {
+        self.statuses
+            .lock()
+            .report
+            .active
+            .get(conversation)
+            .is_some_and(|it| !it.status.containers.is_empty() || !it.status.leases.is_empty())
+    }
+
+    pub(super) fn show_report(&self, report: Report) {
+        let mut statuses = self.statuses.lock();
+        let before = std::mem::replace(&mut statuses.report, report);
+        let after = &statuses.report;
+        let everyone = before.engine != after.engine || before.images != after.images;
+        let differs = |name: &&Name| {
+            before.active.get(name).map(|it| &it.status)
+                != after.active.get(name).map(|it| &it.status)
+        };
+        let names = before
+            .active
+            .keys()
+            .chain(after.active.keys())
+            .filter(differs);
+        let changed: Vec<_> = names
+            .map(|name| Key::new(Kind::Conversation, name))
+            .collect();
+        drop(statuses);
+        if everyone {
+            self.show_all()
+        } else {
+            self.show(&changed)
+        }
+    }
+
+    pub(super) fn show_all(&self) {
+        let catalog = self.catalog();
+        catalog
+            .iter()
+            .for_each(|record| self.show_record(&catalog, record));
+        self.show_runtime();
+    }
+
+    pub(super) fn show(&self, keys: &[Key]) {
+        let catalog = self.catalog();
+        for key in keys.iter().filter(|key| key.kind != Kind::Runtime) {
+            match catalog.get(key) {
+                Some(record) => self.show_record(&catalog, record),
+                None => self.view.remove(Resource::Records(key.kind), &key.name),
+            }
+        }
+        // A layer may have given any conversation another image.
+        if keys
+            .iter()
+            .any(|key| matches!(key.kind, Kind::Runtime | Kind::Profile))
+        {
+            self.show_all()
+        } else {
+            self.show_runtime()
+        }
+    }
+
+    /// The Runtime is shown also when it is not declared, since its status is the host's.
+    fn show_runtime(&self) {
+        let (catalog, name) = (self.catalog(), Name::runtime());
+        let undeclared = || Arc::new(Record::undeclared_runtime());
+        self.show_record(
+            &catalog,
+            &catalog
+                .get(&Key::new(Kind::Runtime, &name))
+                .cloned()
+                .unwrap_or_else(undeclared),
+        );
+    }
+
+    fn show_record(&self, catalog: &Catalog, record: &Arc<Record>) {
+        let mut statuses = self.statuses.lock();
+        let status = match &record.spec {
+            Spec::Runtime(spec) => Some(Status::Runtime(statuses.runtime(&spec.into()))),
+            Spec::Image(spec) => Some(Status::Image(statuses.report.image_status(&spec.reference))),
+            Spec::Conversation(_) => catalog
+                .settings(&record.metadata.name)
+                .map(|it| Status::Conversation(statuses.report.status(&it))),
+            Spec::Profile(_) | Spec::Connector(_) => None,
+        };
+        if status.as_ref() != statuses.last.as_deref() {
+            statuses.last = status.map(Arc::new);
+        }
+        self.view
+            .put(Body::Record(record.clone(), statuses.last.clone()));
+    }
+}
+
+impl Statuses {
+    fn runtime(&self, policy: &Policy) -> RuntimeStatus {
+        let engine = match (&self.report.engine, &self.engine) {
+            (Some(Err(refusal)), _) => Condition::refused("EngineReady", refusal),
+            (
+                Some(Ok(())),
+                Some(EngineInfo {
+                    name,
+                    version,
+                    rootless: true,
+                    ..
+                }),
+            ) => Condition::new(
+                "EngineReady",
+                Truth::True,
+                "Rootless",
+                format!("{name} {version}, rootless"),
+            ),
+            (Some(Ok(())), Some(EngineInfo { name, version, .. })) => {
+                let message = format!(
+                    "{name} {version} is not rootless, so whoever escapes a container may gain root"
+                );
+                Condition::new("EngineReady", Truth::True, "NotRootless", message)
+            }
+            _ => Condition::new(
+                "EngineReady",
+                Truth::Unknown,
+                "Unchecked",
+                "the engine has not answered yet",
+            ),
+        };
+        RuntimeStatus {
+            running: self.report.running,
+            max_running: policy.max_running,
+            runs: self.report.runs,
+            queued: self.report.queued,
+            conditions: [engine]
+                .into_iter()
+                .chain(self.conditions.values().cloned())
+                .collect(),
+            engine: self.engine.clone(),
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! What callers have conversations do: runs, and the leases that keep a container up.
+
+pub mod leases;
+pub mod runs;

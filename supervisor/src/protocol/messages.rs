@@ -1,0 +1,230 @@
+//! The messages that travel as JSON.
+
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+/// Part of every container's fingerprint. Raise it when new work needs a newer supervisor.
+pub const VERSION: u32 = 1;
+
+pub const KEY_LENGTH: usize = 64;
+
+/// The daemon's socket, in the folder that the supervisor is given.
+pub const SOCKET: &str = "sock";
+/// The [`Ticket`], in the same folder.
+pub const TICKET: &str = "ticket";
+/// A copy of the host's `/etc/localtime`, in the same folder.
+pub const LOCALTIME: &str = "localtime";
+
+/// Ports on a container's loopback.
+pub const PROXY_PORT: u16 = 3128;
+pub const GATEWAY_PORT: u16 = 3129;
+/// How many connections each of them carries at once.
+pub const MAX_TUNNELS: usize = 256;
+
+/// What a supervisor reads as it starts. The daemon deletes it before the first run, so no run ever
+/// sees the key, and a container that someone else starts finds no ticket and exits.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ticket {
+    /// The first [`KEY_LENGTH`] bytes of every connection. The daemon parses nothing before it has them.
+    pub key: String,
+    /// The limits that were asked of the engine.
+    pub limits: KernelLimits,
+    /// The folders that the daemon checked, and where each should have been mounted.
+    pub mounts: Vec<Inode>,
+    /// The same for the folder that is HOME.
+    pub home: Option<Inode>,
+    /// The host's time zone, such as `Europe/Zurich`.
+    pub zone: Option<String>,
+    /// Whether [`PROXY_PORT`] is to lead to the daemon's proxy.
+    pub proxy: bool,
+    /// Whether runs are kept from Unix sockets, and from writing to FIFOs in the `mounts`, which are then all
+    /// read-only. That alone protects neither.
+    pub no_unix_sockets: bool,
+    /// The socket that [`GATEWAY_PORT`] is to lead to.
+    pub gateway: Option<PathBuf>,
+    /// Whether the supervisor is on the host, for one run, and not a container's PID 1.
+    pub on_host: bool,
+    /// In a Pod: its address, at which the supervisor waits for the daemon to call.
+    pub address: Option<IpAddr>,
+    /// In a Pod: the process limit that its init container ran into.
+    pub pod_pids: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inode {
+    pub target: PathBuf,
+    pub device: u64,
+    pub inode: u64,
+}
+
+/// A message on stream 0.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "type")]
+pub enum Control {
+    /// The supervisor's first message on every connection.
+    Hello(Box<Hello>),
+    /// From the supervisor, when the count changes.
+    Census(Census),
+    Launch(Box<Launch>),
+    /// Sends a signal to a run's first process, or to its whole tree.
+    Signal {
+        run: String,
+        signal: i32,
+        tree: bool,
+    },
+    /// Sends a signal to a run's tree, and KILL to whatever is left after [`KILL_GRACE`].
+    End {
+        run: String,
+        signal: i32,
+    },
+    Resize {
+        run: String,
+        columns: u16,
+        rows: u16,
+    },
+    /// Replaces what [`Hello`] reports about a run.
+    Annotate {
+        run: String,
+        note: String,
+    },
+    /// The daemon has all of a finished run, so the supervisor may forget it.
+    Release {
+        run: String,
+    },
+    /// Stops every process, or lets them go on, as losing the connection also does. The supervisor reads its
+    /// next message only once they have stopped.
+    Freeze {
+        frozen: bool,
+    },
+    /// Ends every process, and then the container.
+    Shutdown,
+}
+
+/// How long processes get between a polite signal and KILL.
+pub const KILL_GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hello {
+    pub version: u32,
+    /// From the ticket, so that a daemon that has restarted can still compare.
+    pub wanted: KernelLimits,
+    pub limits: KernelLimits,
+    /// Mount targets that do not hold the folder that the ticket names.
+    pub wrong_mounts: Vec<PathBuf>,
+    /// Why runs cannot be kept from writing to FIFOs in the mounts, if the ticket asks for that.
+    pub landlock_failure: Option<String>,
+    /// The note of every run that has not been released, by name.
+    pub runs: BTreeMap<String, String>,
+    pub census: Census,
+}
+
+/// The limits that the kernel has in force for the container, whatever its engine claims.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KernelLimits {
+    pub memory: Option<u64>,
+    pub milli_cpus: Option<u64>,
+    pub pids: Option<u64>,
+    /// `RLIMIT_NPROC`. It counts for each container only where each has its own user namespace.
+    pub nproc: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Census {
+    /// Processes that belong to no live run.
+    pub leftovers: u32,
+    /// Their threads, which is what a process limit counts.
+    pub leftover_tasks: u32,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Launch {
+    pub run: String,
+    /// Whatever the daemon needs to adopt the run after a restart.
+    pub note: String,
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// Text for the file that `$BERTH_CONTEXT` names, which lasts as long as the run.
+    pub context: Option<String>,
+    pub directory: PathBuf,
+    /// Made before the run starts, and removed after it if it is empty.
+    pub artifacts: Option<PathBuf>,
+    pub stdin: bool,
+    /// Columns and rows.
+    pub terminal: Option<(u16, u16)>,
+    pub timeout: Option<Duration>,
+}
+
+/// Leaves out the variables, which may be secrets.
+impl std::fmt::Debug for Launch {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Launch")
+            .field("run", &self.run)
+            .finish_non_exhaustive()
+    }
+}
+
+/// What a new stream is for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type")]
+pub enum Purpose {
+    /// A run's output from `offset` on, and then its [`Exit`]. Replaces any earlier such stream.
+    Output { run: String, offset: u64 },
+    /// A run's input. The first answer acknowledges what the run has had so far.
+    Input { run: String },
+    /// From the supervisor: a connection to the proxy.
+    Proxy,
+    /// Answered with the container's [`Usage`].
+    Usage,
+}
+
+/// What follows a stream's last byte.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type")]
+pub enum Finish {
+    Done,
+    Exit(Exit),
+    Usage(Usage),
+    /// The offset that was asked for is not among those kept.
+    Expired {
+        oldest: u64,
+        newest: u64,
+    },
+    /// The supervisor has no such run.
+    NoSuchRun,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Exit {
+    /// As a shell reports it: 128 plus the signal's number for a process that was killed.
+    pub code: u8,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    Ended,
+    TimedOut,
+    OutOfMemory,
+    OutOfProcesses,
+    #[default]
+    #[serde(other)]
+    Itself,
+}
+
+/// What a container's processes use, counted without cgroups, which not every engine has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    /// Since the container started.
+    pub cpu: Duration,
+    /// In bytes, with shared pages split among their users.
+    pub memory: u64,
+    pub tasks: u32,
+}

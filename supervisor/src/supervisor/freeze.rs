@@ -1,0 +1,58 @@
+//! Stops every process in the container while its files are copied. Rootless Podman cannot pause a container,
+//! so this uses signals.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::tree::{has_stopped, processes, start_time};
+
+/// How long processes get to stop. One that waits for a disk takes the signal only afterwards.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
+static IS_FROZEN: AtomicBool = AtomicBool::new(false);
+
+pub fn is_frozen() -> bool {
+    IS_FROZEN.load(Relaxed)
+}
+
+/// The processes that were stopped, oldest first. Dropping this lets them go on. Those that someone else had
+/// stopped are not among them, and stay as they were.
+pub struct Frozen(Vec<Pid>);
+
+impl Frozen {
+    /// Only for a container's PID 1. A parent is stopped before its children and goes on after them, so that
+    /// no shell sees its job stop.
+    pub fn new() -> Self {
+        IS_FROZEN.store(true, Relaxed);
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        let mut stopped = Vec::new();
+        loop {
+            let mut going: Vec<Pid> = processes()
+                .filter(|pid| !pid.is_init() && !has_stopped(*pid))
+                .collect();
+            if going.is_empty() || Instant::now() > deadline {
+                return Self(stopped);
+            }
+            going.sort_by_cached_key(|pid| (start_time(*pid), pid.as_raw_pid()));
+            for pid in going {
+                if kill_process(pid, Signal::STOP).is_ok() && !stopped.contains(&pid) {
+                    stopped.push(pid);
+                }
+            }
+            std::thread::sleep(Duration::from_micros(500));
+        }
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        for pid in self.0.iter().rev() {
+            kill_process(*pid, Signal::CONT).ok();
+        }
+        IS_FROZEN.store(false, Relaxed);
+    }
+}

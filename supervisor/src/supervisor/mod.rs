@@ -1,0 +1,402 @@
+//! PID 1 of every container.
+//!
+//! One thread runs the loop below, which talks to the daemon and reaps children, and one task for each
+//! run. Runs share the supervisor's uid, so it first puts itself out of their reach: see [`shield`].
+
+mod freeze;
+mod kernel;
+mod landlock;
+mod pipe;
+mod ports;
+mod run;
+mod shield;
+mod spawn;
+mod tree;
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    net::IpAddr,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use rustix::process::{Pid, Signal, WaitOptions};
+use tokio::{
+    io::AsyncWriteExt,
+    net::UnixStream,
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, watch},
+    time::{Instant, sleep, sleep_until},
+};
+
+pub use self::tree::may_be_a_run;
+use self::{
+    freeze::Frozen,
+    run::{Order, Run},
+};
+use crate::protocol::{
+    self, Census, Connection, Control, Finish, GATEWAY_PORT, Hello, Incoming, Inode, KernelLimits,
+    LOCALTIME, Link, Message, PROXY_PORT, Purpose, Request, SOCKET, Stream, TICKET, Ticket,
+};
+
+/// The argument that makes the `berth` binary a supervisor.
+pub const COMMAND: &str = "supervise";
+
+/// How many files a run may open without asking for more.
+pub const OPEN_FILES: u64 = 65_536;
+
+/// How often the supervisor dials while the daemon is away.
+const REDIAL: Duration = Duration::from_millis(50);
+/// Processes are counted this long after one ends, which keeps the count off a turn's path.
+const CENSUS_DELAY: Duration = Duration::from_millis(20);
+/// Leftover processes can multiply unseen, so while there are any they are counted this often.
+const CENSUS_PERIOD: Duration = Duration::from_secs(2);
+/// How long leftover processes get to end when the container stops.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+
+/// Supervises until the daemon says to stop. `folder` holds the ticket and the daemon's socket.
+pub fn main(folder: &Path) -> io::Result<()> {
+    let ticket = fs::read(folder.join(TICKET)).map_err(|error| {
+        io::Error::other(format!(
+            "no ticket ({error}): only Berth can start this container"
+        ))
+    })?;
+    let ticket: Ticket = serde_json::from_slice(&ticket)?;
+    // The lock shows that it is alive to whoever cannot ask an engine, also while it is paused.
+    let _alive = fs::File::open(folder).and_then(|folder| folder.lock_shared().map(|()| folder));
+    let mut landlock_failure = None;
+    if ticket.on_host {
+        // It outlives the daemon, and its run may use sudo, which the shield would rule out.
+        rustix::process::setsid()?;
+    } else {
+        shield::raise()?;
+        if ticket.no_unix_sockets {
+            let mounts = ticket.mounts.iter().map(|mount| &*mount.target);
+            landlock_failure = landlock::forbid_writing_in(mounts)
+                .err()
+                .map(|error| error.to_string());
+        }
+        kernel::allow_files(OPEN_FILES);
+        ticket
+            .limits
+            .nproc
+            .into_iter()
+            .for_each(kernel::limit_processes);
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    runtime.block_on(async {
+        let calls = ticket
+            .address
+            .map(|address| answer(folder, address, &ticket.key))
+            .transpose()?;
+        Supervisor::new(folder, ticket, landlock_failure)?
+            .serve(calls)
+            .await
+    })
+}
+
+/// The daemon's calls to a Pod. It cannot reach this ticket to take it back, so that is done here.
+#[cfg(feature = "cluster")]
+fn answer(folder: &Path, address: IpAddr, key: &str) -> io::Result<mpsc::Receiver<Connection>> {
+    fs::remove_file(folder.join(TICKET))?;
+    let (listener, (caller, calls)) = (
+        crate::pod::tls::Listener::bind(address, key)?,
+        mpsc::channel(1),
+    );
+    tokio::spawn(async move {
+        while caller
+            .send(Connection::over(listener.answer().await))
+            .await
+            .is_ok()
+        {}
+    });
+    Ok(calls)
+}
+
+#[cfg(not(feature = "cluster"))]
+fn answer(_: &Path, _: IpAddr, _: &str) -> io::Result<mpsc::Receiver<Connection>> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+struct Supervisor {
+    folder: PathBuf,
+    key: String,
+    /// What every greeting says. It is found out before any run could tamper with it.
+    hello: Hello,
+    /// `None` on the host.
+    zone: Option<String>,
+    filter: Option<shield::Filter>,
+    runs: HashMap<String, Run>,
+    link: watch::Sender<Option<Link>>,
+    frozen: Option<Frozen>,
+    /// What the daemon has asked of runs while they were frozen, in order.
+    postponed: Vec<Request>,
+    census_due: Option<Instant>,
+}
+
+impl Supervisor {
+    fn new(folder: &Path, ticket: Ticket, landlock_failure: Option<String>) -> io::Result<Self> {
+        let is_wrong = |mount: &Inode| {
+            !fs::metadata(&mount.target)
+                .is_ok_and(|found| (found.dev(), found.ino()) == (mount.device, mount.inode))
+        };
+        let limits = kernel::limits(Path::new("/"));
+        let hello = Hello {
+            wanted: ticket.limits,
+            version: protocol::VERSION,
+            limits: KernelLimits {
+                pids: limits.pids.into_iter().chain(ticket.pod_pids).min(),
+                ..limits
+            },
+            wrong_mounts: ticket
+                .mounts
+                .into_iter()
+                .chain(ticket.home)
+                .filter(is_wrong)
+                .map(|mount| mount.target)
+                .collect(),
+            landlock_failure,
+            ..Hello::default()
+        };
+        // Some programs need the zone's name; an image without zone files needs the file.
+        let named = ticket
+            .zone
+            .filter(|zone| Path::new("/usr/share/zoneinfo").join(zone).exists());
+        let zone = named.unwrap_or_else(|| format!(":{}", folder.join(LOCALTIME).display()));
+        let link = watch::Sender::default();
+        if ticket.proxy {
+            tokio::spawn(ports::to_proxy(ports::bind(PROXY_PORT)?, link.subscribe()));
+        }
+        if let Some(socket) = ticket.gateway {
+            tokio::spawn(ports::to_socket(ports::bind(GATEWAY_PORT)?, socket));
+        }
+        Ok(Self {
+            folder: folder.to_owned(),
+            key: ticket.key,
+            hello,
+            zone: Some(zone).filter(|_| !ticket.on_host),
+            filter: ticket.no_unix_sockets.then(shield::without_unix_sockets),
+            runs: HashMap::new(),
+            link,
+            frozen: None,
+            postponed: Vec::new(),
+            census_due: None,
+        })
+    }
+
+    /// It dials the daemon, unless it has `calls` to wait for.
+    async fn serve(mut self, mut calls: Option<mpsc::Receiver<Connection>>) -> io::Result<()> {
+        let mut children = signal(SignalKind::child())?;
+        let mut incoming: Option<Incoming> = None;
+        let mut dial_at = Instant::now();
+        loop {
+            tokio::select! {
+                _ = children.recv() => self.reap(),
+                () = sleep_until(self.census_due.unwrap_or(dial_at)), if self.census_due.is_some() => self.count(),
+                request = async { incoming.as_mut()?.next().await.ok()? }, if incoming.is_some() => match request {
+                    Some(Request::Control(Control::Shutdown)) => break,
+                    Some(request) => self.take(request),
+                    None => {
+                        incoming = None;
+                        self.link.send_replace(None);
+                        self.freeze(false);
+                    }
+                },
+                // A daemon whose node was lost never hangs up, so the newest call wins.
+                Some(call) = async { calls.as_mut()?.recv().await } => {
+                    self.freeze(false);
+                    incoming = Some(self.greet(call));
+                }
+                () = until(dial_at), if incoming.is_none() && calls.is_none() => {
+                    incoming = self.dial().await.map(|connection| self.greet(connection));
+                    if incoming.is_none() && self.is_abandoned() {
+                        break;
+                    }
+                    dial_at = Instant::now() + REDIAL;
+                }
+            }
+        }
+        self.shut_down().await;
+        Ok(())
+    }
+
+    async fn dial(&self) -> Option<Connection> {
+        // A socket's path holds 107 bytes, so the folder is named by its descriptor.
+        let folder = fs::File::open(&self.folder).ok()?;
+        let mut socket =
+            UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))
+                .await
+                .ok()?;
+        socket.write_all(self.key.as_bytes()).await.ok()?;
+        Some(socket.into())
+    }
+
+    fn greet(&self, connection: Connection) -> Incoming {
+        let (link, incoming) = connection.speak(true);
+        let runs = self
+            .runs
+            .iter()
+            .map(|(name, run)| (name.clone(), run.note.clone()))
+            .collect();
+        link.send(Control::Hello(Box::new(Hello {
+            runs,
+            ..self.hello.clone()
+        })));
+        self.link.send_replace(Some(link));
+        incoming
+    }
+
+    fn take(&mut self, request: Request) {
+        match request {
+            Request::Control(Control::Freeze { frozen }) => self.freeze(frozen),
+            Request::Open(Purpose::Usage, stream) => self.attach(Purpose::Usage, stream),
+            // A launch or a signal would set a process going.
+            _ if self.frozen.is_some() => self.postponed.push(request),
+            Request::Control(control) => self.obey(control),
+            Request::Open(purpose, stream) => self.attach(purpose, stream),
+        }
+    }
+
+    fn obey(&mut self, control: Control) {
+        match control {
+            Control::Launch(mut launch) => {
+                self.zone.iter().for_each(|zone| {
+                    _ = launch
+                        .env
+                        .entry("TZ".into())
+                        .or_insert_with(|| zone.clone())
+                });
+                self.runs
+                    .entry(launch.run.clone())
+                    .or_insert_with(|| Run::start(*launch, self.filter.clone()));
+                self.count_soon(CENSUS_PERIOD);
+            }
+            Control::Signal { run, signal, tree } => {
+                self.order(&run, Order::Signal { signal, tree })
+            }
+            Control::End { run, signal } => self.order(&run, Order::End(signal)),
+            Control::Resize { run, columns, rows } => {
+                self.order(&run, Order::Resize(columns, rows))
+            }
+            Control::Annotate { run, note } => self
+                .runs
+                .get_mut(&run)
+                .into_iter()
+                .for_each(|run| run.note.clone_from(&note)),
+            Control::Release { run } => {
+                self.runs.remove(&run);
+                self.count_soon(CENSUS_DELAY);
+            }
+            Control::Freeze { .. } | Control::Hello(_) | Control::Census(_) | Control::Shutdown => {
+            }
+        }
+    }
+
+    fn order(&self, run: &str, order: Order) {
+        self.runs
+            .get(run)
+            .into_iter()
+            .for_each(|run| run.order(order));
+    }
+
+    fn attach(&self, purpose: Purpose, stream: Stream) {
+        let attached = match purpose {
+            Purpose::Output { run, offset } => self.runs.get(&run).map(|run| (run, Some(offset))),
+            Purpose::Input { run } => self.runs.get(&run).map(|run| (run, None)),
+            Purpose::Usage => return stream.send(Message::Finish(Finish::Usage(tree::usage()))),
+            Purpose::Proxy => None,
+        };
+        match attached {
+            Some((run, Some(offset))) => run.attach_output(stream, offset),
+            Some((run, None)) => run.attach_input(stream),
+            None => stream.send(Message::Finish(Finish::NoSuchRun)),
+        }
+    }
+
+    fn freeze(&mut self, frozen: bool) {
+        if !frozen {
+            self.frozen = None;
+            for request in std::mem::take(&mut self.postponed) {
+                self.take(request);
+            }
+        } else if self.frozen.is_none() && is_init() {
+            self.frozen = Some(Frozen::new());
+        }
+    }
+
+    /// Whether this is a supervisor on the host whose run is over and whose daemon has cleared it away.
+    fn is_abandoned(&self) -> bool {
+        !is_init() && !self.folder.exists() && self.runs.values().all(|run| run.pid.is_none())
+    }
+
+    fn reap(&mut self) {
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            if let Some(run) = self.runs.values_mut().find(|run| run.pid == Some(pid)) {
+                run.exited(status);
+            }
+            self.count_soon(CENSUS_DELAY);
+        }
+    }
+
+    fn count_soon(&mut self, delay: Duration) {
+        let due = Instant::now() + delay;
+        self.census_due = Some(self.census_due.map_or(due, |earlier| earlier.min(due)));
+    }
+
+    fn count(&mut self) {
+        let live: Vec<_> = self
+            .runs
+            .values()
+            .filter(|run| run.pid.is_some())
+            .map(|run| run.tree)
+            .collect();
+        let census = if is_init() {
+            tree::census(&live)
+        } else {
+            Census::default()
+        };
+        self.census_due = (census.leftovers > 0).then(|| Instant::now() + CENSUS_PERIOD);
+        if census != std::mem::replace(&mut self.hello.census, census) {
+            self.link
+                .borrow()
+                .iter()
+                .for_each(|link| link.send(Control::Census(census)));
+        }
+    }
+
+    /// Asks every other process to end. The kernel kills those that are left when PID 1 exits.
+    async fn shut_down(&mut self) {
+        let deadline = Instant::now() + SHUTDOWN_GRACE;
+        signal_all(Signal::TERM);
+        self.frozen = None;
+        while Instant::now() < deadline {
+            match rustix::process::wait(WaitOptions::NOHANG) {
+                Ok(Some(_)) => {}
+                Ok(None) => sleep(Duration::from_millis(5)).await,
+                Err(_) => break,
+            }
+        }
+    }
+}
+
+fn is_init() -> bool {
+    rustix::process::getpid() == Pid::INIT
+}
+
+/// Signals every other process in the container, which is what the "group" of PID 1 means. Never on the host.
+fn signal_all(signal: Signal) {
+    if is_init() {
+        rustix::process::kill_process_group(Pid::INIT, signal).ok();
+    }
+}
+
+/// Like `sleep_until`, but a time that has passed does not wait for the timer's next tick.
+async fn until(time: Instant) {
+    if time > Instant::now() {
+        sleep_until(time).await;
+    }
+}

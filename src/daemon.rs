@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use berth_controllers::{ContainerName, Controller, Leftovers, Timing};
+use berth_host::{files::readable_folder, layout::Layout};
 use berth_specs::Timestamp;
 use berth_supervisor::{install::Installed, protocol::Census};
 use tokio::{
@@ -22,11 +23,9 @@ use crate::{
         local::{Chooser, Local},
     },
     http::{self, Api, Listen},
-    layout::{Layout, readable_folder},
     links::{Links, News},
     state::folder,
-    work::leases::Leases,
-    work::runs::Runs,
+    work::{leases::Leases, runs::Runs},
 };
 
 pub struct Options {

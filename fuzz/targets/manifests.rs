@@ -1,14 +1,10 @@
 //! A manifest that is read can be written and read again, and no path of an archive leads out of its part.
 #![no_main]
 
-#[expect(dead_code, reason = "only its parsers are called")]
-#[path = "../../src/data/archive.rs"]
-mod archive;
-
 use std::{ffi::OsStr, io::Write, os::unix::ffi::OsStrExt, path::Path};
 
-use archive::{MANIFEST, Manifest, Part};
 use berth_supervisor::files::{ArchiveReader, ArchiveWriter};
+use berthd::data::archive::{MANIFEST, Manifest, Part};
 
 fn read(json: &[u8]) -> Option<Vec<u8>> {
     let mut tar = ArchiveWriter::new(Vec::new());

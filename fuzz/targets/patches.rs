@@ -1,10 +1,8 @@
 //! Any JSON patch or merge patch is refused, or gives a value of bounded depth that is safe to read as a record.
 #![no_main]
 
-#[path = "../../src/http/patch.rs"]
-mod patch;
-
 use berth_specs::Record;
+use berthd::http::patch;
 use serde_json::{Value, json};
 
 fn depth(value: &Value) -> usize {

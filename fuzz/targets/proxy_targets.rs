@@ -1,11 +1,7 @@
 //! A target that is accepted holds nothing that could change a request line, and reads back as itself.
 #![no_main]
 
-#[expect(dead_code, reason = "only its parser is called")]
-#[path = "../../src/egress/guard.rs"]
-mod guard;
-
-use guard::Target;
+use berthd::egress::guard::Target;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Some(target) = Target::parse(text, Some(80)) {

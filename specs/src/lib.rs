@@ -8,6 +8,7 @@ mod catalog;
 mod check;
 mod cluster;
 mod diff;
+pub mod json;
 mod kinds;
 pub mod load;
 mod names;

@@ -71,6 +71,13 @@ impl Name {
         slug.truncate(length);
         slug.trim_end_matches('-').to_owned()
     }
+
+    /// A name that reads like `text` and ends in `suffix`, which is lowercase letters and digits.
+    pub fn with_suffix(text: &str, suffix: &str) -> Self {
+        let start = Self::slug(text, 62 - suffix.len());
+        let name = Self::slug(&format!("{start}-{suffix}"), 63);
+        name.parse().expect("a slug that is not empty is a name")
+    }
 }
 
 fn check_name(text: &str) -> Result<(), String> {

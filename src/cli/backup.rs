@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use berth_host::{blocking, files::human_size};
 use berth_specs::{Key, Name, Span, counted, printable};
 use berth_supervisor::files::{ArchiveReader, BUFFER};
 use clap::Args;
@@ -23,7 +24,7 @@ use super::{
 };
 use crate::{
     data::archive::{self, Manifest, Part},
-    util::{blocking, body_from, human_size},
+    http::body_from,
     wire::{BACKUP_FAILED, Restored},
 };
 

@@ -4,7 +4,8 @@ use std::{error::Error, io, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use axum::body::Body;
-use berth_specs::{Event, Key, Timestamp};
+use berth_host::layout::Layout;
+use berth_specs::{Event, Key, Timestamp, json::to_json};
 use futures_util::TryStreamExt;
 use http_body_util::BodyExt;
 use hyper::{Method, Request, Response, body::Incoming, header};
@@ -17,11 +18,7 @@ use tokio_tungstenite::{
 };
 use tokio_util::io::StreamReader;
 
-use crate::{
-    layout::Layout,
-    util::to_json,
-    wire::{Items, ROOT, Status},
-};
+use crate::wire::{Items, ROOT, Status};
 
 /// How reading an answer fails when the daemon has broken it off.
 const BROKEN_OFF: io::ErrorKind = io::ErrorKind::ConnectionAborted;

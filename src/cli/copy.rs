@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use berth_host::blocking;
 use berth_specs::{Key, Kind, Name, printable};
 use berth_supervisor::tools;
 use clap::Args;
@@ -18,7 +19,7 @@ use super::{
     output::confirm,
 };
 use crate::{
-    util::{blocking, body_from},
+    http::body_from,
     wire::{DOWNLOAD_FAILED, Status},
 };
 

@@ -1,16 +1,14 @@
 //! `berth health` and `berth dashboard`
 
 use anyhow::Result;
+use berth_host::files::human_size;
 use clap::Args;
 
 use super::{
     client::Client,
     output::{self, columns},
 };
-use crate::{
-    util::human_size,
-    wire::{ContainerHealth, Health, Link, PageRequest},
-};
+use crate::wire::{ContainerHealth, Health, Link, PageRequest};
 
 #[derive(Args)]
 pub struct HealthArgs {

@@ -3,6 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use berth_host::layout::Layout;
 use berth_specs::{ImageRef, Policy, Refusal, printable, unknown};
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -11,7 +12,6 @@ use super::{client, output, validate};
 use crate::{
     engine::local::{self as engine, Client, Direct},
     images::{Hasher, Inputs, Recipe},
-    layout::Layout,
     state::Offline,
     wire::{Items, Pull, Pulled},
 };

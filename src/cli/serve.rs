@@ -3,6 +3,7 @@
 use std::{io::IsTerminal, net::SocketAddr, path::PathBuf};
 
 use anyhow::Result;
+use berth_host::layout::Layout;
 use berth_specs::Span;
 use clap::{Args, ValueEnum};
 use tracing::Level;
@@ -12,7 +13,6 @@ use crate::{
     daemon::{self, Options},
     data::recovery::Start,
     http::Listen,
-    layout::Layout,
 };
 
 #[derive(Args)]

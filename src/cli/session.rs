@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail, ensure};
-use berth_specs::{Name, Run, RunRequest};
+use berth_specs::{Name, Run, RunRequest, json::to_json};
 use berth_supervisor::protocol::{Channel, Chunk, MAX_CHUNK, Outbox};
 use futures_util::{SinkExt, StreamExt};
 use tokio::{
@@ -23,10 +23,7 @@ use super::{
     client::{Client, Socket, flag, path},
     terminal,
 };
-use crate::{
-    util::to_json,
-    wire::{FromRun, MAX_MESSAGE, SignalRequest, Status, ToRun},
-};
+use crate::wire::{FromRun, MAX_MESSAGE, SignalRequest, Status, ToRun};
 
 /// How long a daemon that has gone away is waited for.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use berth_host::{files::human_size, layout::Layout};
 use berth_specs::{Name, printable};
 use clap::{Args, Subcommand};
 
@@ -15,8 +16,6 @@ use crate::{
         markers::JOURNAL,
         relocate::{Move, Part},
     },
-    layout::Layout,
-    util::human_size,
     wire::{AUDIT_LOG, Clear, Items, Removal, Used},
 };
 

@@ -134,7 +134,7 @@ async fn log(client: &Client, json: bool) -> Result<()> {
                 "{time} {action} {conversation} thread={thread} sender={sender} by={by} {detail}"
             );
             output::line(if json {
-                crate::util::to_json(entry)
+                berth_specs::json::to_json(entry)
             } else {
                 printable(text.trim_end()).into_owned()
             })?;

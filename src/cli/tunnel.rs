@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use berth_host::layout::Layout;
 use berth_specs::Name;
 use clap::Args;
 use tokio::net::TcpListener;
@@ -19,7 +20,6 @@ use super::{
     run::conclude,
     session::{Session, Streams},
 };
-use crate::layout::Layout;
 
 #[derive(Args)]
 #[command(

@@ -7,7 +7,11 @@ use std::{
     time::Duration,
 };
 
-use berth_specs::{Name, Reason, Refusal, Thread, Timestamp};
+use berth_host::hashing::Hashed;
+use berth_specs::{
+    Name, Reason, Refusal, Thread, Timestamp,
+    json::{json_size, raw_json},
+};
 use berth_supervisor::files::{ArchiveWriter, BUFFER, Pass};
 use tokio::runtime::Handle;
 
@@ -16,11 +20,7 @@ use super::{
     archive::{CHECKSUM, FORMAT, MANIFEST, MAX_MANIFEST, MAX_RECORDS, Manifest, NOTES, Part},
     tree::OpenTree,
 };
-use crate::{
-    hashed::Hashed,
-    state::{Body, Holds, Kept, Resource},
-    util::{json_size, raw_json},
-};
+use crate::state::{Body, Holds, Kept, Resource};
 
 /// This much of what is read during a pause waits in memory, so that a slow reader does not prolong the pause.
 const PAUSE_BUFFER: usize = 64 << 20;

@@ -7,13 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use berth_host::{
+    files::{private_folder, replace_file},
+    layout::{Layout, MARKER},
+};
+use berth_specs::json::to_json;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    layout::{Layout, MARKER, private_folder, replace_file},
-    state::Offline,
-    util::to_json,
-};
+use crate::state::Offline;
 
 /// In a state folder, while a move is under way.
 pub const JOURNAL: &str = "move.json";

@@ -22,19 +22,21 @@ use std::{
 };
 
 use berth_controllers::{Controller, Held, Hold, Request};
+use berth_host::{
+    files::mount_points,
+    layout::{Layout, MARKER},
+};
 use berth_specs::{Kind, Name, Reason, Refusal, Timestamp};
 
-pub use self::{old_homes::HOMES_MOVED, restore::RestoreOptions};
 use crate::{
     engine::Engines,
-    layout::{Layout, MARKER, mount_points},
     links::Links,
     state::{Discarded, Holds, Kept, Place, Store},
-    util::Locks,
     wire::Removal,
-    work::leases::Leases,
-    work::runs::Runs,
+    work::{leases::Leases, locks::Locks, runs::Runs},
 };
+
+pub use self::{old_homes::HOMES_MOVED, restore::RestoreOptions};
 
 pub struct Storage {
     pub layout: Layout,

@@ -13,6 +13,11 @@ use std::{
 
 use anyhow::{Result, ensure};
 use berth_controllers::Hold;
+use berth_host::{
+    blocking,
+    files::{human_size, unless_missing},
+    hashing::secret,
+};
 use berth_specs::{Condition, Event, Key, Kind, Name, Reason, Severity, Truth};
 use berth_supervisor::files::{self, Owner};
 use tokio::{
@@ -25,9 +30,7 @@ use tokio::{
 use super::{Holding, Storage, disk::disks, tree::OpenTree};
 use crate::{
     engine::{User, home},
-    layout::unless_missing,
     state::{Kept, Place, Tree, with_suffix},
-    util::{blocking, human_size, secret},
 };
 
 /// The Runtime's condition that shows how far the move has come.

@@ -3,15 +3,17 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use berth_controllers::Hold;
+use berth_host::{
+    blocking,
+    files::{storage_failed, unless_missing},
+};
 use berth_specs::{Event, Key, Kind, Name, Reason, Refusal, Severity, counted};
 use berth_supervisor::files;
 
 use super::{Storage, disk, removal};
 use crate::{
     engine::home,
-    layout::unless_missing,
-    state::{Body, Discarded, Holds, Kept, Object, Place, Resource, copies_of, storage_failed},
-    util::blocking,
+    state::{Body, Discarded, Holds, Kept, Object, Place, Resource, copies_of},
     wire::{AUDIT_LOG, Removal},
 };
 

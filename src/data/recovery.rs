@@ -4,14 +4,16 @@ use std::{collections::HashSet, fs, sync::Arc};
 
 use anyhow::Result;
 use berth_controllers::Controller;
-use berth_specs::{Event, Key, Name, Severity, counted};
+use berth_host::{
+    files::{private_folder, replace_file, unless_missing},
+    layout::Layout,
+};
+use berth_specs::{Event, Key, Name, Severity, counted, json::to_json};
 
 use super::markers::{self, Marker};
 use crate::{
     engine::home,
-    layout::{Layout, private_folder, replace_file, unless_missing},
     state::{self, Holds, Kept, LostInstall, Offline, Place, Store, other_name},
-    util::to_json,
 };
 
 /// What the operator has allowed a start to do.

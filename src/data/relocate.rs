@@ -12,6 +12,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use berth_host::{
+    files::{human_size, private_folder, replace_file, unless_missing},
+    layout::Layout,
+};
+use berth_specs::json::to_json;
 use berth_supervisor::files::{self, Owner, split};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
@@ -22,10 +27,8 @@ use super::{
     tree::OpenTree,
 };
 use crate::{
-    layout::{Layout, private_folder, replace_file, unless_missing},
     links::{Links, News},
     state::{Lock, Offline, with_suffix},
-    util::{human_size, to_json},
 };
 
 /// How long the supervisors that are alive get to dial in.
@@ -121,7 +124,7 @@ impl Move {
             "the state folder lies in it; move that out first"
         );
         ensure!(
-            !crate::layout::mount_points()?
+            !berth_host::files::mount_points()?
                 .iter()
                 .any(|it| it.starts_with(&to)
                     || from.canonicalize().is_ok_and(|from| it.starts_with(from))),

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use berth_host::files::unless_missing;
 use berth_specs::Refusal;
 use berth_supervisor::files::{
     self, BUFFER, Owner, Pass, RemoteTree, Sink, TreeDigest, TreeReader, TreeWriter,
@@ -17,7 +18,6 @@ use tokio_util::io::SyncIoBridge;
 use super::Storage;
 use crate::{
     engine::{Engines, home},
-    layout::unless_missing,
     state::{Kept, Place, Tree},
 };
 

@@ -2,13 +2,13 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use berth_host::{blocking, files::human_size};
 use berth_specs::{Refusal, Timestamp};
 use berth_supervisor::files::size;
 
 use super::Storage;
 use crate::{
     state::{Holds, Kept, Place},
-    util::{blocking, human_size},
     wire::Used,
 };
 

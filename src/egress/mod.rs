@@ -1,7 +1,7 @@
 //! The HTTP and CONNECT proxy that containers reach through their supervisor.
 
 mod dial;
-mod guard;
+pub mod guard;
 
 use std::{
     collections::HashMap,

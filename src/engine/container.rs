@@ -3,14 +3,15 @@
 use std::{collections::BTreeMap, path::Path};
 
 use berth_controllers::{Fingerprint, ImageId};
+use berth_host::hashing::digest;
 use berth_specs::{
     Access, Grant, HOME, Limits, MountFact, NetworkMode, Place, Reason, Refusal, Role, Settings,
+    json::to_json,
 };
 use berth_supervisor::protocol::{self, KernelLimits, Ticket};
 use serde_json::Value;
 
 use super::User;
-use crate::util::{digest, to_json};
 
 /// Where Berth's folders appear in a container.
 pub const BINARY: &str = "/.berth/bin";

@@ -12,13 +12,13 @@ use std::{
     path::Path,
 };
 
-use berth_specs::{Identity, Name, Reason, Refusal, Role};
-
-use crate::{
-    layout::{Layout, MARKER, private_folder},
-    state::{Holds, Kept},
-    util::to_json,
+use berth_host::{
+    files::private_folder,
+    layout::{Layout, MARKER},
 };
+use berth_specs::{Identity, Name, Reason, Refusal, Role, json::to_json};
+
+use crate::state::{Holds, Kept};
 
 const OWNER: &str = "owner.json";
 

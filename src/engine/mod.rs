@@ -27,26 +27,28 @@ use std::{sync::Arc, time::Duration};
 use berth_controllers::{
     Blueprint, ContainerName, Controller, Engine, EngineState, Fingerprint, Halted, ImageId, Listed,
 };
-use berth_specs::{EngineChoice, EngineInfo, ImageRef, Refusal, Role, RuntimeSpec, Settings};
+use berth_host::layout::Layout;
+use berth_specs::{
+    EngineChoice, EngineInfo, ImageRef, Refusal, Role, RuntimeSpec, Settings, json::to_json,
+};
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
 };
 
+use self::local::Local;
+use crate::{
+    links::Links,
+    state::{Discarded, Store},
+};
+
 #[cfg(feature = "kubernetes")]
 pub use self::cluster::{Cluster, examine as examine_cluster};
-use self::local::Local;
 pub use self::{
     container::{ARTIFACTS, BINARY, GATEWAY_SOCKET},
     user::User,
     volumes::{ListedVolume, claim_name},
-};
-use crate::{
-    layout::Layout,
-    links::Links,
-    state::{Discarded, Store},
-    util::to_json,
 };
 
 /// The labels that Berth's containers and volumes carry. Only they prove ownership.

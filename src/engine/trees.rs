@@ -2,14 +2,12 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use berth_specs::{EngineChoice, Reason, Refusal, Role, Settings};
+use berth_host::blocking;
+use berth_specs::{EngineChoice, Reason, Refusal, Role, Settings, json::to_json};
 use tokio::io::DuplexStream;
 
 use super::{Engines, HOME_ENGINE, Known, ListedVolume, home};
-use crate::{
-    state::{Discarded, Holds, Kept, Place, Tree, other_name},
-    util::{blocking, to_json},
-};
+use crate::state::{Discarded, Holds, Kept, Place, Tree, other_name};
 
 impl Engines {
     /// The conversation's storage, with a HOME on this host for each of `roles`.

@@ -3,6 +3,7 @@
 use std::{io, path::PathBuf};
 
 use axum::{Json, body::Body, response::Response};
+use berth_host::blocking;
 use berth_specs::{Role, Run};
 use berth_supervisor::{files, tools};
 use schemars::JsonSchema;
@@ -18,7 +19,6 @@ use super::{
 };
 use crate::{
     engine::ARTIFACTS,
-    util::blocking,
     wire::{Artifact, Items, Status},
     work::runs::RunError,
 };

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use axum::{Extension, Json, http::StatusCode};
 use berth_controllers::{Hold, Request};
-use berth_specs::{Claim, Fault, Flag, Kind, Name, Run, RunPhase, RunRequest, RunStatus};
+use berth_specs::{
+    Claim, Fault, Flag, Kind, Name, Run, RunPhase, RunRequest, RunStatus, json::to_json,
+};
 use berth_supervisor::protocol::Channel;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -17,7 +19,6 @@ use super::{
 };
 use crate::{
     state::{Object, Resource},
-    util::to_json,
     wire::{Executed, OnBehalf, Status, Stop},
     work::runs::{Mode, Piece, Route},
 };

@@ -4,6 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt, sync::Arc};
 
 use anyhow::{Context, Result};
 use axum::Router;
+use berth_host::files::unless_missing;
 use berth_specs::Principal;
 use hyper::{Request, body::Incoming, server::conn::http1};
 use tokio::net::UnixListener;
@@ -15,7 +16,6 @@ use super::{
     routes,
     tls::{self, Listen},
 };
-use crate::layout::unless_missing;
 
 /// Binds the sockets, and returns what serves them.
 pub async fn bind(api: Api, listen: Option<Listen>) -> Result<impl Future<Output = ()>> {

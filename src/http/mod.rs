@@ -1,6 +1,7 @@
 //! The HTTP API, in the shape of Kubernetes'. [`routes`] lists all of it.
 
 mod artifacts;
+mod body;
 mod caller;
 mod connection;
 mod conversations;
@@ -14,7 +15,7 @@ mod linger;
 mod listen;
 mod openapi;
 mod page;
-mod patch;
+pub mod patch;
 mod read;
 mod records;
 mod route;
@@ -30,13 +31,19 @@ mod tokens;
 use std::sync::{Arc, OnceLock};
 
 use berth_controllers::Controller;
+use berth_host::layout::Layout;
 use tokio::sync::{Semaphore, watch};
 
-pub use self::{listen::bind, tls::Listen};
 use crate::{
-    data::Storage, layout::Layout, links::Links, state::Store, wire::Address, work::leases::Leases,
-    work::runs::Runs,
+    data::Storage,
+    links::Links,
+    state::Store,
+    wire::Address,
+    work::{leases::Leases, runs::Runs},
 };
+
+pub use self::body::body_from;
+pub use self::{listen::bind, tls::Listen};
 
 /// What the handlers work with.
 pub struct Api {

@@ -17,14 +17,12 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
+use berth_host::hashing::{digest, secret};
 use berth_specs::Principal;
 use tokio::{net::TcpListener, sync::watch};
 
 use super::{Api, Result, State, caller::Caller, connection::serve_tcp, extract::Payload};
-use crate::{
-    util::{digest, secret},
-    wire::{Link, PageRequest, Status},
-};
+use crate::wire::{Link, PageRequest, Status};
 
 /// How long a link works.
 const LIFETIME: Duration = Duration::from_secs(12 * 3600);

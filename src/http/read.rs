@@ -8,7 +8,10 @@ use axum::{
     http::{HeaderMap, header},
     response::{IntoResponse, Response},
 };
-use berth_specs::{API_VERSION, Catalog, Flag, Kind, LabelKey, Name, Selector, unknown};
+use berth_host::blocking;
+use berth_specs::{
+    API_VERSION, Catalog, Flag, Kind, LabelKey, Name, Selector, json::to_json, unknown,
+};
 use futures_util::{StreamExt, stream};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -23,7 +26,6 @@ use super::{
 };
 use crate::{
     state::{self, Body, Change, Object, Resource},
-    util::{blocking, to_json},
     wire::Status,
 };
 

@@ -7,9 +7,10 @@ use axum::{
     extract::Request,
     http::{HeaderMap, StatusCode, header},
 };
+use berth_host::{blocking, hashing::digest};
 use berth_specs::{
     API_VERSION, Catalog, Diff, Flag, Identity, Key, Kind, Labels, Metadata, Name, PlatformId,
-    Record, Text, Timeout, Variables, Verb,
+    Record, Text, Timeout, Variables, Verb, json::json_size,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -23,7 +24,6 @@ use super::{
 };
 use crate::{
     state::{Body, Edit, Manager, Object, Outcome, Resource, Store, Write, WriteError},
-    util::{blocking, digest, json_size, name_from},
     wire::{Applied, Apply, Status},
 };
 
@@ -488,7 +488,7 @@ pub async fn ensure(
         } else {
             digest(&[&platform, &id, &clashes.to_string()])
         };
-        name_from(&readable, &hash[..20])
+        Name::with_suffix(&readable, &hash[..20])
     });
     let catalog = api.store.catalog();
     let name = api

@@ -8,6 +8,7 @@ use axum::{
     http::header,
     response::{IntoResponse, Response},
 };
+use berth_host::files::storage_failed;
 use berth_specs::{Fault, Flag, Name, Reason, Refusal, Run, RunPhase};
 use berth_supervisor::protocol::Channel;
 use futures_util::stream;
@@ -21,7 +22,7 @@ use super::{
     records::DeleteOptions,
 };
 use crate::{
-    state::{Object, Resource, storage_failed},
+    state::{Object, Resource},
     wire::{OnBehalf, SignalRequest, Status},
     work::runs::{Piece, RunError, signal_number},
 };

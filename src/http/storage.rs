@@ -3,6 +3,7 @@
 use std::{io, time::Duration};
 
 use axum::{Json, body::Body, extract::Request, response::Response};
+use berth_host::{blocking, files::storage_failed};
 use berth_specs::{Event, Flag, ImageRef, Key, Name, Severity, Span};
 use futures_util::TryStreamExt;
 use schemars::JsonSchema;
@@ -16,8 +17,7 @@ use super::{
 };
 use crate::{
     data::{RestoreOptions, archive::MAX_MANIFEST},
-    state::storage_failed,
-    util::{blocking, body_from},
+    http::body_from,
     wire::{BACKUP_FAILED, Clear, Items, Pull, Pulled, Removal, Restored, Status, Used},
 };
 

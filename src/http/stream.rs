@@ -14,7 +14,7 @@ use axum::{
     http::request::Parts,
     response::Response,
 };
-use berth_specs::{Flag, Name, Run, RunRequest, Sender};
+use berth_specs::{Flag, Name, Run, RunRequest, Sender, json::to_json};
 use berth_supervisor::protocol::{Channel, Chunk};
 use futures_util::{
     SinkExt, StreamExt,
@@ -35,7 +35,6 @@ use super::{
     runs::{must_have_log, own, signal_of, start_offset},
 };
 use crate::{
-    util::to_json,
     wire::{FromRun, MAX_MESSAGE, OnBehalf, Status, ToRun},
     work::runs::{Input, Live, Mode, Output, Piece, Route},
 };

@@ -265,7 +265,7 @@ pub fn of(resource: Resource, objects: &[Arc<Object>], metadata: Value) -> Table
             json!({"name": name, "labels": labels, "resourceVersion": object.version.to_string()});
         Row {
             cells: cells.collect(),
-            object: crate::util::raw_json(
+            object: berth_specs::json::raw_json(
                 &json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata", "metadata": metadata}),
             ),
         }

@@ -1,6 +1,7 @@
 //! Threads, and the switch that sends their turns to the host.
 
 use axum::Json;
+use berth_host::files::storage_failed;
 use berth_specs::{
     Audited, Claim, Name, PlatformId, Principal, Reason, Refusal, SUDO_PLATFORM, Sender, Settings,
     Thread, Timestamp,
@@ -14,7 +15,7 @@ use super::{
     extract::{Named, Payload, Query},
 };
 use crate::{
-    state::{Body, Object, storage_failed},
+    state::{Body, Object},
     wire::{Items, Sudo},
     work::runs::Switch,
 };

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use berth_host::files::{private_folder, replace_file};
 use tokio::net::TcpListener;
 use tokio_rustls::{
     TlsAcceptor,
@@ -19,10 +20,7 @@ use tokio_rustls::{
 };
 
 use super::Api;
-use crate::{
-    layout::{private_folder, replace_file},
-    wire::Address,
-};
+use crate::wire::Address;
 
 pub struct Listen {
     pub address: SocketAddr,

@@ -10,17 +10,18 @@ use std::{
     time::Duration,
 };
 
-use berth_specs::{Catalog, ClusterSpec, ImageRef, Reason, Refusal};
+use berth_host::{
+    blocking,
+    files::Stamp,
+    hashing::{Hashed, digest},
+};
+use berth_specs::{Catalog, ClusterSpec, ImageRef, Reason, Refusal, json::to_json};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use super::{
     Recipe, containerfile,
     context::{self, Source},
-};
-use crate::{
-    hashed::Hashed,
-    util::{Stamp, blocking, digest, to_json},
 };
 
 /// How many inputs a build's label names one by one.

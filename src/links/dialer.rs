@@ -3,14 +3,14 @@
 use std::{fs, io, net::IpAddr, time::Duration};
 
 use berth_controllers::ContainerName;
+use berth_host::{
+    files::{private_folder, replace_file},
+    hashing::digest,
+};
 use berth_specs::{Reason, Refusal};
 use berth_supervisor::pod::tls;
 
 use super::Links;
-use crate::{
-    layout::{private_folder, replace_file},
-    util::digest,
-};
 
 /// The file that holds a Pod's address, so that its runs go on after a restart even if the cluster's API is down.
 const ADDRESS: &str = "address";

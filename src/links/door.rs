@@ -8,14 +8,13 @@ use std::{
     path::PathBuf,
 };
 
+use berth_host::{files::unless_missing, hashing::digest};
 use berth_supervisor::protocol::{KEY_LENGTH, SOCKET, TICKET};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
     task::JoinSet,
 };
-
-use crate::{layout::unless_missing, util::digest};
 
 /// How many callers may be waited on for a key. The one who has kept it waiting longest makes room.
 const MAX_CALLERS: usize = 32;

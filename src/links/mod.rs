@@ -18,6 +18,11 @@ use std::{
 };
 
 use berth_controllers::ContainerName;
+use berth_host::{
+    files::{readable_folder, replace_file, unless_missing},
+    hashing::digest,
+    layout::Layout,
+};
 use berth_specs::Refusal;
 use berth_supervisor::protocol::{
     Census, Connection, Control, Finish, Hello, Link, Message, Purpose, Request, Stream, TICKET,
@@ -29,14 +34,11 @@ use tokio::{
     task::AbortHandle,
 };
 
+use self::door::Door;
+
 #[cfg(feature = "kubernetes")]
 pub use self::dialer::not_isolated;
-use self::door::Door;
 pub use self::verify::unenforceable;
-use crate::{
-    layout::{Layout, readable_folder, replace_file, unless_missing},
-    util::digest,
-};
 
 /// How long a caller who has shown the key gets to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -98,7 +100,7 @@ impl Links {
             news,
             posts: Mutex::default(),
         };
-        crate::layout::private_folder(&layout.links())?;
+        berth_host::files::private_folder(&layout.links())?;
         for entry in fs::read_dir(layout.links())? {
             let container = ContainerName(entry?.file_name().to_string_lossy().into());
             // A start that the last daemon left under way has no slot any more.

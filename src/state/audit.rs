@@ -1,9 +1,9 @@
 //! The audit log of sudo threads. Nothing trims it.
 
-use berth_specs::{Audited, Event, Key, Kind, Refusal, Severity};
+use berth_host::{blocking, files::storage_failed};
+use berth_specs::{Audited, Event, Key, Kind, Refusal, Severity, json::to_json};
 
-use super::{Store, rows, storage_failed};
-use crate::util::{blocking, to_json};
+use super::{Store, rows};
 
 impl Store {
     /// Returns once the entry is on disk. What cannot be recorded must not happen.

@@ -9,14 +9,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use berth_host::{
+    blocking,
+    files::{private_folder, unless_missing},
+};
 use parking_lot::Mutex;
 use rusqlite::{Connection, Transaction};
 use rusqlite_migration::{M, Migrations};
-
-use crate::{
-    layout::{private_folder, unless_missing},
-    util::blocking,
-};
 
 /// Entry N takes a database from version N to N + 1. A released entry never changes.
 const MIGRATIONS: &[&str] = &[

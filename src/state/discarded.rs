@@ -1,10 +1,10 @@
 //! What an engine still has and Berth no longer needs. It is on record until its removal has been confirmed.
 
-use berth_specs::{EngineChoice, Name, Refusal};
+use berth_host::{blocking, files::storage_failed};
+use berth_specs::{EngineChoice, Name, Refusal, json::to_json};
 use serde::{Deserialize, Serialize};
 
-use super::{Place, Store, rows, storage_failed};
-use crate::util::{blocking, to_json};
+use super::{Place, Store, rows};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

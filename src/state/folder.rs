@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::Result;
+use berth_host::{blocking, files::Stamp};
 use berth_specs::{
     Condition, Event, Fault, Key, Problem, RuntimeStatus, Severity, Truth,
     load::{Loaded, spec_files},
@@ -22,10 +23,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{
-    state::{Edit, Manager, Store, Write, WriteError},
-    util::{Stamp, blocking},
-};
+use crate::state::{Edit, Manager, Store, Write, WriteError};
 
 /// Changes are applied once the folder has been quiet this long, or at the latest after `IMPATIENCE`.
 const QUIET: Duration = Duration::from_millis(50);

@@ -7,15 +7,15 @@ use std::{
 };
 
 use berth_controllers::Report;
+use berth_host::files::storage_failed;
 use berth_specs::{
-    Event, EventRecord, Metadata, Name, Refusal, Run, Severity, Timestamp, printable,
+    Event, EventRecord, Metadata, Name, Refusal, Run, Severity, Timestamp, json::to_json, printable,
 };
 use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::Notify;
 
-use super::{Body, Resource, Store, bodies, rows, save, storage_failed};
-use crate::util::{name_from, to_json};
+use super::{Body, Resource, Store, bodies, rows, save};
 
 const KEEP_EVENTS: usize = 2000;
 /// How many finished runs are kept of those that had a client, and of those that have a log.
@@ -117,7 +117,7 @@ impl Store {
         let platform = conversation
             .and_then(|name| Some(self.catalog().conversation(&name)?.platform.clone()));
         // Names sort by time.
-        let name = name_from("e", &format!("{:016x}", self.view.next_version()));
+        let name = Name::with_suffix("e", &format!("{:016x}", self.view.next_version()));
         let metadata = Metadata {
             creation_timestamp: Some(event.time),
             ..Metadata::named(name)

@@ -6,12 +6,12 @@ use std::{
     sync::Arc,
 };
 
-use berth_specs::{Catalog, Identity, Key, Kind, Name, Refusal};
+use berth_host::{files::storage_failed, hashing::digest};
+use berth_specs::{Catalog, Identity, Key, Kind, Name, Refusal, json::to_json};
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
-use super::{Store, rows, storage_failed};
-use crate::util::{digest, name_from, to_json};
+use super::{Store, rows};
 
 /// One conversation's storage. It outlives the record, until a purge.
 #[derive(Clone, Debug, PartialEq)]
@@ -118,7 +118,7 @@ impl Kept {
     /// A thread's own name, which is also that of the folder in which its runs on the host start.
     pub fn thread_name(&self, thread: &str) -> Name {
         let Identity { platform, id } = &self.identity;
-        name_from(
+        Name::with_suffix(
             &self.folder,
             &digest(&[&self.folder, platform, id, thread])[..20],
         )
@@ -255,7 +255,7 @@ impl KeptChange {
 
 /// A name that reads like `name`, for when that is taken.
 pub fn other_name(name: &Name, identity: &Identity) -> Name {
-    name_from(name, &digest(&[&identity.platform, &identity.id])[..8])
+    Name::with_suffix(name, &digest(&[&identity.platform, &identity.id])[..8])
 }
 
 impl Store {

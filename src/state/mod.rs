@@ -21,12 +21,15 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
 use berth_controllers::{Controller, Measure, Report};
-use berth_specs::{Catalog, Event, Name, Reason, Refusal, Timestamp};
+use berth_host::{files::storage_failed, hashing, layout::Layout};
+use berth_specs::{Catalog, Event, Name, Refusal, Timestamp};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 use serde::de::DeserializeOwned;
 
 use self::{database::Database, history::History, statuses::Statuses, tokens::Tokens};
+use crate::state::metrics::Metrics;
+
 pub use self::{
     database::{Lock, copies_of, is_damage, set_aside, with_suffix},
     discarded::Discarded,
@@ -36,7 +39,6 @@ pub use self::{
     records::{Edit, Manager, Outcome, Write, WriteError},
     view::{Change, View},
 };
-use crate::{layout::Layout, state::metrics::Metrics, util};
 
 pub struct Store {
     /// A random id that every container and claim of this install carries.
@@ -111,15 +113,6 @@ fn save(
     .map(drop)
 }
 
-/// The refusal for work that needed a write which failed.
-pub fn storage_failed(error: impl std::fmt::Display) -> Refusal {
-    Refusal::new(
-        Reason::StorageFailed,
-        format!("cannot write Berth's state: {error}"),
-    )
-    .remedy("Check the free space and the permissions of BERTH_DIR")
-}
-
 impl Store {
     /// A new database takes the place of `lost`, if that is given.
     pub fn open(
@@ -132,12 +125,12 @@ impl Store {
         let store = database.read(|connection| {
             if !facts(connection)?.contains_key("install") {
                 let install = lost.map_or_else(
-                    || util::secret()[..12].to_owned(),
+                    || hashing::secret()[..12].to_owned(),
                     |lost| lost.install.clone(),
                 );
                 let secret = lost
                     .and_then(|lost| lost.secret.clone())
-                    .unwrap_or_else(util::secret);
+                    .unwrap_or_else(hashing::secret);
                 let add =
                     "INSERT INTO facts VALUES ('install', ?1), ('secret', ?2), ('recovered', ?3)";
                 connection.execute(add, [install, secret, lost.is_some().to_string()])?;

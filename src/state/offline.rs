@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use berth_host::layout::Layout;
 use berth_specs::Catalog;
 use rusqlite::Connection;
 
 use super::{database, facts, records};
-use crate::layout::Layout;
 
 #[derive(Default)]
 pub struct Offline {

@@ -6,14 +6,14 @@ use std::{
     sync::Arc,
 };
 
+use berth_host::{blocking, files::storage_failed};
 use berth_specs::{
     Catalog, Clash, Fault, Identity, Key, Kind, Metadata, Name, Principal, Record, Refusal, Text,
-    Timestamp,
+    Timestamp, json::to_json,
 };
 use rusqlite::Connection;
 
-use super::{Resource, Store, bodies, kept::KeptChange, save, storage_failed};
-use crate::util::{blocking, to_json};
+use super::{Resource, Store, bodies, kept::KeptChange, save};
 
 /// Who writes a record. Each record has one manager.
 #[derive(Clone, Debug, PartialEq, Eq)]

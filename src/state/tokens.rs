@@ -2,13 +2,16 @@
 
 use std::collections::HashMap;
 
+use berth_host::{
+    files::storage_failed,
+    hashing::{digest, secret},
+};
 use berth_specs::{Key, Kind, Principal};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::watch;
 
-use super::{Store, WriteError, rows, storage_failed};
-use crate::util::{digest, secret};
+use super::{Store, WriteError, rows};
 
 /// Each token's principal by its hash, with a channel that closes when it is revoked.
 pub(super) struct Tokens(Mutex<HashMap<String, (Principal, watch::Sender<()>)>>);

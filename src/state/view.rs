@@ -9,12 +9,11 @@ use std::{
     sync::Arc,
 };
 
-use berth_specs::{Name, Timestamp};
+use berth_specs::{Name, Timestamp, json::json_size};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::{Body, Object, Resource};
-use crate::util::json_size;
 
 /// How many changes a journal keeps, and how many bytes of replaced records at most.
 const KEPT: usize = 1024;

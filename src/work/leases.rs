@@ -3,6 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use berth_controllers::{ContainerName, Controller, Held, Hold, Request, Standing};
+use berth_host::files::storage_failed;
 use berth_specs::{
     Claim, Labels, LeasePhase, LeaseRecord, LeaseSpec, LeaseStatus, Metadata, Name, Principal,
     Priority, Purpose, Reason, Refusal, Settings, Timestamp,
@@ -14,8 +15,8 @@ use tokio::{
 };
 
 use crate::{
-    state::{Body, Resource, Store, storage_failed},
-    util::unique_name,
+    state::{Body, Resource, Store},
+    work::names::unique_name,
 };
 
 /// How long a lease that has ended can still be read.

@@ -6,6 +6,7 @@ mod finding;
 use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path, time::Duration};
 
 use anyhow::Result;
+use berth_host::{files::human_size, layout::Layout};
 use berth_specs::{Catalog, Condition, EngineInfo, ImageRef, Kind, Span, Truth, printable};
 use clap::Args;
 use rustix::process::geteuid;
@@ -23,9 +24,7 @@ use crate::{
         local::{self as engine, Client, Direct},
     },
     images::{Hasher, Recipe},
-    layout::Layout,
     state::Offline,
-    util::human_size,
     wire::Items,
 };
 

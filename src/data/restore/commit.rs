@@ -3,6 +3,7 @@
 use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
+use berth_host::files::unless_missing;
 use berth_specs::{Event, History, Key, Kind, Severity, Thread, ThreadSpec, ThreadStatus};
 use berth_supervisor::files::{self, Owner, Pass, TreeReader, TreeWriter};
 use tokio::runtime::Handle;
@@ -18,7 +19,6 @@ use crate::{
         archive::{Manifest, Part},
     },
     engine::{User, home},
-    layout::unless_missing,
     state::{Body, Holds, Kept, Place},
     wire::Restored,
 };

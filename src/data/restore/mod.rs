@@ -14,6 +14,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use berth_controllers::Hold;
+use berth_host::{
+    files::unless_missing,
+    hashing::{Hashed, secret},
+};
 use berth_specs::Name;
 use berth_supervisor::files::{self, ArchiveReader, BUFFER};
 use tokio::runtime::Handle;
@@ -23,9 +27,7 @@ use super::{
     Storage,
     archive::{CHECKSUM, Manifest},
 };
-use crate::{
-    hashed::Hashed, layout::unless_missing, state::Discarded, util::secret, wire::Restored,
-};
+use crate::{state::Discarded, wire::Restored};
 
 /// How long a conversation's work is waited for before its storage is replaced.
 const WORK_TIMEOUT: Duration = Duration::from_secs(60);

@@ -8,6 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use berth_host::{
+    files::{private_folder, unless_missing},
+    hashing::secret,
+};
 use berth_specs::Name;
 use berth_supervisor::files::{
     self, ArchiveReader, Entry, Kind, Owner, Problems, RemoteTree, Sink, TreeWriter,
@@ -22,9 +26,7 @@ use crate::{
         tree::Helper,
     },
     engine::{User, claim_name, home},
-    layout::{private_folder, unless_missing},
     state::{Discarded, Holds, Kept},
-    util::secret,
 };
 
 /// All that has been unpacked.

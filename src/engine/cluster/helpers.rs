@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
+use berth_host::hashing::secret;
 use berth_specs::{NetworkMode, Refusal};
 use berth_supervisor::pod::{mount, tls};
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ use super::{
     pod::Pod,
     pods::POLICY_DELAY,
 };
-use crate::{engine::label, links::not_isolated, util::secret};
+use crate::{engine::label, links::not_isolated};
 
 impl Cluster {
     /// Removes those that a crash or a failed call left behind.

@@ -10,7 +10,7 @@ use std::{
 };
 
 use berth_controllers::ImageId;
-use berth_specs::{ImageRef, Reason, Refusal};
+use berth_specs::{ImageRef, Reason, Refusal, json::to_json};
 use berth_supervisor::pod::{self, Description, mount};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -23,7 +23,6 @@ use super::{
 use crate::{
     images::{Inputs, Recipe},
     state::Store,
-    util::to_json,
 };
 
 const FACT: &str = "pinned-images";

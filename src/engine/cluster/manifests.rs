@@ -5,6 +5,7 @@ use std::{path::Path, sync::Arc};
 use berth_controllers::{Blueprint, ContainerName, ImageId};
 use berth_specs::{
     ClusterSpec, Grant, HOME, Limits, MountFact, NetworkMode, Refusal, Role, Settings, Size,
+    json::to_json,
 };
 use berth_supervisor::pod::{self, Setup, mount, tls, variable};
 use serde_json::{Value, json};
@@ -17,7 +18,6 @@ use crate::{
         label,
     },
     state::{Body, Holds, Kept, Place, Resource},
-    util::to_json,
 };
 
 /// The label that picks a Pod's NetworkPolicy.

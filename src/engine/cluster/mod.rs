@@ -14,6 +14,7 @@ mod pods;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use berth_controllers::{ContainerName, Halted, ImageId, Listed};
+use berth_host::layout::Layout;
 use berth_specs::{EngineInfo, ImageRef, Reason, Refusal};
 use berth_supervisor::install::Installed;
 use parking_lot::Mutex;
@@ -23,7 +24,7 @@ use self::{
     images::Pins,
     pods::Sighting,
 };
-use crate::{images::Hasher, layout::Layout, links::Links, state::Store};
+use crate::{images::Hasher, links::Links, state::Store};
 
 /// The variable that names an image with this build of `berth` on its `PATH`.
 const OWN_IMAGE: &str = "BERTH_IMAGE";

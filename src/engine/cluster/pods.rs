@@ -3,6 +3,7 @@
 use std::{pin::pin, time::Duration};
 
 use berth_controllers::{Blueprint, ContainerName, Controller, Listed};
+use berth_host::files::storage_failed;
 use berth_specs::{Name, NetworkMode, Reason, Refusal, Span};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::time::{Instant, sleep_until, timeout};
@@ -14,7 +15,7 @@ use super::{
 use crate::{
     engine::label,
     links::{Presence, not_isolated},
-    state::{Kept, storage_failed},
+    state::Kept,
 };
 
 /// How long a new Pod's NetworkPolicy gets to take hold.

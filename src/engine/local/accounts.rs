@@ -8,6 +8,7 @@ use std::{
 };
 
 use berth_controllers::ImageId;
+use berth_host::files::{private_folder, replace_file, storage_failed};
 use berth_specs::Refusal;
 use bollard::{
     models::{ContainerCreateBody, HostConfig},
@@ -17,11 +18,7 @@ use futures_util::TryStreamExt;
 use serde_json::Value;
 
 use super::{Client, Failure, Local, client::remove_by_force, label};
-use crate::{
-    engine::{User, container},
-    layout::{private_folder, replace_file},
-    state::storage_failed,
-};
+use crate::engine::{User, container};
 
 /// The files of an image that say who its users are.
 const FILES: [&str; 2] = ["passwd", "group"];

@@ -4,7 +4,8 @@ use std::{collections::HashMap, io};
 
 use anyhow::{Context, Result, bail};
 use berth_controllers::ImageId;
-use berth_specs::ImageRef;
+use berth_host::blocking;
+use berth_specs::{ImageRef, json::to_json};
 use bollard::{
     errors::Error,
     query_parameters::{BuildImageOptions, TagImageOptions},
@@ -13,10 +14,7 @@ use futures_util::StreamExt;
 use tokio_util::io::ReaderStream;
 
 use super::{Client, accounts::warm_up, resolve::base_ids};
-use crate::{
-    images::{Inputs, label},
-    util::{blocking, to_json},
-};
+use crate::images::{Inputs, label};
 
 /// Engines pass these to a build without keeping them in the image. They are not among its inputs.
 const PROXY_VARIABLES: [&str; 6] = [

@@ -3,6 +3,7 @@
 use std::{collections::HashMap, fs, sync::Arc, time::Duration};
 
 use berth_controllers::{Blueprint, ContainerName, EngineState, ImageId, Listed};
+use berth_host::files::{readable_folder, replace_file, storage_failed};
 use berth_specs::{Limits, NetworkMode, Reason, Refusal};
 use berth_supervisor::protocol::{LOCALTIME, Ticket};
 use bollard::{models::ContainerCreateBody, query_parameters::StopContainerOptions};
@@ -17,9 +18,8 @@ use super::{
 };
 use crate::{
     engine::container,
-    layout::{readable_folder, replace_file},
     links::{Presence, unenforceable},
-    state::{Kept, storage_failed},
+    state::Kept,
 };
 
 /// How long a started container's supervisor gets to dial in.

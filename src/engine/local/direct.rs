@@ -2,14 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use berth_host::{files::storage_failed, layout::Layout};
 use berth_specs::{EngineChoice, Refusal};
 
 use super::{Chooser, Client};
-use crate::{
-    engine::{Known, LAST_ENGINE},
-    layout::Layout,
-    state::storage_failed,
-};
+use crate::engine::{Known, LAST_ENGINE};
 
 pub struct Direct {
     pub client: Client,

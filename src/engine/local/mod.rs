@@ -18,9 +18,17 @@ mod volumes;
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 use berth_controllers::{Blueprint, ContainerName, Halted, ImageId, Listed};
+use berth_host::{files::storage_failed, layout::Layout};
 use berth_specs::{EngineChoice, ImageRef, Reason, Refusal, Role, Settings};
 use berth_supervisor::install::Installed;
 use parking_lot::Mutex;
+
+use super::{HOME_ENGINE, Known, LAST_ENGINE};
+use crate::{
+    images::{Hasher, Recipe},
+    links::Links,
+    state::{Kept, Place, Store},
+};
 
 pub use self::{
     build::{build, push, tag},
@@ -28,13 +36,6 @@ pub use self::{
     client::{Client, Failure},
     direct::Direct,
     resolve::{built, present},
-};
-use super::{HOME_ENGINE, Known, LAST_ENGINE};
-use crate::{
-    images::{Hasher, Recipe},
-    layout::Layout,
-    links::Links,
-    state::{Kept, Place, Store, storage_failed},
 };
 
 mod label {

@@ -7,6 +7,10 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
+use berth_host::{
+    files::{mount_points, private_folder, readable_folder, storage_failed},
+    layout::{Layout, MARKER},
+};
 use berth_specs::{Catalog, HOME, HostPath, Name, Reason, Refusal, Role, Settings, overlap};
 use berth_supervisor::{files, protocol::Inode};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, makedev, openat2, statx};
@@ -14,8 +18,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, makedev, 
 use super::choose::usual_sockets;
 use crate::{
     engine::{User, home},
-    layout::{Layout, MARKER, mount_points, private_folder, readable_folder},
-    state::{Holds, Kept, Place, storage_failed},
+    state::{Holds, Kept, Place},
 };
 
 /// A host path that has passed the policy, with links resolved. Only this module makes one.

@@ -8,8 +8,10 @@ use std::{
 };
 
 use berth_controllers::{Blueprint, ContainerName, ImageId};
+use berth_host::{blocking, hashing::digest};
 use berth_specs::{
     Access, Grant, HOME, Limits, MountFact, NetworkMode, Reason, Refusal, Role, Sender, Settings,
+    json::to_json,
 };
 use berth_supervisor::protocol::{KernelLimits, Ticket};
 use rustix::process::{Resource, getrlimit};
@@ -28,7 +30,6 @@ use crate::{
     },
     links::unenforceable,
     state::Kept,
-    util::{blocking, digest, to_json},
 };
 
 const GATEWAY: &str = "/.berth/gateway";

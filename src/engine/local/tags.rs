@@ -10,11 +10,10 @@ use std::{
     time::Duration,
 };
 
+use berth_host::files::Stamp;
 use berth_specs::ImageRef;
 use parking_lot::Mutex;
 use serde::Deserialize;
-
-use crate::util::Stamp;
 
 pub type Labels = Option<HashMap<String, String>>;
 

@@ -7,6 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use berth_host::files::storage_failed;
 use berth_specs::{HOME, ImageRef, Reason, Refusal};
 use berth_supervisor::{files::BUFFER, tools};
 use bollard::{
@@ -26,10 +27,7 @@ use super::{
     request::{bind, security_options, ulimits},
     resolve::find_image,
 };
-use crate::{
-    engine::{BINARY, ListedVolume, User},
-    state::storage_failed,
-};
+use crate::engine::{BINARY, ListedVolume, User};
 
 /// An image with no files, so that a helper works on a host that has no other.
 const EMPTY_IMAGE: &str = "localhost/berth/empty:latest";

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use berth_controllers::{Blueprint, ContainerName, Held, Hold, Request, Standing, not_an_admin};
 use berth_specs::{
     Audited, Claim, Name, Place, Reason, Refusal, Run, RunPhase, RunRequest, RunStatus,
-    TerminalSize, Timestamp,
+    TerminalSize, Timestamp, json::to_json,
 };
 use berth_supervisor::protocol::{Control, Finish, KILL_GRACE};
 use serde::{Deserialize, Serialize};
@@ -21,7 +21,7 @@ use super::{
     log,
     site::Site,
 };
-use crate::{state::Body, util::to_json};
+use crate::state::Body;
 
 /// How long a killed run gets to report its status. A client that has stopped reading would hold it back.
 const KILL_PATIENCE: Duration = KILL_GRACE.saturating_add(Duration::from_secs(3));

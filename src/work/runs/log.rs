@@ -12,10 +12,13 @@ use std::{
     time::Duration,
 };
 
+use berth_host::{
+    blocking,
+    files::{private_folder, storage_failed},
+};
 use berth_supervisor::protocol::Chunk;
 
 use super::{Expired, Live, Output, Piece, RunError};
-use crate::{layout::private_folder, state::storage_failed, util::blocking};
 
 const SEGMENT_SIZE: u64 = 4 << 20;
 /// At least the last 64 MiB are kept.

@@ -18,6 +18,7 @@ mod tool;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use berth_controllers::{ContainerName, Controller, Hold};
+use berth_host::{hashing::digest, layout::Layout};
 use berth_specs::{
     Metadata, Name, PlatformId, Principal, Priority, Refusal, Run, RunPhase, RunRequest, RunSpec,
     RunStatus, Settings, Text, Timestamp,
@@ -27,18 +28,18 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use self::{driver::Driver, threads::Locked};
+use crate::{
+    links::Links,
+    state::{Body, Resource, Store},
+    work::{locks::Locks, names::unique_name},
+};
+
 pub use self::{
     input::Input,
     live::{Live, signal_number},
     output::{Expired, Output, Piece},
     threads::{Route, Switch},
     tool::ToolOutput,
-};
-use crate::{
-    layout::Layout,
-    links::Links,
-    state::{Body, Resource, Store},
-    util::{Locks, digest, name_from, unique_name},
 };
 
 /// Where a run's output goes.
@@ -201,7 +202,7 @@ impl Runs {
             Driver::new(&runs, run.clone(), mode).start(request, thread);
             Ok(run)
         });
-        stored.await.map_err(crate::state::storage_failed)?
+        stored.await.map_err(berth_host::files::storage_failed)?
     }
 
     pub fn get(&self, name: &Name) -> Option<Arc<Run>> {
@@ -275,7 +276,7 @@ fn queued(
 ) -> Run {
     let conversation = &settings.name;
     let keyed = |key: &PlatformId| {
-        name_from(
+        Name::with_suffix(
             folder,
             &digest(&[&owner.to_string(), folder, &settings.identity.id, key])[..20],
         )

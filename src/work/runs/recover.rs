@@ -16,10 +16,7 @@ use super::{
     driver::{Driver, Note},
     ending::Ending,
 };
-use crate::{
-    state::{Body, Resource},
-    util::name_from,
-};
+use crate::state::{Body, Resource};
 
 impl Runs {
     /// Refuses the stored runs that were queued. Those that were running wait for their supervisor.
@@ -147,7 +144,7 @@ impl Runs {
             .unwrap_or_else(|| name.clone());
         let platform = match self.store.catalog().conversation(&conversation) {
             Some(spec) => spec.platform.clone(),
-            None => name_from("unknown", "platform"),
+            None => Name::with_suffix("unknown", "platform"),
         };
         // A note from another version of Berth may still say whose client can come back.
         let note: Value = serde_json::from_str(note).unwrap_or_default();

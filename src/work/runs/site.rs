@@ -3,8 +3,13 @@
 use std::{collections::BTreeMap, path::PathBuf, process::Stdio, sync::Arc, time::Duration};
 
 use berth_controllers::{Blueprint, ContainerName};
+use berth_host::{
+    files::{private_folder, storage_failed},
+    hashing::digest,
+};
 use berth_specs::{
-    Access, Admin, Audited, Grant, Name, NetworkMode, Place, Reason, Refusal, Role, Run, RunRequest,
+    Access, Admin, Audited, Grant, Name, NetworkMode, Place, Reason, Refusal, Role, Run,
+    RunRequest, json::to_json,
 };
 use berth_supervisor::{
     protocol::{GATEWAY_PORT, Launch, PROXY_PORT, Ticket},
@@ -14,10 +19,7 @@ use berth_supervisor::{
 use super::Runs;
 use crate::{
     engine::{ARTIFACTS, GATEWAY_SOCKET},
-    layout::private_folder,
     links::Presence,
-    state::storage_failed,
-    util::{digest, to_json},
 };
 
 /// All that a host run gets of the daemon's environment.

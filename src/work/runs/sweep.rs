@@ -2,16 +2,16 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
 
+use berth_host::{
+    blocking,
+    files::{storage_failed, unless_missing},
+};
 use berth_specs::{Kind, Reason, Refusal, Run, Timestamp};
 use berth_supervisor::files;
 use tokio::time::{sleep, timeout};
 
 use super::Runs;
-use crate::{
-    layout::unless_missing,
-    state::{Body, Resource, storage_failed},
-    util::blocking,
-};
+use crate::state::{Body, Resource};
 
 /// How often the disk is searched for logs and artifacts that belong to no run.
 const SEARCH_PERIOD: Duration = Duration::from_secs(3600);

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use berth_host::{blocking, files::private_folder};
 use berth_specs::{
     Audited, Claim, History, Metadata, Name, Place, PlatformId, Reason, Refusal, Run, RunRequest,
     SUDO_PLATFORM, Sessions, Settings, Thread, ThreadSpec, ThreadStatus, Timestamp,
@@ -16,11 +17,7 @@ use tokio::{io::AsyncWriteExt, sync::OwnedMutexGuard};
 use tokio_util::io::ReaderStream;
 
 use super::{Mode, Runs};
-use crate::{
-    layout::private_folder,
-    state::{Body, Resource},
-    util::blocking,
-};
+use crate::state::{Body, Resource};
 
 /// The thread is locked meanwhile, and a process in the container can hold the carry up.
 const CARRY_TIMEOUT: Duration = Duration::from_secs(120);

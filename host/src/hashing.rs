@@ -1,9 +1,29 @@
-//! A reader or writer that hashes what passes through it.
+//! Digests and secrets.
 
 use std::io::{self, Read, Write};
 
 use sha2::{Digest, Sha256};
 
+/// The SHA-256 of `parts`, in hex. Where one part ends and the next begins is part of what is hashed.
+pub fn digest(parts: &[&str]) -> String {
+    let mut hash = Sha256::new();
+    for part in parts {
+        hash.update((part.len() as u64).to_be_bytes());
+        hash.update(part);
+    }
+    hex::encode(hash.finalize())
+}
+
+/// 64 hex digits that nobody can guess.
+pub fn secret() -> String {
+    format!(
+        "{}{}",
+        uuid::Uuid::new_v4().simple(),
+        uuid::Uuid::new_v4().simple()
+    )
+}
+
+/// A reader or writer that hashes what passes through it.
 pub struct Hashed<T> {
     inner: T,
     hash: Sha256,

@@ -1,11 +1,6 @@
 //! Where Berth keeps things on the host.
 
-use std::{
-    fs::{self, DirBuilder, Permissions},
-    io::{self, Write},
-    os::unix::fs::{DirBuilderExt, PermissionsExt},
-    path::{Path, PathBuf},
-};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use berth_controllers::ContainerName;
@@ -163,50 +158,4 @@ impl Layout {
     pub fn own_workspace(&self, folder: &Name, identity: &Identity) -> PathBuf {
         self.workspaces.join(&*identity.platform).join(&**folder)
     }
-}
-
-/// Makes a folder and its missing parents, for the daemon account alone.
-pub fn private_folder(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-/// Makes a folder that a container's user can read, whatever the umask. Its parent keeps others out.
-pub fn readable_folder(path: &Path) -> io::Result<()> {
-    private_folder(path)?;
-    fs::set_permissions(path, Permissions::from_mode(0o755))
-}
-
-/// Puts a whole file in place in one step.
-pub fn replace_file(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
-    file.write_all(content)?;
-    file.as_file()
-        .set_permissions(Permissions::from_mode(mode))?;
-    file.persist(path)?;
-    Ok(())
-}
-
-/// Takes a missing file for a success, as when it was to be removed anyway.
-pub fn unless_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| {
-        if error.kind() == io::ErrorKind::NotFound {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
-}
-
-pub fn mount_points() -> io::Result<std::collections::BTreeSet<PathBuf>> {
-    let mountinfo = fs::read_to_string("/proc/self/mountinfo")?;
-    let unescape = |text: &str| {
-        text.replace("\\040", " ")
-            .replace("\\011", "\t")
-            .replace("\\012", "\n")
-            .replace("\\134", "\\")
-    };
-    Ok(mountinfo
-        .lines()
-        .filter_map(|line| Some(unescape(line.split(' ').nth(4)?).into()))
-        .collect())
 }

@@ -1,0 +1,18 @@
+//! The daemon and the `berth` command.
+//!
+//! A request comes in through [`http`]. A record goes to [`state`], and a run or a lease to [`work`], which asks
+//! the loop in `berth_controllers` for a container and talks to its supervisor through [`links`]. [`data`] looks
+//! after what conversations keep on disk, and [`egress`] is their way to the network. [`daemon`] puts these
+//! together, and [`cli`] is the command line. docs/architecture.md has the whole map.
+
+pub mod cli;
+pub mod daemon;
+pub mod data;
+pub mod egress;
+mod engine;
+pub mod http;
+mod images;
+pub mod links;
+pub mod state;
+mod wire;
+pub mod work;

@@ -14,5 +14,4 @@ pub mod http;
 mod images;
 pub mod links;
 pub mod state;
-mod wire;
 pub mod work;

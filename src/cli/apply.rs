@@ -3,14 +3,12 @@
 use std::{collections::HashMap, path::PathBuf};
 
 use anyhow::{Result, anyhow, bail};
+use berth_client::api::{Applied, Apply, Cause};
 use berth_specs::{Clash, Diff, Fault, Key, Verb, load::Loaded};
 use clap::Args;
 
-use super::{client::Client, output, validate};
-use crate::{
-    state::Resource,
-    wire::{Applied, Apply, Cause, Status},
-};
+use super::{client::local_client, output, validate};
+use crate::state::Resource;
 
 #[derive(Args)]
 struct Specs {
@@ -41,11 +39,11 @@ impl Specs {
             dry_run,
             as_folder,
         };
-        match Client::new()?.post("apply", &request).await {
+        match local_client()?.post("apply", &request).await {
             Ok(applied) => Ok((loaded, applied)),
             Err(error) => {
                 let causes = error
-                    .downcast_ref::<Status>()
+                    .status()
                     .map(|status| &status.details.causes[..])
                     .unwrap_or_default();
                 let clash = |cause: &Cause| {
@@ -57,7 +55,7 @@ impl Specs {
                 validate::refuse(
                     &loaded.place(&causes.iter().filter_map(clash).collect::<Vec<_>>()),
                 )?;
-                Err(error)
+                Err(error.into())
             }
         }
     }
@@ -168,7 +166,7 @@ pub struct Delete {
 
 impl Delete {
     pub async fn run(self) -> Result<()> {
-        let client = Client::new()?;
+        let client = local_client()?;
         let delete = if self.files.is_empty() {
             match super::get::selection(&self.words)? {
                 (_, names) if names.is_empty() => {

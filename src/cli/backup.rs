@@ -9,6 +9,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use berth_client::{
+    api::{BACKUP_FAILED, Restored},
+    body_from, flag, path,
+};
 use berth_host::{blocking, files::human_size};
 use berth_specs::{Key, Name, Span, counted, printable};
 use berth_supervisor::files::{ArchiveReader, BUFFER};
@@ -19,14 +23,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::io::SyncIoBridge;
 
 use super::{
-    client::{self, Client, flag, path},
+    client::local_client,
     output::{INCOMPLETE, confirm},
 };
-use crate::{
-    data::archive::{self, Manifest, Part},
-    http::body_from,
-    wire::{BACKUP_FAILED, Restored},
-};
+use crate::data::archive::{self, Manifest, Part};
 
 /// Shows only on a terminal.
 fn progress() -> Result<ProgressBar> {
@@ -69,7 +69,7 @@ pub struct Backup {
 
 impl Backup {
     pub async fn run(self) -> Result<u8> {
-        let (client, is_piped) = (Client::new()?, self.file == Path::new("-"));
+        let (client, is_piped) = (local_client()?, self.file == Path::new("-"));
         ensure!(
             !(is_piped && io::stdout().is_terminal()),
             "an archive is not for a terminal; redirect it"
@@ -132,7 +132,7 @@ impl Backup {
                 let cause = client
                     .explain(error, &Key::runtime(), BACKUP_FAILED, "")
                     .await;
-                return Err(cause.context("the backup failed"));
+                return Err(cause).context("the backup failed");
             }
         };
         if let Some(partial) = partial {
@@ -224,7 +224,7 @@ impl Restore {
     }
 
     async fn restore(&self) -> Result<Restored> {
-        let client = Client::new()?;
+        let client = local_client()?;
         let file = if self.file == Path::new("-") {
             io::stdin().as_fd().try_clone_to_owned()?.into()
         } else {
@@ -285,7 +285,7 @@ impl Restore {
             Ok((kind, why)) if kind != io::ErrorKind::BrokenPipe => {
                 Err(anyhow!("it is cut short or damaged: {why}"))
             }
-            _ => client::read(answer?).await,
+            _ => Ok(berth_client::read_json(answer?).await?),
         }
     }
 }

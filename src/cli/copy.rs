@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use berth_client::{ClientError, api::DOWNLOAD_FAILED, body_from, flag, path};
 use berth_host::blocking;
 use berth_specs::{Key, Kind, Name, printable};
 use berth_supervisor::tools;
@@ -13,15 +14,7 @@ use clap::Args;
 use hyper::Method;
 use tokio_util::io::SyncIoBridge;
 
-use super::{
-    client::{Client, flag, path},
-    lifecycle::As,
-    output::confirm,
-};
-use crate::{
-    http::body_from,
-    wire::{DOWNLOAD_FAILED, Status},
-};
+use super::{client::local_client, lifecycle::As, output::confirm};
 
 #[derive(Args)]
 #[command(
@@ -75,7 +68,7 @@ impl Cp {
                 let status = sent
                     .as_ref()
                     .err()
-                    .and_then(|error| error.downcast_ref::<Status>());
+                    .and_then(|error| error.downcast_ref::<ClientError>()?.status());
                 if let Some(taken) =
                     status.filter(|status| status.reason == "AlreadyExists" && !self.yes)
                 {
@@ -111,7 +104,7 @@ impl Cp {
     }
 
     async fn download(&self, conversation: &Name, inside: &str) -> Result<()> {
-        let client = Client::new()?;
+        let client = local_client()?;
         let archive = client
             .stream(&self.route(conversation, inside, false), "*/*")
             .await?;
@@ -130,7 +123,8 @@ impl Cp {
         let key = Key::new(Kind::Conversation, conversation);
         Err(client
             .explain(error, &key, DOWNLOAD_FAILED, &format!("{inside}: "))
-            .await)
+            .await
+            .into())
     }
 
     async fn upload(&self, conversation: &Name, inside: &str, overwrite: bool) -> Result<()> {
@@ -138,14 +132,14 @@ impl Cp {
         let body = body_from(std::time::Duration::MAX, move |writer| {
             tools::pack(&source, writer)
         });
-        Client::new()?
+        local_client()?
             .send(
                 Method::PUT,
                 &self.route(conversation, inside, overwrite),
                 "*/*",
                 body,
             )
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 }

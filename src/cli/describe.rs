@@ -1,16 +1,13 @@
 //! `berth describe`
 
 use anyhow::{Result, bail};
+use berth_client::{api::Items, path};
 use berth_specs::{Event, Kind, Name, printable};
 use clap::Args;
 use serde_json::Value;
 
-use super::{
-    client::{Client, path},
-    get::selection,
-    output,
-};
-use crate::{state::Resource, wire::Items};
+use super::{client::local_client, get::selection, output};
+use crate::state::Resource;
 
 /// How many of a record's latest events are shown.
 const EVENTS: usize = 20;
@@ -24,7 +21,7 @@ pub struct Describe {
 
 impl Describe {
     pub async fn run(self) -> Result<()> {
-        let (client, (resource, mut names)) = (Client::new()?, selection(&self.words)?);
+        let (client, (resource, mut names)) = (local_client()?, selection(&self.words)?);
         if names.is_empty() && resource == Resource::Records(Kind::Runtime) {
             names.push(Name::runtime());
         } else if names.is_empty() {

@@ -1,6 +1,11 @@
 //! `berth get` and `berth events`
 
 use anyhow::{Result, anyhow, bail};
+use berth_client::{
+    ApiClient,
+    api::{AS_TABLE, Items, Status, Table},
+    flag, path,
+};
 use berth_specs::{Condition, Key, Kind, Metadata, Name, RuntimeStatus, Truth, printable};
 use clap::Args;
 use serde::{Deserialize, Serialize, Serializer, de::DeserializeOwned, ser::Error};
@@ -8,13 +13,10 @@ use serde_json::{Value, value::RawValue};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 
 use super::{
-    client::{Client, flag, path},
+    client::local_client,
     output::{self, Format},
 };
-use crate::{
-    state::Resource,
-    wire::{AS_TABLE, Items, Status, Table},
-};
+use crate::state::Resource;
 
 /// Reads `KIND NAME...` or `KIND/NAME...`.
 pub fn selection(words: &[String]) -> Result<(Resource, Vec<Name>)> {
@@ -41,7 +43,7 @@ struct Change {
 
 /// Follows a watch, and calls `each` with the kind of change and the object until it returns something.
 pub async fn watch<T: DeserializeOwned, R>(
-    client: &Client,
+    client: &ApiClient,
     path: &str,
     accept: &str,
     mut each: impl FnMut(&str, T) -> Result<Option<R>>,
@@ -83,7 +85,7 @@ struct How {
 
 impl Get {
     pub async fn run(self) -> Result<()> {
-        let (client, (resource, names)) = (Client::new()?, selection(&self.words)?);
+        let (client, (resource, names)) = (local_client()?, selection(&self.words)?);
         for name in &names {
             let object: Value = client.get(&format!("{}/{name}", resource.plural())).await?;
             if names.len() == 1
@@ -105,7 +107,7 @@ impl Get {
 }
 
 /// What is listed may not be what the watched folder says, and whoever reads it should know.
-async fn warn_of_unapplied_specs(client: &Client) -> Result<()> {
+async fn warn_of_unapplied_specs(client: &ApiClient) -> Result<()> {
     let runtime: Value = client.get("runtimes/default").await?;
     let status: RuntimeStatus = serde_json::from_value(runtime["status"].clone())?;
     for Condition {
@@ -165,7 +167,7 @@ impl How {
 
     async fn list(
         &self,
-        client: &Client,
+        client: &ApiClient,
         resource: Resource,
         labels: Option<String>,
         fields: Option<String>,
@@ -327,7 +329,7 @@ impl Events {
             .transpose()?
             .map(|key| format!("object={key}"));
         self.how
-            .list(&Client::new()?, Resource::Events, None, fields)
+            .list(&local_client()?, Resource::Events, None, fields)
             .await
     }
 }

@@ -1,14 +1,14 @@
 //! `berth health` and `berth dashboard`
 
 use anyhow::Result;
+use berth_client::api::{ContainerHealth, Health, Link, PageRequest};
 use berth_host::files::human_size;
 use clap::Args;
 
 use super::{
-    client::Client,
+    client::local_client,
     output::{self, columns},
 };
-use crate::wire::{ContainerHealth, Health, Link, PageRequest};
 
 #[derive(Args)]
 pub struct HealthArgs {
@@ -22,7 +22,7 @@ fn of(used: impl std::fmt::Display, limit: Option<impl std::fmt::Display>) -> St
 
 impl HealthArgs {
     pub async fn run(self) -> Result<()> {
-        let health: Health = Client::new()?.get("health").await?;
+        let health: Health = local_client()?.get("health").await?;
         self.form.print(&health, || describe(&health))
     }
 }
@@ -122,7 +122,7 @@ pub struct Dashboard {
 impl Dashboard {
     pub async fn run(self) -> Result<()> {
         output::line(
-            Client::new()?
+            local_client()?
                 .post::<Link>(
                     "dashboard",
                     &PageRequest {

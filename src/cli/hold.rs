@@ -3,23 +3,21 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use berth_client::ApiClient;
 use berth_specs::{LeaseRecord, Name, Purpose, Sender, Span};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::client::Client;
-use crate::wire::Status;
-
 const TTL: Duration = Duration::from_secs(30);
 
 pub struct Hold {
-    client: Client,
+    client: ApiClient,
     path: String,
 }
 
 /// Pins the conversation's container, and returns once it is up.
 pub async fn take(
-    client: &Client,
+    client: &ApiClient,
     conversation: &Name,
     holder: &str,
     sender: Option<&Sender>,
@@ -50,14 +48,14 @@ impl Hold {
                     .post::<Value>(&format!("{}/renew", self.path), &json!({}))
                     .await
                 {
-                    Err(error) if error.is::<Status>() => return error,
+                    Err(error) if error.status().is_some() => return error,
                     _ => {}
                 }
             }
         };
         let outcome = tokio::select! {
             outcome = work => outcome,
-            error = renew => Err(error),
+            error = renew => Err(error.into()),
             _ = interrupt.recv() => Ok(()),
             _ = terminate.recv() => Ok(()),
         };

@@ -3,6 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use berth_client::api::{Items, Pull, Pulled};
 use berth_host::layout::Layout;
 use berth_specs::{ImageRef, Policy, Refusal, printable, unknown};
 use clap::{Args, Subcommand};
@@ -13,7 +14,6 @@ use crate::{
     engine::local::{self as engine, Client, Direct},
     images::{Hasher, Inputs, Recipe},
     state::Offline,
-    wire::{Items, Pull, Pulled},
 };
 
 #[derive(Subcommand)]
@@ -230,7 +230,7 @@ impl Image {
 }
 
 async fn pull(reference: Option<ImageRef>) -> Result<Vec<Pulled>> {
-    Ok(client::Client::new()?
+    Ok(client::local_client()?
         .post::<Items<Pulled>>("pull", &Pull { reference })
         .await?
         .items)

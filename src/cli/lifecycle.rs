@@ -1,19 +1,20 @@
 //! `berth wait`, `berth wake` and `berth stop`
 
 use anyhow::{Result, anyhow, bail};
+use berth_client::{
+    api::{OnBehalf, Stop},
+    flag, path,
+};
 use berth_specs::{LeasePhase, Name, Phase, RunPhase, Sender, Span};
 use clap::Args;
 use serde_json::Value;
 
 use super::{
-    client::{Client, flag, path},
+    client::local_client,
     get::{selection, watch},
     output,
 };
-use crate::{
-    state::Resource,
-    wire::{OnBehalf, Stop},
-};
+use crate::state::Resource;
 
 // `--as`, which several verbs take.
 #[derive(Args)]
@@ -44,7 +45,7 @@ pub struct Wait {
 
 impl Wait {
     pub async fn run(self) -> Result<()> {
-        let (client, (resource, names)) = (Client::new()?, selection(&self.words)?);
+        let (client, (resource, names)) = (local_client()?, selection(&self.words)?);
         let condition = self.r#for.strip_prefix("condition=");
         let phase = self.r#for.trim_start_matches("phase=");
         match resource {
@@ -135,7 +136,7 @@ pub struct Wake {
 
 impl Wake {
     pub async fn run(self) -> Result<()> {
-        Client::new()?
+        local_client()?
             .post::<Value>(
                 &format!("conversations/{}/wake", self.name),
                 &OnBehalf {
@@ -158,7 +159,7 @@ pub struct StopArgs {
 
 impl StopArgs {
     pub async fn run(self) -> Result<()> {
-        let (client, route) = (Client::new()?, format!("conversations/{}", self.name));
+        let (client, route) = (local_client()?, format!("conversations/{}", self.name));
         client
             .post::<Value>(&format!("{route}/stop"), &Stop { force: self.force })
             .await?;

@@ -18,6 +18,7 @@ mod schema;
 mod serve;
 mod session;
 mod storage;
+mod streams;
 mod sudo;
 mod terminal;
 mod tokens;

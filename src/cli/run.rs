@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Result, anyhow, bail};
+use berth_client::{api::SignalRequest, flag, path};
 use berth_specs::{
     Name, PlatformId, Priority, Run, RunPhase, RunRequest, RunStatus, SessionId, Sessions, Size,
     Span, Text, printable,
@@ -10,13 +11,13 @@ use berth_specs::{
 use clap::Args;
 
 use super::{
-    client::{Client, flag, path},
+    client::local_client,
     lifecycle::As,
     output,
-    session::{LateStart, Session, Streams},
+    session::{LateStart, Session},
+    streams::Streams,
     terminal,
 };
-use crate::wire::SignalRequest;
 
 #[derive(Args)]
 #[command(
@@ -97,7 +98,7 @@ fn read_context(file: std::path::PathBuf) -> Result<Text> {
 
 impl RunArgs {
     pub async fn run(self) -> Result<u8> {
-        let client = Client::new()?;
+        let client = local_client()?;
         let request = RunRequest {
             env: pairs(&self.env, |name| {
                 std::env::var(name).map_err(|error| format!("-e {name}: {error}"))
@@ -181,7 +182,7 @@ pub struct Attach {
 
 impl Attach {
     pub async fn run(self) -> Result<u8> {
-        let client = Client::new()?;
+        let client = local_client()?;
         let run: Arc<Run> = client
             .get(&format!("runs/{}/wait?timeoutSeconds=0", self.run))
             .await?;
@@ -241,7 +242,7 @@ impl Logs {
         } else {
             LateStart::Accept
         };
-        let session = Session::new(Client::new()?, Streams::standard(false, false)?);
+        let session = Session::new(local_client()?, Streams::standard(false, false)?);
         session
             .on_late_start(late_start)
             .start(&path, None)
@@ -270,7 +271,7 @@ impl Kill {
         } else {
             "kill"
         };
-        let run: Run = Client::new()?
+        let run: Run = local_client()?
             .post(
                 &format!("runs/{}/{verb}", self.run),
                 &SignalRequest {

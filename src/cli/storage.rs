@@ -3,20 +3,18 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use berth_client::api::{AUDIT_LOG, Clear, Items, Removal, Used};
 use berth_host::{files::human_size, layout::Layout};
 use berth_specs::{Name, printable};
 use clap::{Args, Subcommand};
 
 use super::{
-    client::Client,
+    client::local_client,
     output::{self, INCOMPLETE, columns, confirm},
 };
-use crate::{
-    data::{
-        markers::JOURNAL,
-        relocate::{Move, Part},
-    },
-    wire::{AUDIT_LOG, Clear, Items, Removal, Used},
+use crate::data::{
+    markers::JOURNAL,
+    relocate::{Move, Part},
 };
 
 #[derive(Subcommand)]
@@ -138,7 +136,7 @@ fn removal_table(all: &[Removal], verb: &str) -> String {
 
 impl StorageCommand {
     pub async fn run(self) -> Result<u8> {
-        let client = Client::new()?;
+        let client = local_client()?;
         let clear = async |route: &str, confirm| {
             client
                 .post::<Items<Removal>>(route, &Clear { confirm })

@@ -1,15 +1,15 @@
 //! `berth sudo`
 
 use anyhow::Result;
+use berth_client::{
+    ApiClient,
+    api::{Items, Sudo},
+    path,
+};
 use berth_specs::{Audited, Name, PlatformId, Sender, SessionId, Sessions, Thread, printable};
 use clap::{Args, Subcommand};
 
-use super::{
-    client::{Client, path},
-    lifecycle::As,
-    output,
-};
-use crate::wire::{Items, Sudo};
+use super::{client::local_client, lifecycle::As, output};
 
 #[derive(Subcommand)]
 pub enum SudoCommand {
@@ -58,7 +58,7 @@ pub struct Switch {
 
 impl SudoCommand {
     pub async fn run(self) -> Result<()> {
-        let (client, sudo) = (Client::new()?, matches!(self, Self::On(_)));
+        let (client, sudo) = (local_client()?, matches!(self, Self::On(_)));
         let Thread { spec, status, .. } = match self {
             Self::On(switch) | Self::Off(switch) => {
                 let Switch {
@@ -108,7 +108,7 @@ impl SudoCommand {
     }
 }
 
-async fn log(client: &Client, json: bool) -> Result<()> {
+async fn log(client: &ApiClient, json: bool) -> Result<()> {
     let mut skip = 0;
     loop {
         let Items::<Audited> { items } = client.get(&format!("audit?skip={skip}")).await?;

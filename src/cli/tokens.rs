@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use base64::{Engine, prelude::BASE64_STANDARD};
+use berth_client::api::{Address, Revoked, Token, TokenRequest};
 use berth_specs::{Name, Principal, counted};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::{client::Client, output};
-use crate::wire::{Address, Revoked, Token, TokenRequest};
+use super::{client::local_client, output};
 
 #[derive(Subcommand)]
 pub enum TokenCommand {
@@ -35,7 +35,7 @@ fn request(connector: Option<Name>) -> TokenRequest {
 
 impl TokenCommand {
     pub async fn run(self) -> Result<()> {
-        let client = Client::new()?;
+        let client = local_client()?;
         match self {
             Self::Create(whose) => output::line(
                 client
@@ -65,7 +65,7 @@ pub struct Kubeconfig {
 
 impl Kubeconfig {
     pub async fn run(self) -> Result<()> {
-        let client = Client::new()?;
+        let client = local_client()?;
         let Address { url, certificate } = client.get("address").await?;
         let Token { token } = client.post("tokens", &request(self.connector)).await?;
         output::print(serde_yaml::to_string(&json!({

@@ -8,17 +8,14 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use berth_client::{ApiClient, path};
 use berth_host::layout::Layout;
 use berth_specs::Name;
 use clap::Args;
 use tokio::net::TcpListener;
 
 use super::{
-    client::{Client, path},
-    lifecycle::As,
-    output,
-    run::conclude,
-    session::{Session, Streams},
+    client::local_client, lifecycle::As, output, run::conclude, session::Session, streams::Streams,
 };
 
 #[derive(Args)]
@@ -77,7 +74,7 @@ impl Ssh {
                 &[self.r#as.query()],
             );
             return Ok(conclude(
-                &*Session::new(Client::new()?, Streams::standard(true, false)?)
+                &*Session::new(local_client()?, Streams::standard(true, false)?)
                     .start(&route, None)
                     .await?,
             ));
@@ -141,7 +138,7 @@ fn ports(text: &str) -> Result<(u16, u16), std::num::ParseIntError> {
 
 impl Forward {
     pub async fn run(self) -> Result<()> {
-        let (client, (local, port)) = (Client::new()?, self.ports);
+        let (client, (local, port)) = (local_client()?, self.ports);
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local))
             .await
             .with_context(|| format!("cannot listen on port {local}"))?;
@@ -166,7 +163,7 @@ impl Forward {
     }
 }
 
-async fn accept(listener: &TcpListener, client: &Client, route: &str) -> Result<()> {
+async fn accept(listener: &TcpListener, client: &ApiClient, route: &str) -> Result<()> {
     loop {
         let socket = listener.accept().await?.0.into_std()?;
         socket.set_nonblocking(false)?;

@@ -2,11 +2,11 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
 
+use berth_client::api::Disk;
 use berth_host::{files::human_size, layout::Layout};
 use berth_specs::{Condition, Event, Key, Name, Principal, Reason, Refusal, Severity, Truth};
 
 use super::{Storage, usage};
-use crate::wire::Disk;
 
 const RESERVE: u64 = 32 << 20;
 

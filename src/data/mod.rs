@@ -21,6 +21,7 @@ use std::{
     time::Duration,
 };
 
+use berth_client::api::Removal;
 use berth_controllers::{Controller, Held, Hold, Request};
 use berth_host::{
     files::mount_points,
@@ -32,7 +33,6 @@ use crate::{
     engine::Engines,
     links::Links,
     state::{Discarded, Holds, Kept, Place, Store},
-    wire::Removal,
     work::{leases::Leases, locks::Locks, runs::Runs},
 };
 

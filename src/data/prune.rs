@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use berth_client::api::Removal;
 use berth_controllers::{Hold, Request};
 use berth_host::{blocking, files::storage_failed};
 use berth_specs::{Name, Refusal};
 use berth_supervisor::files;
 
 use super::{Storage, disk, removal};
-use crate::wire::Removal;
 
 impl Storage {
     /// Lists what is no longer needed, and unless this is a `dry_run`, removes it.

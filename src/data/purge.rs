@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use berth_client::api::{AUDIT_LOG, Removal};
 use berth_controllers::Hold;
 use berth_host::{
     blocking,
@@ -14,7 +15,6 @@ use super::{Storage, disk, removal};
 use crate::{
     engine::home,
     state::{Body, Discarded, Holds, Kept, Object, Place, Resource, copies_of},
-    wire::{AUDIT_LOG, Removal},
 };
 
 /// How long live work is waited for.

@@ -2,15 +2,13 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use berth_client::api::Used;
 use berth_host::{blocking, files::human_size};
 use berth_specs::{Refusal, Timestamp};
 use berth_supervisor::files::size;
 
 use super::Storage;
-use crate::{
-    state::{Holds, Kept, Place},
-    wire::Used,
-};
+use crate::state::{Holds, Kept, Place};
 
 /// How long the names of the largest users stand before they are measured again.
 const REMEASURE: Duration = Duration::from_secs(300);

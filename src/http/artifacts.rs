@@ -3,6 +3,7 @@
 use std::{io, path::PathBuf};
 
 use axum::{Json, body::Body, response::Response};
+use berth_client::api::{Artifact, Items};
 use berth_host::blocking;
 use berth_specs::{Role, Run};
 use berth_supervisor::{files, tools};
@@ -13,15 +14,12 @@ use tokio_util::io::ReaderStream;
 use super::{
     Api, Result, State,
     caller::Caller,
+    error::ApiError,
     extract::{Named, Query},
     files::{output_of, streamed},
     runs::{bytes_response, own},
 };
-use crate::{
-    engine::ARTIFACTS,
-    wire::{Artifact, Items, Status},
-    work::runs::RunError,
-};
+use crate::{engine::ARTIFACTS, work::runs::RunError};
 
 /// How many artifacts a listing may hold. One more is asked for, to tell a full listing from a short one.
 const MAX_ARTIFACTS: usize = 10_000;
@@ -38,8 +36,8 @@ fn folder(api: &Api, run: &Run) -> PathBuf {
         .artifacts(&api.store.folder_of(&run.spec.conversation), role)
 }
 
-fn cannot_list(why: impl std::fmt::Display) -> Status {
-    Status::conflict(format!("cannot list the artifacts: {why}"))
+fn cannot_list(why: impl std::fmt::Display) -> ApiError {
+    ApiError::conflict(format!("cannot list the artifacts: {why}"))
 }
 
 pub async fn list(api: State, caller: Caller, Named(name): Named) -> Result<Json<Items<Artifact>>> {
@@ -116,7 +114,7 @@ pub async fn fetch(
     }
     let file =
         files::file_in(&folder(&api, &run), (*name).as_ref(), path.as_ref()).map_err(|error| {
-            Status::new(
+            ApiError::new(
                 404,
                 "NotFound",
                 format!("run/{name} has no artifact {path}: {error}"),

@@ -8,11 +8,8 @@ use berth_specs::{
 };
 use tokio::sync::watch;
 
-use super::{Api, Result};
-use crate::{
-    state::{Body, Manager, Object, Resource},
-    wire::Status,
-};
+use super::{Api, Result, error::ApiError};
+use crate::state::{Body, Manager, Object, Resource};
 
 #[derive(Clone)]
 pub struct Caller {
@@ -22,11 +19,11 @@ pub struct Caller {
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Caller {
-    type Rejection = Status;
+    type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         parts.extensions.get().cloned().ok_or_else(|| {
-            Status::new(
+            ApiError::new(
                 401,
                 "Unauthorized",
                 "send a token as `Authorization: Bearer TOKEN`",
@@ -44,7 +41,7 @@ impl Caller {
         if self.is_operator() {
             Ok(())
         } else {
-            Err(Status::forbidden(format!("only the operator may {what}")))
+            Err(ApiError::forbidden(format!("only the operator may {what}")))
         }
     }
 
@@ -90,7 +87,7 @@ impl Caller {
             .view
             .get(resource, name)
             .filter(|object| self.sees(&api.store.catalog(), object));
-        object.ok_or_else(|| Status::not_found(resource, name))
+        object.ok_or_else(|| ApiError::not_found(resource, name))
     }
 
     /// Finds a run or a lease that the caller may control: its own, or for the operator any.
@@ -103,7 +100,7 @@ impl Caller {
         };
         match self.is_operator() || *owner == self.principal {
             true => Ok(object),
-            false => Err(Status::forbidden(format!(
+            false => Err(ApiError::forbidden(format!(
                 "{}/{name} belongs to {owner}",
                 resource.singular()
             ))),
@@ -117,9 +114,9 @@ impl Caller {
             .settings(name)
             .filter(|settings| self.covers(&catalog, &settings.identity.platform));
         let settings = settings
-            .ok_or_else(|| Status::not_found(Resource::Records(Kind::Conversation), name))?;
+            .ok_or_else(|| ApiError::not_found(Resource::Records(Kind::Conversation), name))?;
         match sender.filter(|sender| !self.covers(&catalog, sender.platform())) {
-            Some(sender) => Err(Status::forbidden(format!(
+            Some(sender) => Err(ApiError::forbidden(format!(
                 "{} may not name {sender}, who is of another platform",
                 self.principal
             ))),
@@ -133,7 +130,7 @@ impl Caller {
             return Ok(());
         };
         let refuse = |what: String| {
-            Err(Status::forbidden(format!(
+            Err(ApiError::forbidden(format!(
                 "connector/{name} may not {what}"
             )))
         };

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::{Extension, Json, http::StatusCode};
+use berth_client::api::{Executed, OnBehalf, Stop};
 use berth_controllers::{Hold, Request};
 use berth_specs::{
     Claim, Fault, Flag, Kind, Name, Run, RunPhase, RunRequest, RunStatus, json::to_json,
@@ -14,12 +15,12 @@ use serde::Deserialize;
 use super::{
     Api, Result, State,
     caller::Caller,
+    error::ApiError,
     extract::{Named, Payload, Query},
     threads,
 };
 use crate::{
     state::{Object, Resource},
-    wire::{Executed, OnBehalf, Status, Stop},
     work::runs::{Mode, Piece, Route},
 };
 
@@ -80,7 +81,7 @@ pub async fn start(
             threads::admit(api, caller, name, Some(thread), request.sender.as_ref()).await?
         }
         (Route::Thread, None) => {
-            return Err(Status::invalid(
+            return Err(ApiError::invalid(
                 "",
                 Fault::at("thread", "is needed on a thread's route"),
             ));
@@ -91,13 +92,13 @@ pub async fn start(
         .first()
         .is_none_or(|program| program.is_empty())
     {
-        return Err(Status::invalid(
+        return Err(ApiError::invalid(
             "",
             Fault::at("command", "names no program"),
         ));
     }
     if to_json(&request.labels).len() > MAX_LABELS {
-        return Err(Status::invalid(
+        return Err(ApiError::invalid(
             "",
             Fault::at("labels", format!("are more than {MAX_LABELS} bytes in all")),
         ));
@@ -117,7 +118,7 @@ pub async fn exec(
     Payload(request): Payload<RunRequest>,
 ) -> Result<Json<Executed>> {
     if request.stdin == Some(true) {
-        return Err(Status::invalid(
+        return Err(ApiError::invalid(
             "",
             Fault::at("stdin", "needs a WebSocket; see the `run` route"),
         ));
@@ -147,7 +148,7 @@ async fn collect(api: &Api, run: Arc<Run>) -> Result<Executed> {
             Piece::End(run) => break run,
         }
     };
-    if let Some(failure) = Status::of_failed(&run) {
+    if let Some(failure) = ApiError::of_failed(&run) {
         return Err(failure);
     }
     let [stdout, stderr] =

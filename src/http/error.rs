@@ -1,20 +1,28 @@
-//! Every failure, as a `Status`.
+//! Every failure, as the `Status` that the API answers with.
 
 use axum::{
     Json,
     http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
+use berth_client::api::{Cause, Status};
 use berth_specs::{Fault, Reason, Refusal, Run, RunPhase, RunStatus};
 
 use super::patch::PatchError;
 use crate::{
     state::{Resource, WriteError},
-    wire::{Cause, Details, Status},
     work::runs::RunError,
 };
 
-impl Status {
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct ApiError(pub Status);
+
+impl ApiError {
+    pub fn new(code: u16, reason: &str, message: impl ToString) -> Self {
+        Self(Status::new(code, reason, message))
+    }
+
     pub fn bad_request(message: impl ToString) -> Self {
         Self::new(400, "BadRequest", message)
     }
@@ -40,19 +48,11 @@ impl Status {
     }
 
     pub fn not_found(resource: Resource, name: &str) -> Self {
-        let details = Details {
-            kind: Some(resource.plural()),
-            name: Some(name.into()),
-            ..Details::default()
-        };
-        Self {
-            details: details.into(),
-            ..Self::new(
-                404,
-                "NotFound",
-                format!("{}/{name} not found", resource.singular()),
-            )
-        }
+        let message = format!("{}/{name} not found", resource.singular());
+        let mut status = Status::new(404, "NotFound", message);
+        status.details.kind = Some(resource.plural());
+        status.details.name = Some(name.into());
+        Self(status)
     }
 
     pub fn conflict(message: impl ToString) -> Self {
@@ -76,9 +76,10 @@ impl Status {
 
     fn add_cause(&mut self, object: &str, fault: Fault) {
         let (kind, name) = object.split_once('/').unzip();
-        self.details.kind = self.details.kind.take().or(kind.map(Into::into));
-        self.details.name = self.details.name.take().or(name.map(Into::into));
-        self.details.causes.push(Cause {
+        let details = &mut self.0.details;
+        details.kind = details.kind.take().or(kind.map(Into::into));
+        details.name = details.name.take().or(name.map(Into::into));
+        details.causes.push(Cause {
             object: object.into(),
             field: fault.path.join("."),
             message: fault.message,
@@ -105,58 +106,42 @@ impl Status {
             run.spec.conversation,
             run.status.explanation().unwrap_or_default()
         );
-        Some(Self {
+        Some(Self(Status {
             reason,
             message,
             ..refusal.into()
-        })
+        }))
     }
 }
 
-impl IntoResponse for Status {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         // A caller without a token does not get to keep one of the connections.
-        let closing = (self.code == 401).then_some([(header::CONNECTION, "close")]);
+        let closing = (self.0.code == 401).then_some([(header::CONNECTION, "close")]);
         (
-            StatusCode::from_u16(self.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
+            StatusCode::from_u16(self.0.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
             closing,
-            Json(self),
+            Json(self.0),
         )
             .into_response()
     }
 }
 
-impl From<Refusal> for Status {
+impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
-        let code = match refusal.reason {
-            Reason::Forbidden => 403,
-            Reason::NotFound => 404,
-            Reason::NoCapacity => 429,
-            Reason::EngineUnavailable | Reason::Restarted => 503,
-            Reason::StorageFailed => 507,
-            _ => 409,
-        };
-        let status = Self::new(code, refusal.reason.as_str(), &refusal);
-        Self {
-            details: Details {
-                remedy: refusal.remedy,
-                ..Details::default()
-            }
-            .into(),
-            ..status
-        }
+        Self(refusal.into())
     }
 }
 
-impl From<WriteError> for Status {
+impl From<WriteError> for ApiError {
     fn from(error: WriteError) -> Self {
         let message = error.to_string();
         match error {
             WriteError::Invalid(clashes) => {
                 let mut status = Self::new(422, "Invalid", message);
-                clashes
-                    .into_iter()
-                    .for_each(|clash| status.add_cause(&clash.key.to_string(), clash.fault));
+                for clash in clashes {
+                    status.add_cause(&clash.key.to_string(), clash.fault);
+                }
                 status
             }
             WriteError::Managed { .. } | WriteError::Stale(_) => Self::conflict(message),
@@ -167,7 +152,7 @@ impl From<WriteError> for Status {
     }
 }
 
-impl From<PatchError> for Status {
+impl From<PatchError> for ApiError {
     fn from(error: PatchError) -> Self {
         match error {
             PatchError::Malformed(_) | PatchError::Copy => Self::bad_request(error),
@@ -179,7 +164,7 @@ impl From<PatchError> for Status {
     }
 }
 
-impl From<RunError> for Status {
+impl From<RunError> for ApiError {
     fn from(error: RunError) -> Self {
         match error {
             RunError::Refused(refusal) => refusal.into(),

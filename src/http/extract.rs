@@ -14,8 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-use super::{Result, caller::Caller};
-use crate::wire::Status;
+use super::{Result, caller::Caller, error::ApiError};
 
 /// The largest record, and the largest body but for an apply and a file.
 pub const MAX_BODY: usize = 1 << 20;
@@ -29,27 +28,27 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Named(pub Name);
 
 impl<S: Send + Sync> FromRequestParts<S> for Named {
-    type Rejection = Status;
+    type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let Path(name) = Path::<String>::from_request_parts(parts, state)
             .await
-            .map_err(|error| Status::bad_request(error.body_text()))?;
+            .map_err(|error| ApiError::bad_request(error.body_text()))?;
         name.parse()
             .map(Self)
-            .map_err(|why| Status::new(404, "NotFound", why))
+            .map_err(|why| ApiError::new(404, "NotFound", why))
     }
 }
 
 pub struct Query<T>(pub T);
 
 impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
-    type Rejection = Status;
+    type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         axum::extract::Query::try_from_uri(&parts.uri)
             .map(|query| Self(query.0))
-            .map_err(|error| Status::bad_request(error.body_text()))
+            .map_err(|error| ApiError::bad_request(error.body_text()))
     }
 }
 
@@ -57,7 +56,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
 pub struct Payload<T>(pub T);
 
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Payload<T> {
-    type Rejection = Status;
+    type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         parse(&read_body(request, MAX_BODY).await?).map(Self)
@@ -67,11 +66,11 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Payload<T> {
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     let value: Value =
         serde_json::from_slice(if json.is_empty() { b"{}" } else { json }).map_err(not_json)?;
-    read_value(&value).map_err(|fault| Status::invalid("", fault))
+    read_value(&value).map_err(|fault| ApiError::invalid("", fault))
 }
 
-pub fn not_json(error: serde_json::Error) -> Status {
-    Status::bad_request(format!(
+pub fn not_json(error: serde_json::Error) -> ApiError {
+    ApiError::bad_request(format!(
         "the body is not the JSON that was expected: {error}"
     ))
 }
@@ -91,10 +90,10 @@ pub async fn read_body(request: Request, limit: usize) -> Result<Bytes> {
     match tokio::time::timeout(BODY_TIMEOUT, read).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => {
-            Err(Status::too_large("the body", limit))
+            Err(ApiError::too_large("the body", limit))
         }
-        Ok(Err(error)) => Err(Status::bad_request(error)),
-        Err(_) => Err(Status::new(
+        Ok(Err(error)) => Err(ApiError::bad_request(error)),
+        Err(_) => Err(ApiError::new(
             408,
             "Timeout",
             "the body did not arrive in time",

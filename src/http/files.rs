@@ -1,6 +1,7 @@
 //! Files in a container. Each request is a run of one of the supervisor's tools, and holds a lease.
 
 use axum::{Json, body::Body, response::Response};
+use berth_client::api::DOWNLOAD_FAILED;
 use berth_specs::{Event, Flag, Key, Kind, Name, Sender, Severity};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use schemars::JsonSchema;
@@ -11,13 +12,11 @@ use super::{
     Api, Result, State,
     caller::Caller,
     conversations::start,
+    error::ApiError,
     extract::{Named, Query},
     runs::bytes_response,
 };
-use crate::{
-    wire::{DOWNLOAD_FAILED, Status},
-    work::runs::{Mode, Route, ToolOutput},
-};
+use crate::work::runs::{Mode, Route, ToolOutput};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct FileQuery {
@@ -88,9 +87,9 @@ pub async fn streamed(
     );
     let path = arguments.last().copied().unwrap_or_default().to_owned();
     let rest = stream::try_unfold(output, |mut output| async {
-        Ok::<_, Status>(output.next().await?.map(|bytes| (bytes, output)))
+        Ok::<_, ApiError>(output.next().await?.map(|bytes| (bytes, output)))
     })
-    .inspect_err(move |status| {
+    .inspect_err(move |ApiError(status)| {
         store.record(Event::new(
             Severity::Warning,
             &key,

@@ -3,14 +3,14 @@
 use std::{fs, time::Duration};
 
 use axum::{Json, http::header, response::IntoResponse};
+use berth_client::api::{ContainerHealth, Health, Waiter};
 use berth_controllers::ContainerName;
 use berth_specs::{ContainerStatus, Kind, Name, RuntimeStatus};
 use berth_supervisor::protocol::Usage;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use super::{Api, Result, State};
-use crate::wire::{ContainerHealth, Health, Status, Waiter};
+use super::{Api, Result, State, error::ApiError};
 
 /// Processor use is what changes between two looks this far apart.
 const SAMPLE: Duration = Duration::from_millis(250);
@@ -186,7 +186,7 @@ pub async fn ready(api: State) -> Result<&'static str> {
     match api.store.report().engine {
         Some(Err(refusal)) => Err(refusal.into()),
         Some(Ok(())) if *api.recovered.borrow() => Ok("ok\n"),
-        _ => Err(Status::new(
+        _ => Err(ApiError::new(
             503,
             "ServiceUnavailable",
             "the daemon is still starting",

@@ -10,13 +10,11 @@ use serde::Deserialize;
 use super::{
     Result, State,
     caller::Caller,
+    error::ApiError,
     extract::{Named, Payload, Query},
     records::DeleteOptions,
 };
-use crate::{
-    state::{Body, Object, Resource},
-    wire::Status,
-};
+use crate::state::{Body, Object, Resource};
 
 /// A lease to take. Berth names it.
 #[derive(Deserialize, JsonSchema)]
@@ -83,7 +81,7 @@ pub async fn release(
 ) -> Result<Json<Arc<Object>>> {
     let lease = caller.find_own(&api, Resource::Leases, &name)?;
     if options.is_dry_run() {
-        return Err(Status::no_dry_run());
+        return Err(ApiError::no_dry_run());
     }
     api.leases.release(&name).await?;
     Ok(Json(lease))

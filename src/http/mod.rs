@@ -1,7 +1,6 @@
 //! The HTTP API, in the shape of Kubernetes'. [`routes`] lists all of it.
 
 mod artifacts;
-mod body;
 mod caller;
 mod connection;
 mod conversations;
@@ -30,6 +29,7 @@ mod tokens;
 
 use std::sync::{Arc, OnceLock};
 
+use berth_client::api::Address;
 use berth_controllers::Controller;
 use berth_host::layout::Layout;
 use tokio::sync::{Semaphore, watch};
@@ -38,11 +38,9 @@ use crate::{
     data::Storage,
     links::Links,
     state::Store,
-    wire::Address,
     work::{leases::Leases, runs::Runs},
 };
 
-pub use self::body::body_from;
 pub use self::{listen::bind, tls::Listen};
 
 /// What the handlers work with.
@@ -70,4 +68,4 @@ pub struct Listening {
 }
 
 type State = axum::extract::State<Arc<Api>>;
-type Result<T> = std::result::Result<T, crate::wire::Status>;
+type Result<T> = std::result::Result<T, error::ApiError>;

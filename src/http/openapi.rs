@@ -1,5 +1,6 @@
 //! The OpenAPI 3 document, made from the routes and their types.
 
+use berth_client::api::Status;
 use berth_specs::{
     ConversationStatus, EventRecord, ImageStatus, Kind, LeaseRecord, Name, Run, RuntimeStatus,
     Thread, schema,
@@ -8,7 +9,7 @@ use schemars::{JsonSchema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Map, Value, json};
 
 use super::route::{Content, Route};
-use crate::{state::Resource, wire::Status};
+use crate::state::Resource;
 
 pub fn document(routes: &[Route]) -> Value {
     let generator = &mut SchemaSettings::draft07()
@@ -123,7 +124,7 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
         .collect();
     let words = route
         .path
-        .trim_start_matches(crate::wire::ROOT)
+        .trim_start_matches(berth_client::api::ROOT)
         .replace("{name}", "one");
     let mut operation = json!({
         "operationId": Name::slug(&format!("{} {words}", route.method), 100),

@@ -17,12 +17,14 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
+use berth_client::api::{Link, PageRequest};
 use berth_host::hashing::{digest, secret};
 use berth_specs::Principal;
 use tokio::{net::TcpListener, sync::watch};
 
-use super::{Api, Result, State, caller::Caller, connection::serve_tcp, extract::Payload};
-use crate::wire::{Link, PageRequest, Status};
+use super::{
+    Api, Result, State, caller::Caller, connection::serve_tcp, error::ApiError, extract::Payload,
+};
 
 /// How long a link works.
 const LIFETIME: Duration = Duration::from_secs(12 * 3600);
@@ -74,13 +76,14 @@ pub async fn link(
     let address = match *listening {
         Some(address) if [0, address.port()].contains(&port) => address,
         Some(address) => {
-            return Err(Status::conflict(format!(
+            return Err(ApiError::conflict(format!(
                 "the page is already served on port {}",
                 address.port()
             )));
         }
         None => {
-            let failed = |error| Status::conflict(format!("cannot listen on port {port}: {error}"));
+            let failed =
+                |error| ApiError::conflict(format!("cannot listen on port {port}: {error}"));
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
                 .await
                 .map_err(failed)?;
@@ -157,7 +160,7 @@ fn is_same_origin(headers: &HeaderMap) -> bool {
 
 async fn same_origin_only(request: Request, next: Next) -> Response {
     if !is_same_origin(request.headers()) {
-        return Status::forbidden("requests from other origins are refused").into_response();
+        return ApiError::forbidden("requests from other origins are refused").into_response();
     }
     let mut response = next.run(request).await;
     let headers = [

@@ -21,13 +21,11 @@ use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
 use super::{
     Api, Result, State,
     caller::Caller,
+    error::ApiError,
     extract::{Named, Query},
     table,
 };
-use crate::{
-    state::{self, Body, Change, Object, Resource},
-    wire::Status,
-};
+use crate::state::{self, Body, Change, Object, Resource};
 
 /// How many watches one caller may have open.
 const MAX_WATCHES: usize = 1000;
@@ -78,11 +76,11 @@ struct Filter {
 
 impl Filter {
     fn new(caller: Caller, resource: Resource, query: &ListQuery) -> Result<Self> {
-        let parse = |text: &str| text.parse::<Selector>().map_err(Status::bad_request);
+        let parse = |text: &str| text.parse::<Selector>().map_err(ApiError::bad_request);
         let (labels, fields) = (parse(&query.label_selector)?, parse(&query.field_selector)?);
         let known = selectable(resource);
         if let Some(key) = fields.keys().find(|key| !known.contains(&&***key)) {
-            return Err(Status::bad_request(unknown("field", key, known)));
+            return Err(ApiError::bad_request(unknown("field", key, known)));
         }
         Ok(Self {
             caller,
@@ -163,7 +161,7 @@ pub async fn list(
         .filter(|token| !token.is_empty())
         .map(|token| token.split_once('.').and_then(parse));
     let (first_version, after) = page
-        .map(|page| page.ok_or_else(|| Status::bad_request("`continue` is not from a list")))
+        .map(|page| page.ok_or_else(|| ApiError::bad_request("`continue` is not from a list")))
         .transpose()?
         .unzip();
     let limit = if query.limit == 0 {
@@ -225,7 +223,7 @@ fn watch(
         .or_insert_with(|| Arc::new(Semaphore::new(MAX_WATCHES)))
         .clone();
     let permit = share.try_acquire_owned().map_err(|_| {
-        Status::new(
+        ApiError::new(
             429,
             "TooManyRequests",
             format!("{MAX_WATCHES} watches are already open"),
@@ -243,7 +241,7 @@ fn watch(
             Vec::new(),
             given
                 .parse()
-                .map_err(|_| Status::bad_request("`resourceVersion` is not a version"))?,
+                .map_err(|_| ApiError::bad_request("`resourceVersion` is not a version"))?,
         ),
     };
     let bookmark = query.send_initial_events.0;
@@ -327,12 +325,12 @@ impl Watcher {
             }
             let Ok(changes) = self.api.store.view.changes(self.resource, version, BATCH) else {
                 self.version = None;
-                let expired = Status::new(
+                let expired = ApiError::new(
                     410,
                     "Expired",
                     format!("version {version} is too old; list again"),
                 );
-                return Some(line("ERROR", &expired));
+                return Some(line("ERROR", &expired.0));
             };
             for change in &changes {
                 self.version = Some(change.version);

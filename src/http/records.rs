@@ -7,6 +7,7 @@ use axum::{
     extract::Request,
     http::{HeaderMap, StatusCode, header},
 };
+use berth_client::api::{Applied, Apply};
 use berth_host::{blocking, hashing::digest};
 use berth_specs::{
     API_VERSION, Catalog, Diff, Flag, Identity, Key, Kind, Labels, Metadata, Name, PlatformId,
@@ -19,13 +20,11 @@ use serde_json::{Value, json, value::RawValue};
 use super::{
     Api, Result, State,
     caller::Caller,
+    error::ApiError,
     extract::{MAX_BODY, Named, Payload, Query, not_json, read_body},
     patch,
 };
-use crate::{
-    state::{Body, Edit, Manager, Object, Outcome, Resource, Store, Write, WriteError},
-    wire::{Applied, Apply, Status},
-};
+use crate::state::{Body, Edit, Manager, Object, Outcome, Resource, Store, Write, WriteError};
 
 /// The largest apply.
 const MAX_APPLY: usize = 64 << 20;
@@ -65,9 +64,10 @@ fn read(body: Value, kind: Kind, name: Option<&Name>) -> Result<Record> {
         kind.as_str().to_lowercase(),
         body["metadata"]["name"].as_str().unwrap_or_default()
     );
-    let record = Record::from_value(body, None).map_err(|fault| Status::invalid(&object, fault))?;
+    let record =
+        Record::from_value(body, None).map_err(|fault| ApiError::invalid(&object, fault))?;
     if record.kind() != kind || name.is_some_and(|name| *name != record.metadata.name) {
-        return Err(Status::bad_request(format!(
+        return Err(ApiError::bad_request(format!(
             "the body is {}, which the path does not name",
             record.key()
         )));
@@ -105,25 +105,25 @@ async fn put(
         caller.vet(catalog, &mut record)?;
         // Patches could otherwise grow it without end.
         if json_size(&record) > MAX_BODY {
-            return Err(Status::too_large("the record", MAX_BODY));
+            return Err(ApiError::too_large("the record", MAX_BODY));
         }
         if !caller.is_operator()
             && catalog.get(&record.key()).is_none()
             && catalog.count(Kind::Conversation) >= MAX_CONVERSATIONS
         {
-            return Err(Status::forbidden(format!(
+            return Err(ApiError::forbidden(format!(
                 "there are already {MAX_CONVERSATIONS} conversations"
             )));
         }
         named.send(record.key()).ok();
-        Ok::<_, Status>(vec![record.into()])
+        Ok::<_, ApiError>(vec![record.into()])
     });
     let Outcome { after, .. } = outcome.await?;
     let record = key
         .try_recv()
         .ok()
         .and_then(|key| after.get(&key).cloned())
-        .ok_or_else(|| Status::conflict("nothing was written"))?;
+        .ok_or_else(|| ApiError::conflict("nothing was written"))?;
     Ok(Json(
         match api
             .store
@@ -209,7 +209,7 @@ pub async fn patch(
         .get(header::CONTENT_TYPE)
         .is_some_and(|it| it.as_bytes().starts_with(b"application/apply-patch"))
     {
-        return Err(Status::new(
+        return Err(ApiError::new(
             415,
             "UnsupportedMediaType",
             "server-side apply is not supported; send a merge patch",
@@ -279,7 +279,7 @@ pub async fn delete(
         {
             return Err(WriteError::Stale(deleted).into());
         }
-        Ok::<_, Status>(vec![Edit::Delete(deleted)])
+        Ok::<_, ApiError>(vec![Edit::Delete(deleted)])
     });
     let record = outcome
         .await?
@@ -327,7 +327,7 @@ pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<
         }
         let mut doomed = delete
             .iter()
-            .map(|key| key.parse().map_err(Status::bad_request))
+            .map(|key| key.parse().map_err(ApiError::bad_request))
             .collect::<Result<Vec<Key>>>()?;
         if prune {
             let kept: HashSet<Key> = items
@@ -346,7 +346,7 @@ pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<
         let writes = items
             .into_iter()
             .map(|item| Edit::from(item.into_declared()));
-        Ok::<_, Status>(writes.chain(doomed.into_iter().map(Edit::Delete)).collect())
+        Ok::<_, ApiError>(writes.chain(doomed.into_iter().map(Edit::Delete)).collect())
     });
     let Outcome {
         before,
@@ -392,7 +392,7 @@ fn refuse_stale(
         };
         if manager.conflict(current).is_none() && store.would_undo_a_change(manager, item, current)
         {
-            return Err(Status::conflict(format!(
+            return Err(ApiError::conflict(format!(
                 "{key} has changed since its resourceVersion; export it again, or overwrite the change with --force"
             )));
         }
@@ -412,13 +412,13 @@ fn read_apply(body: &[u8]) -> Result<Apply<Record>> {
     } = serde_json::from_slice(body).map_err(not_json)?;
     let read = |(index, item): (usize, &RawValue)| {
         if item.get().len() > MAX_BODY {
-            return Err(Status::too_large(
+            return Err(ApiError::too_large(
                 &format!("record {}", index + 1),
                 MAX_BODY,
             ));
         }
         let record = Record::from_value(serde_json::from_str(item.get()).map_err(not_json)?, None);
-        record.map_err(|fault| Status::invalid(&format!("items/{index}"), fault))
+        record.map_err(|fault| ApiError::invalid(&format!("items/{index}"), fault))
     };
     Ok(Apply {
         items: items

@@ -8,11 +8,12 @@ use axum::{
     http::Method,
     routing::{MethodFilter, MethodRouter, on},
 };
+use berth_client::api::ROOT;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
 
 use super::Api;
-use crate::{state::Resource, wire::ROOT};
+use crate::state::Resource;
 
 pub type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use Content::{Bytes, List, One, Text, WebSocket};
 use axum::{
     Json, Router,
     body::Body,
@@ -9,6 +10,11 @@ use axum::{
     http::Method,
     middleware::{self, Next},
     response::Response,
+};
+use berth_client::api::{
+    Address, Applied, Apply, Artifact, Clear, Executed, Health, Items, Link, OnBehalf, PageRequest,
+    Pull, Pulled, ROOT, Removal, Restored, Revoked, SignalRequest, Stop, Sudo, Token, TokenRequest,
+    Used,
 };
 use berth_specs::{Kind, RunRequest};
 use futures_util::StreamExt;
@@ -18,21 +24,14 @@ use serde_json::Value;
 use super::{
     Api, Result, artifacts,
     caller::Caller,
-    conversations, discovery, files, health, leases, openapi, page, read, records,
+    conversations, discovery,
+    error::ApiError,
+    files, health, leases, openapi, page, read, records,
     route::{Content, Route, json, route},
     runs, storage, stream, threads, tokens,
 };
-use crate::{
-    state::Resource,
-    wire::{
-        Address, Applied, Apply, Artifact, Clear, Executed, Health, Items, Link, OnBehalf,
-        PageRequest, Pull, Pulled, ROOT, Removal, Restored, Revoked, SignalRequest, Status, Stop,
-        Sudo, Token, TokenRequest, Used,
-    },
-    work::runs::Route as RunRoute,
-};
+use crate::{state::Resource, work::runs::Route as RunRoute};
 
-use Content::{Bytes, List, One, Text, WebSocket};
 const GET: Method = Method::GET;
 const POST: Method = Method::POST;
 
@@ -227,14 +226,14 @@ pub fn router(api: Arc<Api>) -> Router {
     };
     (all().into_iter().fold(Router::new(), add))
         .fallback(async |_: Caller| {
-            Status::new(
+            ApiError::new(
                 404,
                 "NotFound",
                 "no such route; see /openapi/v3/apis/berth/v1",
             )
         })
         .method_not_allowed_fallback(async |_: Caller| {
-            Status::new(405, "MethodNotAllowed", "the route has no such method")
+            ApiError::new(405, "MethodNotAllowed", "the route has no such method")
         })
         .with_state(api)
 }
@@ -259,13 +258,13 @@ async fn guard(
             .split('&')
             .any(|it| it.starts_with("dryRun"))
     {
-        return Err(Status::no_dry_run());
+        return Err(ApiError::no_dry_run());
     }
     let revoked = |caller: &Caller| {
         let revoked = caller.revoked();
         async {
             revoked.await;
-            Status::revoked()
+            ApiError::revoked()
         }
     };
     let response = tokio::select! {

@@ -8,6 +8,7 @@ use axum::{
     http::header,
     response::{IntoResponse, Response},
 };
+use berth_client::api::{OnBehalf, SignalRequest};
 use berth_host::files::storage_failed;
 use berth_specs::{Fault, Flag, Name, Reason, Refusal, Run, RunPhase};
 use berth_supervisor::protocol::Channel;
@@ -18,12 +19,12 @@ use serde::Deserialize;
 use super::{
     Api, Result, State,
     caller::Caller,
+    error::ApiError,
     extract::{Named, Payload, Query},
     records::DeleteOptions,
 };
 use crate::{
     state::{Object, Resource},
-    wire::{OnBehalf, SignalRequest, Status},
     work::runs::{Piece, RunError, signal_number},
 };
 
@@ -50,12 +51,12 @@ pub async fn own(api: &Api, caller: &Caller, name: &Name) -> Result<Arc<Run>> {
     caller.find_own(api, Resource::Runs, name)?;
     api.runs
         .get(name)
-        .ok_or_else(|| Status::not_found(Resource::Runs, name))
+        .ok_or_else(|| ApiError::not_found(Resource::Runs, name))
 }
 
 pub fn signal_of(request: &SignalRequest) -> Result<i32> {
     signal_number(request.signal.as_deref().unwrap_or("TERM"))
-        .map_err(|why| Status::invalid("", Fault::at("signal", why)))
+        .map_err(|why| ApiError::invalid("", Fault::at("signal", why)))
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -105,7 +106,7 @@ pub async fn delete(
     let run = own(&api, &caller, &name).await?;
     let shown = caller.find(&api, Resource::Runs, &name)?;
     if options.is_dry_run() {
-        return Err(Status::no_dry_run());
+        return Err(ApiError::no_dry_run());
     }
     api.storage.make_room_for(&caller.principal);
     // A task of its own, so that a caller who hangs up cannot leave a run half erased.
@@ -124,7 +125,7 @@ pub async fn signal(
 ) -> Shown {
     let signal = signal_of(&request)?;
     if own(&api, &caller, &name).await?.status.phase == RunPhase::Queued {
-        return Err(Status::conflict(format!(
+        return Err(ApiError::conflict(format!(
             "run/{name} is still queued; kill it to cancel it"
         )));
     }
@@ -180,7 +181,7 @@ enum LogChannel {
 
 pub fn must_have_log(run: &Run) -> Result<()> {
     let why = || {
-        Status::conflict(format!(
+        ApiError::conflict(format!(
             "run/{} keeps no log; only a detached run does",
             run.metadata.name
         ))
@@ -201,7 +202,7 @@ pub fn start_offset(
 ) -> Result<Option<u64>> {
     let Some(bytes) = tail else { return Ok(offset) };
     if offset.is_some() {
-        return Err(Status::bad_request("give `offset` or `tail`, not both"));
+        return Err(ApiError::bad_request("give `offset` or `tail`, not both"));
     }
     must_have_log(run)?;
     Ok(Some(api.runs.start_of_tail(run, bytes)?))

@@ -3,6 +3,10 @@
 use std::{io, time::Duration};
 
 use axum::{Json, body::Body, extract::Request, response::Response};
+use berth_client::{
+    api::{BACKUP_FAILED, Clear, Items, Pull, Pulled, Removal, Restored, Used},
+    body_from,
+};
 use berth_host::{blocking, files::storage_failed};
 use berth_specs::{Event, Flag, ImageRef, Key, Name, Severity, Span};
 use futures_util::TryStreamExt;
@@ -12,14 +16,11 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{
     Result, State,
+    error::ApiError,
     extract::{Named, Payload, Query, not_json, read_body},
     runs::bytes_response,
 };
-use crate::{
-    data::{RestoreOptions, archive::MAX_MANIFEST},
-    http::body_from,
-    wire::{BACKUP_FAILED, Clear, Items, Pull, Pulled, Removal, Restored, Status, Used},
-};
+use crate::data::{RestoreOptions, archive::MAX_MANIFEST};
 
 /// How long the reader of a backup may pause. A conversation may be paused meanwhile.
 const STALLED: Duration = Duration::from_secs(120);
@@ -97,7 +98,7 @@ pub async fn backup(api: State, Query(query): Query<BackupQuery>) -> Result<Resp
         api.storage.clone(),
     );
     let wait = query.wait.map_or(Duration::ZERO, |span| span.0);
-    Ok(bytes_response(body_from(STALLED, move |writer| {
+    let archive = body_from(STALLED, move |writer| {
         storage.back_up(&manifest, wait, writer).map_err(|error| {
             storage.store.record(Event::new(
                 Severity::Warning,
@@ -107,7 +108,8 @@ pub async fn backup(api: State, Query(query): Query<BackupQuery>) -> Result<Resp
             ));
             error
         })
-    })))
+    });
+    Ok(bytes_response(Body::new(archive)))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -123,8 +125,8 @@ pub struct RestoreQuery {
     allow_incomplete: Flag,
 }
 
-fn refused(error: anyhow::Error) -> Status {
-    Status::new(409, "RestoreRefused", format!("{error:#}"))
+fn refused(error: anyhow::Error) -> ApiError {
+    ApiError::new(409, "RestoreRefused", format!("{error:#}"))
 }
 
 /// Says what restoring the backup with this manifest would do.

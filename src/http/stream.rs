@@ -14,6 +14,7 @@ use axum::{
     http::request::Parts,
     response::Response,
 };
+use berth_client::api::{FromRun, MAX_MESSAGE, OnBehalf, ToRun};
 use berth_specs::{Flag, Name, Run, RunRequest, Sender, json::to_json};
 use berth_supervisor::protocol::{Channel, Chunk};
 use futures_util::{
@@ -31,13 +32,11 @@ use super::{
     Api, Result, State,
     caller::Caller,
     conversations::start,
+    error::ApiError,
     extract::{Named, Query, parse},
     runs::{must_have_log, own, signal_of, start_offset},
 };
-use crate::{
-    wire::{FromRun, MAX_MESSAGE, OnBehalf, Status, ToRun},
-    work::runs::{Input, Live, Mode, Output, Piece, Route},
-};
+use crate::work::runs::{Input, Live, Mode, Output, Piece, Route};
 
 /// How long a client gets to say what to run, and to close once the run has ended.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -47,12 +46,12 @@ const PING: Duration = Duration::from_secs(5);
 pub struct Upgrade(WebSocketUpgrade);
 
 impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
-    type Rejection = Status;
+    type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let upgrade = WebSocketUpgrade::from_request_parts(parts, state).await;
         let upgrade = upgrade.map_err(|error| {
-            Status::bad_request(format!(
+            ApiError::bad_request(format!(
                 "this route speaks WebSocket: {}",
                 error.body_text()
             ))
@@ -92,12 +91,12 @@ impl Upgrade {
                             (parse(request.as_bytes())?, Mode::Attached)
                         }
                         Ok(Some(Err(error))) => {
-                            return Err(Status::bad_request(format!(
+                            return Err(ApiError::bad_request(format!(
                                 "cannot read the run's request: {error}"
                             )));
                         }
                         _ => {
-                            return Err(Status::bad_request(
+                            return Err(ApiError::bad_request(
                                 "the first message has to be the run's request, as text",
                             ));
                         }
@@ -228,7 +227,7 @@ async fn relay(socket: WebSocket, api: &Api, caller: &Caller, attached: Result<A
         let (acknowledge, acknowledged) = watch::channel(0);
         tokio::select! {
             biased;
-            () = caller.revoked() => Err(Status::revoked()),
+            () = caller.revoked() => Err(ApiError::revoked()),
             sent = send(&mut sink, run, output, live.as_deref(), acknowledged) => sent,
             received = receive(&mut source, live.clone(), stdin, acknowledge) => received,
         }
@@ -236,7 +235,7 @@ async fn relay(socket: WebSocket, api: &Api, caller: &Caller, attached: Result<A
     let last = ended
         .await
         .err()
-        .map(|status| text(&FromRun::Error { status }));
+        .map(|ApiError(status)| text(&FromRun::Error { status }));
     // Reading on until the client closes keeps a reset from overtaking the last messages.
     let goodbye = async {
         for message in last.into_iter().chain([Message::Close(None)]) {
@@ -311,7 +310,7 @@ async fn receive(
                 (None | Some(Err(_) | Ok(Message::Close(_))), _) => return Ok(()),
                 (Some(Ok(Message::Binary(tagged))), _) => {
                     let chunk = Chunk::from_tagged(tagged).filter(|chunk| chunk.channel() == Channel::Stdin);
-                    held = Some(chunk.ok_or_else(|| Status::bad_request("input starts with a zero byte, which names stdin"))?).filter(|_| has_input);
+                    held = Some(chunk.ok_or_else(|| ApiError::bad_request("input starts with a zero byte, which names stdin"))?).filter(|_| has_input);
                 }
                 (Some(Ok(Message::Text(order))), Some(live)) => match parse(order.as_bytes())? {
                     ToRun::Eof => input.iter_mut().for_each(Input::close),

@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
+use berth_client::api::{Column, Row, Table};
 use berth_specs::{
     Condition, Event, Kind, LeaseRecord, Metadata, Purpose, Record, Run, Spec, Thread, Timestamp,
     Truth, printable,
 };
 use serde_json::{Value, json};
 
-use crate::{
-    state::{Body, Object, Resource, Status},
-    wire::{Column, Row, Table},
-};
+use crate::state::{Body, Object, Resource, Status};
 
 /// The columns after the name, and those that only the wide form adds.
 fn headings(resource: Resource) -> (&'static [&'static str], &'static [&'static str]) {

@@ -1,6 +1,7 @@
 //! Threads, and the switch that sends their turns to the host.
 
 use axum::Json;
+use berth_client::api::{Items, Sudo};
 use berth_host::files::storage_failed;
 use berth_specs::{
     Audited, Claim, Name, PlatformId, Principal, Reason, Refusal, SUDO_PLATFORM, Sender, Settings,
@@ -16,7 +17,6 @@ use super::{
 };
 use crate::{
     state::{Body, Object},
-    wire::{Items, Sudo},
     work::runs::Switch,
 };
 

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use berth_client::api::Address;
 use berth_host::files::{private_folder, replace_file};
 use tokio::net::TcpListener;
 use tokio_rustls::{
@@ -20,7 +21,6 @@ use tokio_rustls::{
 };
 
 use super::Api;
-use crate::wire::Address;
 
 pub struct Listen {
     pub address: SocketAddr,

@@ -1,9 +1,9 @@
 //! Tokens, and where to use them.
 
 use axum::{Json, http::StatusCode};
+use berth_client::api::{Address, Revoked, Token, TokenRequest};
 
-use super::{Result, State, extract::Payload};
-use crate::wire::{Address, Revoked, Status, Token, TokenRequest};
+use super::{Result, State, error::ApiError, extract::Payload};
 
 pub async fn create(
     api: State,
@@ -28,7 +28,7 @@ pub async fn revoke(api: State, Payload(request): Payload<TokenRequest>) -> Resu
 
 pub async fn address(api: State) -> Result<Json<Address>> {
     let silent = || {
-        Status::conflict(
+        ApiError::conflict(
             "the daemon serves only its Unix socket. Start it with: berth serve --listen 127.0.0.1:7443",
         )
     };

@@ -30,6 +30,7 @@ mod readme;
 mod recreation;
 mod restarts;
 mod runs;
+mod rust_client;
 mod soak;
 mod state;
 mod storage;

@@ -6,6 +6,7 @@ mod finding;
 use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path, time::Duration};
 
 use anyhow::Result;
+use berth_client::api::Items;
 use berth_host::{files::human_size, layout::Layout};
 use berth_specs::{Catalog, Condition, EngineInfo, ImageRef, Kind, Span, Truth, printable};
 use clap::Args;
@@ -25,7 +26,6 @@ use crate::{
     },
     images::{Hasher, Recipe},
     state::Offline,
-    wire::Items,
 };
 
 /// How long the daemon and the engine get to answer.
@@ -173,7 +173,7 @@ async fn of_daemon(layout: &Layout) -> Vec<Finding> {
 
 /// What a running daemon knows to keep conversations from work: one example of each reason.
 async fn blocked() -> Result<Vec<Finding>> {
-    let (mut findings, client) = (BTreeMap::new(), super::client::Client::new()?);
+    let (mut findings, client) = (BTreeMap::new(), super::client::local_client()?);
     let Items::<Value> { items } = client
         .get("conversations?fieldSelector=status.phase%3DBlocked")
         .await?;

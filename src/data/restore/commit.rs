@@ -3,6 +3,7 @@
 use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
+use berth_client::api::Restored;
 use berth_host::files::unless_missing;
 use berth_specs::{Event, History, Key, Kind, Severity, Thread, ThreadSpec, ThreadStatus};
 use berth_supervisor::files::{self, Owner, Pass, TreeReader, TreeWriter};
@@ -20,7 +21,6 @@ use crate::{
     },
     engine::{User, home},
     state::{Body, Holds, Kept, Place},
-    wire::Restored,
 };
 
 impl Storage {

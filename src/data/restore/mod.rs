@@ -13,6 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use berth_client::api::Restored;
 use berth_controllers::Hold;
 use berth_host::{
     files::unless_missing,
@@ -27,7 +28,7 @@ use super::{
     Storage,
     archive::{CHECKSUM, Manifest},
 };
-use crate::{state::Discarded, wire::Restored};
+use crate::state::Discarded;
 
 /// How long a conversation's work is waited for before its storage is replaced.
 const WORK_TIMEOUT: Duration = Duration::from_secs(60);

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Result, ensure};
+use berth_client::api::Restored;
 use berth_specs::{Catalog, Identity, Kind, Name, Record, RuntimeSpec, Spec};
 use tokio::runtime::Handle;
 
@@ -10,7 +11,6 @@ use super::has_content;
 use crate::{
     data::{Storage, archive::Manifest},
     state::{Holds, Kept, Manager, Write, WriteError},
-    wire::Restored,
 };
 
 #[derive(Default)]

@@ -5,13 +5,23 @@ use std::{
     time::Duration,
 };
 
-use axum::body::Body;
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::body::Frame;
 use tokio::{
     runtime::Handle,
     sync::mpsc::{self, error::SendTimeoutError},
 };
+
+pub type Body = UnsyncBoxBody<Bytes, io::Error>;
+
+/// A body that is all there.
+pub fn body_of(content: impl Into<Bytes>) -> Body {
+    Full::new(content.into())
+        .map_err(|never| match never {})
+        .boxed_unsync()
+}
 
 /// A body that `write` makes on a thread of its own. A failure breaks it off, which no reader takes for its
 /// end. So does a reader who takes nothing for `stall_timeout`.
@@ -40,9 +50,8 @@ pub fn body_from(
     let (sender, mut pieces) = mpsc::channel(4);
     let written = tokio::task::spawn_blocking(move || write(&mut Pipe(sender, stall_timeout)));
     let verdict = stream::once(async { written.await?.map(|()| Bytes::new()) });
-    Body::from_stream(
-        stream::poll_fn(move |context| pieces.poll_recv(context))
-            .map(Ok)
-            .chain(verdict),
-    )
+    let data = stream::poll_fn(move |context| pieces.poll_recv(context))
+        .map(Ok)
+        .chain(verdict);
+    StreamBody::new(data.map_ok(Frame::data)).boxed_unsync()
 }

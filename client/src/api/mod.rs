@@ -1,0 +1,22 @@
+//! The bodies and messages of the API that are not records. The records are in `berth_specs`.
+
+mod access;
+mod health;
+mod images;
+mod records;
+mod runs;
+mod status;
+mod storage;
+
+pub use self::{
+    access::{Address, Link, PageRequest, Revoked, Token, TokenRequest},
+    health::{ContainerHealth, Disk, Health, Waiter},
+    images::{Pull, Pulled},
+    records::{AS_TABLE, Applied, Apply, Column, Items, Row, Table},
+    runs::{Artifact, Executed, FromRun, MAX_MESSAGE, OnBehalf, SignalRequest, Stop, Sudo, ToRun},
+    status::{BACKUP_FAILED, Cause, DOWNLOAD_FAILED, Details, Status},
+    storage::{AUDIT_LOG, Clear, Removal, Restored, Used},
+};
+
+/// Where the API's paths start.
+pub const ROOT: &str = "/apis/berth/v1";

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use berth_controllers::{ContainerName, Controller, Leftovers, Timing};
+use berth_engines::Engines;
 use berth_host::{files::readable_folder, layout::Layout};
 use berth_specs::Timestamp;
 use berth_supervisor::{install::Installed, protocol::Census};
@@ -15,16 +16,14 @@ use tokio::{
 use crate::{
     data::{
         Storage, disk,
+        provisioner::Provisioner,
         recovery::{Start, open_store},
     },
     egress::Proxy,
-    engine::{
-        Engines,
-        local::{Chooser, Local},
-    },
     http::{self, Api, Listen},
     links::{Links, News},
-    state::folder,
+    metrics::Metrics,
+    state::{Reporter, folder},
     work::{leases::Leases, runs::Runs},
 };
 
@@ -46,7 +45,11 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     raise_file_limit();
     disk::make_room(&layout);
     let (controller, mailbox) = Controller::new();
-    let store = open_store(&layout, &controller, options.start).await?;
+    let store = open_store(&layout, options.start).await?;
+    let listener = controller.clone();
+    store
+        .records
+        .on_write(move |keys| listener.records_changed(keys.to_vec()));
     let supervisor = readable_folder(&layout.supervisor())
         .and_then(|()| Installed::copy_to(&layout.supervisor()))
         .context("cannot install the supervisor")?;
@@ -54,27 +57,18 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     let links = Arc::new(
         Links::open(&layout, &store.secret, news).context("cannot listen for supervisors")?,
     );
-    let chooser = Chooser::new(layout.podman_socket(), options.engine_timeout);
-    let engine = Arc::new(Engines {
-        layout: layout.clone(),
+    let provisioner = Arc::new(Provisioner::new(
+        &layout,
+        store.clone(),
+        links.clone(),
+        supervisor.clone(),
+        options.engine_timeout,
+        Engines::new,
+    ));
+    let metrics = Arc::new(Metrics::default());
+    let reporter = Arc::new(Reporter {
         store: store.clone(),
-        links: links.clone(),
-        local: Local::new(
-            &layout,
-            store.clone(),
-            links.clone(),
-            supervisor.clone(),
-            chooser,
-        ),
-        #[cfg(feature = "kubernetes")]
-        cluster: crate::engine::Cluster::new(
-            &layout,
-            store.clone(),
-            links.clone(),
-            supervisor.clone(),
-            options.engine_timeout,
-        ),
-        listed_cluster: Default::default(),
+        metrics: metrics.clone(),
     });
     let runs = Runs::new(
         &layout,
@@ -91,7 +85,8 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         layout: layout.clone(),
         store: store.clone(),
         controller: controller.clone(),
-        engine: engine.clone(),
+        provisioner: provisioner.clone(),
+        metrics: metrics.clone(),
         links: links.clone(),
         runs: runs.clone(),
         leases: leases.clone(),
@@ -109,6 +104,7 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         links,
         storage: storage.clone(),
         recovered,
+        metrics,
         listening: Default::default(),
     };
 
@@ -146,10 +142,10 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
     tracing::info!(socket = %layout.socket().display(), install = store.install, "serving");
     sd_notify::notify(&[sd_notify::NotifyState::Ready]).ok();
     tokio::select! {
-        () = mailbox.reconcile(engine.clone(), store.clone(), timing) => {}
+        () = mailbox.reconcile(provisioner.clone(), reporter, timing) => {}
         () = servers => {}
-        () = engine.follow_events(&controller) => {}
-        () = store.keep_flushing() => {}
+        () = provisioner.follow_events(&controller) => {}
+        () = store.history.keep_flushing() => {}
         () = storage.clone().watch_disks(options.resync) => {}
         () = storage.clone().keep_moving_homes(options.resync) => {}
         () = recover => {}

@@ -4,17 +4,17 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use berth_client::api::{Items, Pull, Pulled};
+use berth_engines::{
+    Abilities, Builder,
+    images::{Hasher, Inputs, Recipe},
+};
 use berth_host::layout::Layout;
 use berth_specs::{ImageRef, Policy, Refusal, printable, unknown};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::{client, output, validate};
-use crate::{
-    engine::local::{self as engine, Client, Direct},
-    images::{Hasher, Inputs, Recipe},
-    state::Offline,
-};
+use crate::{data::provisioner::last_engine, state::Offline};
 
 #[derive(Subcommand)]
 pub enum Image {
@@ -51,7 +51,7 @@ pub struct Which {
 
 /// The images that are meant, and where they are.
 struct Meant {
-    engine: Direct,
+    engine: Builder,
     policy: Policy,
     built: Vec<Result<Inputs, (Box<Recipe>, Refusal)>>,
     /// Those that are in use on this host and have no Image record.
@@ -76,7 +76,7 @@ impl Which {
         let (policy, mut pulled) = (catalog.policy(), Vec::from_iter(used.iter().cloned()));
         pulled.retain(|it| {
             self.name.is_none()
-                && !policy.is_on_cluster()
+                && Abilities::of(&policy).host_images
                 && recipes.iter().all(|recipe| recipe.reference != *it)
         });
         match &self.name {
@@ -108,8 +108,13 @@ impl Which {
                 .inputs(&recipe, &catalog, &layout.home)
                 .map_err(|refusal| (Box::new(recipe), refusal))
         });
-        let engine =
-            Direct::connect(&layout, policy.engine, &facts, Duration::from_secs(60)).await?;
+        let engine = Builder::connect(
+            &layout,
+            policy.engine,
+            last_engine(&facts),
+            Duration::from_secs(60),
+        )
+        .await?;
         Ok(Meant {
             engine,
             policy,
@@ -135,18 +140,14 @@ impl Image {
                 let mut done = Vec::new();
                 for inputs in all {
                     let inputs = inputs.map_err(|(_, refusal)| refusal)?;
-                    let is_for_cluster = policy.is_on_cluster();
-                    let pushed = is_for_cluster
-                        .then(|| inputs.pushed_tag(&policy.cluster))
-                        .transpose()?;
-                    build(&engine.client, &inputs, no_cache, &mut done).await?;
+                    let pushed = if Abilities::of(&policy).host_images {
+                        None
+                    } else {
+                        Some(inputs.pushed_tag(&policy.cluster)?)
+                    };
+                    build(&engine, &inputs, no_cache, &mut done).await?;
                     let Some(pushed) = pushed else { continue };
-                    engine::push(
-                        &engine.client,
-                        &engine::built(&engine.client, &inputs).await?,
-                        &pushed,
-                    )
-                    .await?;
+                    engine.push(&engine.built(&inputs).await?, &pushed).await?;
                     if pull(Some(inputs.recipe.reference)).await.is_err() {
                         eprintln!(
                             "Pushed {pushed}. To move over at once, run beside the daemon: berth image pull"
@@ -175,16 +176,13 @@ impl Image {
                 let mut states = Vec::new();
                 for inputs in all {
                     let (recipe, state) = match inputs {
-                        Ok(inputs) => (
-                            inputs.recipe.clone(),
-                            engine::built(&engine.client, &inputs).await,
-                        ),
+                        Ok(inputs) => (inputs.recipe.clone(), engine.built(&inputs).await),
                         Err((recipe, refusal)) => (*recipe, Err(refusal)),
                     };
                     states.push((recipe.name, recipe.reference, state));
                 }
                 for reference in pulled {
-                    let state = engine::present(&engine.client, &reference).await;
+                    let state = engine.present(&reference).await;
                     states.push((String::new(), reference, state));
                 }
                 let row = |(name, reference, state): &(
@@ -238,7 +236,7 @@ async fn pull(reference: Option<ImageRef>) -> Result<Vec<Pulled>> {
 
 /// Builds an image after those that it builds on. `done` are the references that have been dealt with.
 async fn build(
-    client: &Client,
+    engine: &Builder,
     inputs: &Inputs,
     no_cache: bool,
     done: &mut Vec<ImageRef>,
@@ -248,14 +246,15 @@ async fn build(
         return Ok(());
     }
     for base in &inputs.own_bases {
-        Box::pin(build(client, base, no_cache, done)).await?;
+        Box::pin(build(engine, base, no_cache, done)).await?;
     }
-    let (image, verb) = match engine::built(client, inputs).await {
+    let (image, verb) = match engine.built(inputs).await {
         Ok(image) if !no_cache => (image, "is current"),
         _ => {
             eprintln!("Building {reference}");
-            let built =
-                engine::build(client, inputs, no_cache, &mut |text| eprint!("{text}")).await;
+            let built = engine
+                .build(inputs, no_cache, &mut |text| eprint!("{text}"))
+                .await;
             (
                 built.with_context(|| {
                     format!("the build of {reference} failed, and nothing was changed")
@@ -265,7 +264,7 @@ async fn build(
         }
     };
     // Berth goes by the digest. The plain reference is for people, and for a Containerfile's FROM.
-    engine::tag(client, &image, reference).await?;
+    engine.tag(&image, reference).await?;
     done.push(reference.clone());
     output::line(format_args!("{reference} {verb}: {}", image.0))
 }

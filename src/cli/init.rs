@@ -38,7 +38,7 @@ impl Init {
         ];
         if self.image {
             files.extend(
-                crate::images::sources::SOURCES
+                berth_engines::images::sources::SOURCES
                     .iter()
                     .map(|(name, text)| (format!("image/{name}"), text.to_string())),
             );

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use berth_engines::{Holds, Kept};
 use berth_host::hashing::Hashed;
 use berth_specs::{
     Name, Reason, Refusal, Thread, Timestamp,
@@ -20,7 +21,7 @@ use super::{
     archive::{CHECKSUM, FORMAT, MANIFEST, MAX_MANIFEST, MAX_RECORDS, Manifest, NOTES, Part},
     tree::OpenTree,
 };
-use crate::state::{Body, Holds, Kept, Resource};
+use crate::state::{Body, Resource};
 
 /// This much of what is read during a pause waits in memory, so that a slow reader does not prolong the pause.
 const PAUSE_BUFFER: usize = 64 << 20;
@@ -64,7 +65,7 @@ impl Storage {
                 threads.push(Thread::clone(thread));
             }
         }
-        let mut audit = self.store.audited(0, u32::MAX).await?;
+        let mut audit = self.store.audit.entries(0, u32::MAX).await?;
         audit.retain(|entry| only.is_none_or(|only| all[only].goes_by(&entry.conversation)));
         let renamed = all.iter().filter(|(name, kept)| kept.folder != **name);
         let manifest = Manifest {
@@ -101,7 +102,7 @@ impl Storage {
         for (name, identity) in &manifest.conversations {
             let lacks = self.add_conversation(
                 name,
-                &self.store.kept(name, identity),
+                &self.store.kept.of(name, identity),
                 wait,
                 archive.get_mut(),
             )?;
@@ -193,7 +194,10 @@ impl Storage {
         if is_shared {
             add(
                 Part::SharedWorkspace,
-                self.engine.local.checked_workspace(kept).map(OpenTree::at),
+                self.provisioner
+                    .engine()
+                    .and_then(|engine| engine.checked_workspace(kept))
+                    .map(OpenTree::at),
             );
         }
         (trees, lacks)

@@ -91,7 +91,11 @@ impl Storage {
     pub fn disks(&self) -> Vec<Disk> {
         of_install(
             &self.layout,
-            self.engine.on_host().and_then(|it| it.storage()).as_deref(),
+            self.provisioner
+                .engine()
+                .ok()
+                .and_then(|engine| engine.storage_folder())
+                .as_deref(),
         )
     }
 
@@ -142,8 +146,7 @@ impl Storage {
         let Some(refusal) = self.shortage().await else {
             return Ok(());
         };
-        self.store
-            .metrics
+        self.metrics
             .take(berth_controllers::Measure::Refused(refusal.reason));
         Err(refusal)
     }
@@ -153,9 +156,12 @@ impl Storage {
         const CONDITION: &str = "DiskSpace";
         loop {
             keep_reserve(&self.layout);
-            let (was_low, shortage) = (self.store.is_failing(CONDITION), self.shortage().await);
+            let (was_low, shortage) = (
+                self.store.statuses.is_failing(CONDITION),
+                self.shortage().await,
+            );
             if let Some(refusal) = shortage.as_ref().filter(|_| !was_low) {
-                self.store.record(Event::new(
+                self.store.history.record(Event::new(
                     Severity::Warning,
                     &Key::runtime(),
                     "DiskLow",
@@ -170,7 +176,7 @@ impl Storage {
                     "every disk is above minFreeDisk",
                 )
             };
-            self.store.set_condition(
+            self.store.statuses.set_condition(
                 shortage.map_or_else(enough, |refusal| Condition::refused(CONDITION, &refusal)),
             );
             tokio::time::sleep(period).await;

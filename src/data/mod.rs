@@ -6,6 +6,7 @@ pub mod disk;
 pub mod markers;
 mod old_homes;
 mod pause;
+pub mod provisioner;
 mod prune;
 mod purge;
 pub mod recovery;
@@ -23,16 +24,17 @@ use std::{
 
 use berth_client::api::Removal;
 use berth_controllers::{Controller, Held, Hold, Request};
+use berth_engines::{Holds, Kept, Place};
 use berth_host::{
     files::mount_points,
     layout::{Layout, MARKER},
 };
 use berth_specs::{Kind, Name, Reason, Refusal, Timestamp};
 
+use self::provisioner::Provisioner;
 use crate::{
-    engine::Engines,
     links::Links,
-    state::{Discarded, Holds, Kept, Place, Store},
+    state::{Discarded, Store},
     work::{leases::Leases, locks::Locks, runs::Runs},
 };
 
@@ -42,7 +44,8 @@ pub struct Storage {
     pub layout: Layout,
     pub store: Arc<Store>,
     pub controller: Controller,
-    pub engine: Arc<Engines>,
+    pub provisioner: Arc<Provisioner>,
+    pub metrics: Arc<crate::metrics::Metrics>,
     pub links: Arc<Links>,
     pub runs: Arc<Runs>,
     pub leases: Arc<Leases>,
@@ -82,7 +85,7 @@ impl Storage {
     fn hold(&self, kept: &Kept, hold: Hold, purpose: &str, wait: Duration) -> Holding {
         let names = kept
             .names()
-            .filter(|name| **name == kept.name || self.store.is_active(name));
+            .filter(|name| **name == kept.name || self.store.statuses.is_active(name));
         let request = |name| Request {
             wait: Some(wait),
             ..Request::new(purpose, name, hold)
@@ -98,7 +101,8 @@ impl Storage {
     fn conversations(&self) -> BTreeMap<Name, Arc<Kept>> {
         let mut all: BTreeMap<_, _> = self
             .store
-            .all_kept()
+            .kept
+            .all()
             .into_iter()
             .map(|kept| (kept.name.clone(), kept))
             .collect();
@@ -106,7 +110,7 @@ impl Storage {
             if let Some(identity) = record.identity() {
                 let name = &record.metadata.name;
                 all.entry(name.clone())
-                    .or_insert_with(|| self.store.kept(name, &identity));
+                    .or_insert_with(|| self.store.kept.of(name, &identity));
             }
         }
         all
@@ -115,9 +119,9 @@ impl Storage {
     /// The conversation that is declared or has storage under this name.
     fn conversation(&self, name: &Name) -> Result<Option<Arc<Kept>>, Refusal> {
         if let Some(settings) = self.store.catalog().settings(name) {
-            return Ok(Some(self.store.kept(name, &settings.identity)));
+            return Ok(Some(self.store.kept.of(name, &settings.identity)));
         }
-        match self.store.kept_as(name) {
+        match self.store.kept.named(name) {
             Some(kept) if kept.name != *name => Err(Refusal::new(
                 Reason::NotFound,
                 format!("{name} has been renamed to {}", kept.name),
@@ -130,7 +134,8 @@ impl Storage {
     fn current(&self, kept: &Arc<Kept>) -> Arc<Kept> {
         let stored = self
             .store
-            .kept_in(&kept.folder)
+            .kept
+            .in_folder(&kept.folder)
             .filter(|stored| stored.identity == kept.identity);
         stored.unwrap_or_else(|| {
             Arc::new(Kept {
@@ -157,10 +162,11 @@ impl Storage {
     ) -> Result<Option<Discarded>, Refusal> {
         let left = self.current(kept).place(holds).and_then(Discarded::of);
         if let Some(volume) = &left {
-            self.store.discard(&kept.folder, volume).await?;
+            self.store.discarded.add(&kept.folder, volume).await?;
         }
         self.store
-            .update_kept(kept, |kept| kept.set_place(holds, place))
+            .kept
+            .update(kept, |kept| kept.set_place(holds, place))
             .await?;
         Ok(left)
     }
@@ -168,7 +174,7 @@ impl Storage {
     /// Removes one thing from its engine, and says how that went.
     async fn remove_discarded(&self, thing: &Discarded) -> Removal {
         let kept = self
-            .engine
+            .provisioner
             .remove_discarded(thing)
             .await
             .err()
@@ -197,7 +203,8 @@ impl Storage {
     /// Fails if `own` may lie on a disk that is not mounted, where it would pass for a workspace never made.
     fn must_see_workspace(&self, own: &Path) -> Result<(), Refusal> {
         let root = &self.layout.workspaces;
-        if self.engine.is_cluster() || own.exists() || root.join(MARKER).exists() {
+        if !self.provisioner.abilities().host_folders || own.exists() || root.join(MARKER).exists()
+        {
             return Ok(());
         }
         Err(Refusal::new(

@@ -13,12 +13,13 @@ use std::{
 
 use anyhow::{Result, ensure};
 use berth_controllers::Hold;
+use berth_engines::{Kept, Place, Tree, User, home};
 use berth_host::{
     blocking,
     files::{human_size, unless_missing},
     hashing::secret,
 };
-use berth_specs::{Condition, Event, Key, Kind, Name, Reason, Severity, Truth};
+use berth_specs::{Condition, Event, Key, Kind, Name, Reason, Refusal, Severity, Truth};
 use berth_supervisor::files::{self, Owner};
 use tokio::{
     runtime::Handle,
@@ -28,10 +29,7 @@ use tokio::{
 };
 
 use super::{Holding, Storage, disk::disks, tree::OpenTree};
-use crate::{
-    engine::{User, home},
-    state::{Kept, Place, Tree, with_suffix},
-};
+use crate::state::with_suffix;
 
 /// The Runtime's condition that shows how far the move has come.
 pub const HOMES_MOVED: &str = "HomesMoved";
@@ -62,19 +60,20 @@ impl Storage {
     pub async fn keep_moving_homes(self: Arc<Self>, period: Duration) {
         let mut has_keepers = false;
         loop {
-            self.engine.adopt_lost_volumes().await.ok();
+            self.provisioner.adopt_lost_volumes().await.ok();
             if self
                 .store
+                .kept
                 .has_tree(|place| matches!(place, Place::Volume(_)))
             {
                 has_keepers = true;
                 self.move_all().await;
             } else if has_keepers {
-                has_keepers = self.engine.local.remove_keepers_pod().await.is_err();
+                has_keepers = self.remove_keepers().await.is_err();
             }
             // A restore's claims count as discarded until it has put them to use.
             if let Ok(_alone) = self.rearranging.try_lock() {
-                for (_, thing) in self.store.discarded().await.unwrap_or_default() {
+                for (_, thing) in self.store.discarded.all().await.unwrap_or_default() {
                     self.remove_discarded(&thing).await;
                 }
             }
@@ -82,9 +81,13 @@ impl Storage {
         }
     }
 
+    async fn remove_keepers(&self) -> Result<(), Refusal> {
+        self.provisioner.engine()?.remove_keepers().await
+    }
+
     async fn move_all(self: &Arc<Self>) {
         self.show_moves(None);
-        for kept in self.store.all_kept() {
+        for kept in self.store.kept.all() {
             let Some(Attempt { began, task }) = self.begin_move(&self.current(&kept)) else {
                 continue;
             };
@@ -96,7 +99,7 @@ impl Storage {
 
     /// Has the conversation's HOME moved before the work that is about to be asked for, unless it is busy.
     pub fn move_first(self: &Arc<Self>, name: &Name) {
-        if let Some(kept) = self.store.kept_as(name) {
+        if let Some(kept) = self.store.kept.named(name) {
             self.begin_move(&kept);
         }
     }
@@ -154,8 +157,12 @@ impl Storage {
                         .failed
                         .insert(kept.folder.clone(), (Instant::now(), why.clone()));
                     if earlier.is_none() {
-                        self.store
-                            .record(Event::new(Severity::Warning, &key, "HomeNotMoved", why));
+                        self.store.history.record(Event::new(
+                            Severity::Warning,
+                            &key,
+                            "HomeNotMoved",
+                            why,
+                        ));
                     }
                 }
             }
@@ -180,7 +187,7 @@ impl Storage {
             }
             let volume = daemon.block_on(self.set_place(kept, tree.holds, Some(Place::Folder)))?;
             let message = format!("its {} is now the folder {}", tree.holds, folder.display());
-            self.store.record(Event::new(
+            self.store.history.record(Event::new(
                 Severity::Normal,
                 &Key::new(Kind::Conversation, &kept.name),
                 "HomeMoved",
@@ -224,7 +231,7 @@ impl Storage {
                 tree.holds,
                 aside.display()
             );
-            self.store.record(Event::new(
+            self.store.history.record(Event::new(
                 Severity::Warning,
                 &Key::new(Kind::Conversation, &kept.name),
                 "HomeSetAside",
@@ -254,7 +261,8 @@ impl Storage {
     fn show_moves(&self, now: Option<String>) {
         let left: Vec<Arc<Kept>> = self
             .store
-            .all_kept()
+            .kept
+            .all()
             .into_iter()
             .filter(|kept| kept.has_old_volume())
             .collect();
@@ -281,6 +289,6 @@ impl Storage {
                 Condition::new(HOMES_MOVED, Truth::False, "Moving", format!("{progress}; {now}"))
             }
         };
-        self.store.set_condition(condition);
+        self.store.statuses.set_condition(condition);
     }
 }

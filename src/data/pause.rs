@@ -3,14 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use berth_controllers::{ContainerName, Hold};
+use berth_engines::{Kept, Presence};
 use berth_supervisor::protocol::{Control, Link};
 
 use super::{Holding, Storage};
-use crate::{
-    links::{self, Presence},
-    state::Kept,
-    work::runs::Live,
-};
+use crate::{links, work::runs::Live};
 
 /// How long a supervisor gets to connect, and to stop the processes.
 const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(10);

@@ -16,7 +16,7 @@ impl Storage {
         let _alone = self.rearranging.lock().await;
         disk::make_room(&self.layout);
         self.controller.publish().await;
-        let (report, mut found) = (self.store.report(), Vec::new());
+        let (report, mut found) = (self.store.statuses.report(), Vec::new());
         let mut note = |removal: Removal, outcome: Result<(), Refusal>| {
             found.push(Removal {
                 kept: outcome.err().map(|it| it.message),
@@ -46,34 +46,33 @@ impl Storage {
             .filter(|(_, state)| state.is_err())
             .map(|(reference, _)| reference.repository())
             .collect();
-        if let Some(local) = self.engine.on_host() {
-            for image in local
-                .images()
-                .await?
-                .iter()
-                .filter(|image| !in_use.contains(&&image.id.0))
-            {
-                if let Some(repository) = local
-                    .repository_of(image)
-                    .filter(|it| !awaited.contains(it))
-                {
-                    let name = format!("{repository} {:.19}", image.id.0);
-                    note(
-                        removal("image", name, Some(image.size)),
-                        if dry_run {
-                            Ok(())
-                        } else {
-                            local.release_build(image).await
-                        },
-                    );
-                }
+        let engine = self.provisioner.engine()?;
+        for image in engine.stored_images().await? {
+            let Some(repository) = &image.build_of else {
+                continue;
+            };
+            if in_use.contains(&&image.id.0) || awaited.contains(&repository.as_str()) {
+                continue;
             }
-        }
-        for (_, thing) in self.store.discarded().await? {
             let outcome = if dry_run {
                 Ok(())
             } else {
-                self.engine.remove_discarded(&thing).await
+                engine.release_build(&image).await
+            };
+            note(
+                removal(
+                    "image",
+                    format!("{repository} {:.19}", image.id.0),
+                    Some(image.size),
+                ),
+                outcome,
+            );
+        }
+        for (_, thing) in self.store.discarded.all().await? {
+            let outcome = if dry_run {
+                Ok(())
+            } else {
+                self.provisioner.remove_discarded(&thing).await
             };
             note(removal(thing.kind(), thing.name(), None), outcome);
         }

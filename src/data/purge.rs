@@ -4,6 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use berth_client::api::{AUDIT_LOG, Removal};
 use berth_controllers::Hold;
+use berth_engines::{Holds, Kept, Place, home};
 use berth_host::{
     blocking,
     files::{storage_failed, unless_missing},
@@ -12,10 +13,7 @@ use berth_specs::{Event, Key, Kind, Name, Reason, Refusal, Severity, counted};
 use berth_supervisor::files;
 
 use super::{Storage, disk, removal};
-use crate::{
-    engine::home,
-    state::{Body, Discarded, Holds, Kept, Object, Place, Resource, copies_of},
-};
+use crate::state::{Body, Discarded, Object, Resource, copies_of};
 
 /// How long live work is waited for.
 const WORK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -69,13 +67,13 @@ impl Storage {
         }
         let removals = self.clear(&kept, Scope::Homes, dry_run).await?;
         if !dry_run {
-            self.store.record(Event::new(
+            self.store.history.record(Event::new(
                 Severity::Normal,
                 &Key::new(Kind::Conversation, name),
                 "Purged",
                 "its HOME is reset",
             ));
-            self.store.flush().await?;
+            self.store.history.flush().await?;
         }
         Ok(removals)
     }
@@ -86,7 +84,7 @@ impl Storage {
         if !dry_run {
             // The record of the storage goes last, so that a purge that fails can be repeated.
             self.store.scrub().await?;
-            self.store.forget_kept(&kept).await?;
+            self.store.kept.forget(&kept).await?;
             self.store.close().await?;
             tracing::info!(conversation = %kept.name, "purged");
         }
@@ -148,11 +146,8 @@ impl Storage {
         for thing in &doomed.on_engines {
             removals.push(self.remove_discarded(thing).await);
         }
-        if let Some(local) = self.engine.on_host() {
-            let client = local.client().await?;
-            for name in kept.names() {
-                local.remove_network(&client, name).await;
-            }
+        for name in kept.names() {
+            self.provisioner.engine()?.remove_network(name).await?;
         }
         *self.largest.lock().await = None;
         Ok(removals)
@@ -220,23 +215,15 @@ impl Storage {
         self.add_history(&mut doomed, |name| kept.goes_by(name));
 
         let mut things = Vec::new();
-        for (conversation, thing) in self.store.discarded().await? {
+        for (conversation, thing) in self.store.discarded.all().await? {
             if conversation == kept.folder || kept.goes_by(&conversation) {
                 things.push(thing);
             }
         }
-        for volume in self
-            .engine
-            .volumes()
-            .await?
-            .into_iter()
-            .filter(|volume| volume.folder == kept.folder)
-        {
-            things.push(if self.engine.is_cluster() {
-                Discarded::Claim(volume.name)
-            } else {
-                Discarded::Volume(volume.name)
-            });
+        for volume in self.provisioner.engine()?.list_volumes().await? {
+            if volume.folder == kept.folder {
+                things.extend(Discarded::of(&volume.place));
+            }
         }
         for thing in things {
             if !doomed.on_engines.contains(&thing) {
@@ -339,7 +326,7 @@ impl Storage {
             if let Body::Lease(_) = object.body {
                 self.leases.release(name).await?;
             }
-            self.store.forget(object.body.resource(), name);
+            self.store.history.forget(object.body.resource(), name);
         }
         Ok(())
     }
@@ -347,7 +334,8 @@ impl Storage {
     async fn audit_entries(&self, is_theirs: impl Fn(&str) -> bool) -> Result<Removal, Refusal> {
         let count = self
             .store
-            .audited(0, u32::MAX)
+            .audit
+            .entries(0, u32::MAX)
             .await?
             .iter()
             .filter(|entry| is_theirs(&entry.conversation))

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fs, sync::Arc};
 
 use anyhow::Result;
-use berth_controllers::Controller;
+use berth_engines::{Holds, Kept, Place, home};
 use berth_host::{
     files::{private_folder, replace_file, unless_missing},
     layout::Layout,
@@ -11,10 +11,7 @@ use berth_host::{
 use berth_specs::{Event, Key, Name, Severity, counted, json::to_json};
 
 use super::markers::{self, Marker};
-use crate::{
-    engine::home,
-    state::{self, Holds, Kept, LostInstall, Offline, Place, Store, other_name},
-};
+use crate::state::{self, LostInstall, Offline, Store, other_name};
 
 /// What the operator has allowed a start to do.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,23 +24,19 @@ pub enum Start {
     Recover,
 }
 
-pub async fn open_store(
-    layout: &Layout,
-    controller: &Controller,
-    start: Start,
-) -> Result<Arc<Store>> {
+pub async fn open_store(layout: &Layout, start: Start) -> Result<Arc<Store>> {
     markers::must_be_in_place(layout)?;
-    let store = match open(layout, controller, start) {
+    let store = match open(layout, start) {
         Err(error) if start == Start::Recover && state::is_damage(&error) => {
             set_aside(layout)?;
-            open(layout, controller, start)?
+            open(layout, start)?
         }
         opened => opened?,
     };
     let marker = Marker::of(layout, &store.install);
-    let is_new = store.json_fact::<Marker>(markers::FACT).is_none();
+    let is_new = store.facts.get::<Marker>(markers::FACT).is_none();
     unless_missing(fs::remove_file(layout.state.join(markers::MOVED)))?;
-    store.set_fact(markers::FACT, to_json(&marker)).await?;
+    store.facts.set(markers::FACT, to_json(&marker)).await?;
     marker.write()?;
     if fs::read_to_string(layout.secret()).ok().as_ref() != Some(&store.secret) {
         replace_file(&layout.secret(), store.secret.as_bytes(), 0o600)?;
@@ -52,9 +45,11 @@ pub async fn open_store(
     let found = unknown_homes(layout, &store);
     let adopted = counted(found.len(), "conversation");
     let tell = |severity, reason, message| {
-        store.record(Event::new(severity, &Key::runtime(), reason, message))
+        store
+            .history
+            .record(Event::new(severity, &Key::runtime(), reason, message))
     };
-    if is_new && store.is_recovered() {
+    if is_new && store.facts.is_recovered() {
         let message = format!(
             "made a new database, and adopted the HOMEs of {adopted}. Each goes to the record with its platform and id. \
              Apply your specs again, unless the daemon follows a folder, and create new tokens"
@@ -74,12 +69,12 @@ pub async fn open_store(
         );
     }
     if !found.is_empty() {
-        store.adopt_kept(found).await?;
+        store.kept.adopt(found).await?;
     }
     Ok(store)
 }
 
-fn open(layout: &Layout, controller: &Controller, start: Start) -> Result<Arc<Store>> {
+fn open(layout: &Layout, start: Start) -> Result<Arc<Store>> {
     if start == Start::Recover && Offline::is_damaged(layout) {
         set_aside(layout)?;
     }
@@ -101,7 +96,7 @@ fn open(layout: &Layout, controller: &Controller, start: Start) -> Result<Arc<St
     }
     private_folder(&layout.state)
         .map_err(|error| anyhow::anyhow!("cannot create {}: {error}", layout.state.display()))?;
-    Store::open(layout, controller.clone(), lost.as_ref())
+    Store::open(layout, lost.as_ref())
 }
 
 fn set_aside(layout: &Layout) -> Result<()> {
@@ -122,7 +117,7 @@ fn unknown_homes(layout: &Layout, store: &Store) -> Vec<Kept> {
         else {
             continue;
         };
-        if store.kept_in(&folder).is_some() {
+        if store.kept.in_folder(&folder).is_some() {
             continue;
         }
         let identity = match home::owner(layout, &folder) {
@@ -139,7 +134,7 @@ fn unknown_homes(layout: &Layout, store: &Store) -> Vec<Kept> {
             let is_anothers = catalog
                 .settings(name)
                 .is_some_and(|settings| settings.identity != identity);
-            !is_anothers && store.kept_as(name).is_none() && !names.contains(*name)
+            !is_anothers && store.kept.named(name).is_none() && !names.contains(*name)
         };
         let name = catalog
             .with_identity(&identity)

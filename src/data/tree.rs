@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use berth_engines::{Kept, Place, Tree, home};
 use berth_host::files::unless_missing;
 use berth_specs::Refusal;
 use berth_supervisor::files::{
@@ -15,11 +16,7 @@ use berth_supervisor::files::{
 use tokio::{io::DuplexStream, runtime::Handle, task::JoinHandle};
 use tokio_util::io::SyncIoBridge;
 
-use super::Storage;
-use crate::{
-    engine::{Engines, home},
-    state::{Kept, Place, Tree},
-};
+use super::{Storage, provisioner::Provisioner};
 
 /// A helper container or Pod that serves one tree. It ends when this is dropped.
 pub struct Helper {
@@ -28,12 +25,16 @@ pub struct Helper {
 }
 
 impl Helper {
-    /// See [`Engines::serve_volume`].
-    pub fn start(engine: &Arc<Engines>, volumes: Vec<String>, group: String) -> Self {
+    /// See [`berth_engines::Volumes::serve_volume`].
+    pub fn start(provisioner: &Arc<Provisioner>, volumes: Vec<String>, group: String) -> Self {
         let (ours, theirs) = tokio::io::duplex(4 * BUFFER);
-        let engine = engine.clone();
-        let task = Handle::current()
-            .spawn(async move { engine.serve_volume(&volumes, &group, theirs).await });
+        let provisioner = provisioner.clone();
+        let task = Handle::current().spawn(async move {
+            provisioner
+                .engine()?
+                .serve_volume(&volumes, &group, theirs)
+                .await
+        });
         Self {
             connection: Some(RemoteTree::new(SyncIoBridge::new(ours))),
             task: Some(task),
@@ -155,20 +156,22 @@ impl Storage {
             }
             return Ok(OpenTree::at(folder));
         };
-        daemon.block_on(self.engine.must_have(kept, tree))?;
-        if let Some(folder) = daemon.block_on(self.engine.volume_folder(volume))? {
+        daemon.block_on(self.provisioner.must_have(kept, tree))?;
+        if let Some(folder) = daemon.block_on(self.provisioner.engine()?.volume_folder(volume))? {
             return Ok(OpenTree::at(folder));
         }
         let mut volumes = vec![volume.to_owned()];
         for other in kept.trees.iter().filter(|other| *other != tree) {
             if let Place::Claim(claim) = &other.place
-                && daemon.block_on(self.engine.must_have(kept, other)).is_ok()
+                && daemon
+                    .block_on(self.provisioner.must_have(kept, other))
+                    .is_ok()
             {
                 volumes.push(claim.clone());
             }
         }
         Ok(OpenTree::Remote(Box::new(Helper::start(
-            &self.engine,
+            &self.provisioner,
             volumes,
             kept.folder.to_string(),
         ))))

@@ -3,12 +3,12 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use berth_client::api::Used;
+use berth_engines::{Holds, Kept, Place};
 use berth_host::{blocking, files::human_size};
 use berth_specs::{Refusal, Timestamp};
 use berth_supervisor::files::size;
 
 use super::Storage;
-use crate::state::{Holds, Kept, Place};
 
 /// How long the names of the largest users stand before they are measured again.
 const REMEASURE: Duration = Duration::from_secs(300);
@@ -19,23 +19,24 @@ impl Storage {
     /// Every conversation that has anything on disk, largest first.
     pub async fn usage(self: &Arc<Self>) -> Result<Vec<Used>, Refusal> {
         let (mut images, mut claims) = (HashMap::new(), HashMap::new());
-        match self.engine.on_host() {
-            Some(local) => images.extend(
-                local
-                    .images()
-                    .await?
-                    .into_iter()
-                    .map(|image| (image.id.0, image.size)),
-            ),
-            None => claims.extend(
-                self.engine
-                    .volumes()
-                    .await?
-                    .into_iter()
-                    .map(|it| (it.name, it.capacity.unwrap_or(0))),
-            ),
+        let engine = self.provisioner.engine()?;
+        for image in engine.stored_images().await? {
+            images.insert(image.id.0, image.size);
         }
-        let (storage, report, catalog) = (self.clone(), self.store.report(), self.store.catalog());
+        if self
+            .store
+            .kept
+            .has_tree(|place| matches!(place, Place::Claim(_)))
+        {
+            for claim in engine.list_volumes().await? {
+                claims.insert(claim.name().to_owned(), claim.capacity.unwrap_or(0));
+            }
+        }
+        let (storage, report, catalog) = (
+            self.clone(),
+            self.store.statuses.report(),
+            self.store.catalog(),
+        );
         let mut all = blocking(move || {
             let mut all = Vec::new();
             for (name, kept) in storage.conversations() {

@@ -231,7 +231,7 @@ impl Client {
             && reported.iter().all(|(earlier, _)| *earlier != target)
         {
             reported.push((target, Instant::now()));
-            self.store.record(Event::new(
+            self.store.history.record(Event::new(
                 Severity::Warning,
                 &Key::new(Kind::Conversation, &self.conversation),
                 "NetworkRefused",

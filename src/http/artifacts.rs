@@ -4,6 +4,7 @@ use std::{io, path::PathBuf};
 
 use axum::{Json, body::Body, response::Response};
 use berth_client::api::{Artifact, Items};
+use berth_engines::ARTIFACTS;
 use berth_host::blocking;
 use berth_specs::{Role, Run};
 use berth_supervisor::{files, tools};
@@ -19,7 +20,7 @@ use super::{
     files::{output_of, streamed},
     runs::{bytes_response, own},
 };
-use crate::{engine::ARTIFACTS, work::runs::RunError};
+use crate::work::runs::RunError;
 
 /// How many artifacts a listing may hold. One more is asked for, to tell a full listing from a short one.
 const MAX_ARTIFACTS: usize = 10_000;
@@ -33,7 +34,7 @@ fn folder(api: &Api, run: &Run) -> PathBuf {
         .as_ref()
         .map_or(Some(Role::Standard), |access| access.role);
     api.layout
-        .artifacts(&api.store.folder_of(&run.spec.conversation), role)
+        .artifacts(&api.store.kept.folder_of(&run.spec.conversation), role)
 }
 
 fn cannot_list(why: impl std::fmt::Display) -> ApiError {
@@ -42,7 +43,7 @@ fn cannot_list(why: impl std::fmt::Display) -> ApiError {
 
 pub async fn list(api: State, caller: Caller, Named(name): Named) -> Result<Json<Items<Artifact>>> {
     let run = own(&api, &caller, &name).await?;
-    let files = if api.storage.engine.is_cluster() {
+    let files = if !api.storage.provisioner.abilities().host_folders {
         list_in_pod(&api, &caller, &run).await?
     } else {
         let folder = folder(&api, &run);
@@ -108,7 +109,7 @@ pub async fn fetch(
     Query(ArtifactQuery { path }): Query<ArtifactQuery>,
 ) -> Result<Response> {
     let run = own(&api, &caller, &name).await?;
-    if api.storage.engine.is_cluster() {
+    if !api.storage.provisioner.abilities().host_folders {
         let arguments = ["artifact", ARTIFACTS, &name, &path];
         return streamed(&api, &caller, &run.spec.conversation, &arguments, None).await;
     }

@@ -59,7 +59,7 @@ pub async fn stop(
         caller.must_be_operator("stop by force")?;
     }
     // A deleted conversation may still be draining.
-    if !(caller.is_operator() && api.store.is_active(&name)) {
+    if !(caller.is_operator() && api.store.statuses.is_active(&name)) {
         caller.workplace(&api, &name, None)?;
     }
     api.controller.stop(&name, force).await?;

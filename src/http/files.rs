@@ -90,7 +90,7 @@ pub async fn streamed(
         Ok::<_, ApiError>(output.next().await?.map(|bytes| (bytes, output)))
     })
     .inspect_err(move |ApiError(status)| {
-        store.record(Event::new(
+        store.history.record(Event::new(
             Severity::Warning,
             &key,
             DOWNLOAD_FAILED,

@@ -50,7 +50,7 @@ async fn usage(api: &Api, container: &str) -> Option<(Usage, Instant)> {
 
 pub async fn health(api: State) -> Json<Health> {
     api.controller.publish().await;
-    let (report, catalog) = (api.store.report(), api.store.catalog());
+    let (report, catalog) = (api.store.statuses.report(), api.store.catalog());
     let containers = report.containers().into_iter();
     let measure = async |(conversation, container): (&Name, &ContainerStatus)| {
         let (before, then) = usage(&api, &container.name).await?;
@@ -112,7 +112,7 @@ pub async fn health(api: State) -> Json<Health> {
 
 pub async fn metrics(api: State) -> impl IntoResponse {
     api.controller.publish().await;
-    let (report, catalog) = (api.store.report(), api.store.catalog());
+    let (report, catalog) = (api.store.statuses.report(), api.store.catalog());
     let policy = catalog.policy();
     let count = |count: usize| count as u64;
     let gauges = [
@@ -150,7 +150,7 @@ pub async fn metrics(api: State) -> impl IntoResponse {
         (
             "specs_invalid",
             "Whether the watched folder cannot be applied",
-            u64::from(api.store.is_failing(RuntimeStatus::SPECS_APPLIED)),
+            u64::from(api.store.statuses.is_failing(RuntimeStatus::SPECS_APPLIED)),
         ),
         (
             "disk_free_bytes",
@@ -170,7 +170,7 @@ pub async fn metrics(api: State) -> impl IntoResponse {
     ];
     (
         [(header::CONTENT_TYPE, "text/plain; version=0.0.4")],
-        api.store.metrics.render(&gauges),
+        api.metrics.render(&gauges),
     )
 }
 
@@ -183,7 +183,7 @@ pub async fn live(api: State) -> &'static str {
 /// Work would be taken: the engine answers, and what ran before a restart has been adopted.
 pub async fn ready(api: State) -> Result<&'static str> {
     api.controller.publish().await;
-    match api.store.report().engine {
+    match api.store.statuses.report().engine {
         Some(Err(refusal)) => Err(refusal.into()),
         Some(Ok(())) if *api.recovered.borrow() => Ok("ok\n"),
         _ => Err(ApiError::new(

@@ -38,6 +38,7 @@ pub async fn bind(api: Api, listen: Option<Listen>) -> Result<impl Future<Output
         if let Some((listener, tls)) = remote {
             let identify = move |token: &str| {
                 api.store
+                    .tokens
                     .authenticate(token)
                     .map(|(principal, token)| Caller {
                         principal,

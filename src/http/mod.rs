@@ -46,6 +46,7 @@ pub use self::{listen::bind, tls::Listen};
 /// What the handlers work with.
 pub struct Api {
     pub layout: Layout,
+    pub metrics: Arc<crate::metrics::Metrics>,
     pub store: Arc<Store>,
     pub controller: Controller,
     pub runs: Arc<Runs>,

@@ -100,7 +100,7 @@ async fn put(
     decide: impl FnOnce(&Caller, &Catalog) -> Result<Record> + Send + 'static,
 ) -> Result<Written> {
     let (dry_run, (named, key)) = (write.dry_run, std::sync::mpsc::channel());
-    let outcome = api.store.write(write, move |catalog| {
+    let outcome = api.store.records.write(write, move |catalog| {
         let mut record = decide(&caller, catalog)?;
         caller.vet(catalog, &mut record)?;
         // Patches could otherwise grow it without end.
@@ -259,7 +259,7 @@ pub async fn delete(
     let key = Key::new(kind, &name);
     let deleted = key.clone();
     api.storage.make_room_for(&caller.principal);
-    let outcome = api.store.write(write, move |catalog| {
+    let outcome = api.store.records.write(write, move |catalog| {
         let Metadata {
             uid,
             resource_version,
@@ -321,7 +321,7 @@ pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<
         api.storage.make_room_for(&caller.principal);
     }
     let store = api.store.clone();
-    let outcome = api.store.write(write, move |catalog| {
+    let outcome = api.store.records.write(write, move |catalog| {
         if !force {
             refuse_stale(&store, catalog, &manager, &items)?;
         }
@@ -390,7 +390,8 @@ fn refuse_stale(
         let Some(current) = catalog.get(&key) else {
             continue;
         };
-        if manager.conflict(current).is_none() && store.would_undo_a_change(manager, item, current)
+        if manager.conflict(current).is_none()
+            && store.records.would_undo_a_change(manager, item, current)
         {
             return Err(ApiError::conflict(format!(
                 "{key} has changed since its resourceVersion; export it again, or overwrite the change with --force"
@@ -493,7 +494,8 @@ pub async fn ensure(
     let catalog = api.store.catalog();
     let name = api
         .store
-        .storage_name(&identity)
+        .kept
+        .name_of(&identity)
         .into_iter()
         .chain(derived)
         .find(|name| catalog.conversation(name).is_none());

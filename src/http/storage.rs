@@ -67,7 +67,7 @@ pub async fn pull(
         |it| [it.canonical()].into(),
     );
     let pull = |reference: ImageRef| {
-        let engine = api.storage.engine.clone();
+        let engine = api.storage.provisioner.clone();
         tokio::spawn(async move {
             engine.pull(&reference).await.map(|id| Pulled {
                 reference,
@@ -100,7 +100,7 @@ pub async fn backup(api: State, Query(query): Query<BackupQuery>) -> Result<Resp
     let wait = query.wait.map_or(Duration::ZERO, |span| span.0);
     let archive = body_from(STALLED, move |writer| {
         storage.back_up(&manifest, wait, writer).map_err(|error| {
-            storage.store.record(Event::new(
+            storage.store.history.record(Event::new(
                 Severity::Warning,
                 &Key::runtime(),
                 BACKUP_FAILED,

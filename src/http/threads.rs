@@ -59,7 +59,7 @@ pub async fn admit(
         thread,
         sender,
     };
-    Err(api.store.audit_refusal(entry, refusal).await.into())
+    Err(api.store.audit.add_refusal(entry, refusal).await.into())
 }
 
 fn shown(api: &Api, thread: Thread) -> Json<Object> {
@@ -129,6 +129,6 @@ pub struct AuditQuery {
 
 pub async fn audit(api: State, Query(query): Query<AuditQuery>) -> Result<Json<Items<Audited>>> {
     Ok(Json(Items {
-        items: api.store.audited(query.skip, 1000).await?,
+        items: api.store.audit.entries(query.skip, 1000).await?,
     }))
 }

@@ -12,7 +12,7 @@ pub async fn create(
     Ok((
         StatusCode::CREATED,
         Json(Token {
-            token: api.store.create_token(request.principal).await?,
+            token: api.store.tokens.create(request.principal).await?,
         }),
     ))
 }
@@ -22,7 +22,7 @@ pub async fn revoke(api: State, Payload(request): Payload<TokenRequest>) -> Resu
         api.listening.page.sign_out_all();
     }
     Ok(Json(Revoked {
-        revoked: api.store.revoke_tokens(request.principal).await?,
+        revoked: api.store.tokens.revoke(request.principal).await?,
     }))
 }
 

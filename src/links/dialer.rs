@@ -1,44 +1,24 @@
 //! Calls the supervisor of a Pod.
 
-use std::{fs, io, net::IpAddr, time::Duration};
+use std::{fs, io, net::IpAddr};
 
 use berth_controllers::ContainerName;
-use berth_host::{
-    files::{private_folder, replace_file},
-    hashing::digest,
-};
-use berth_specs::{Reason, Refusal};
-use berth_supervisor::pod::tls;
+use berth_engines::{Dialer, pod_secret};
+use berth_host::files::{private_folder, replace_file};
 
 use super::Links;
 
 /// The file that holds a Pod's address, so that its runs go on after a restart even if the cluster's API is down.
 const ADDRESS: &str = "address";
 
-pub struct Dialer {
-    pub(super) address: IpAddr,
-    key: String,
-}
-
-pub fn not_isolated() -> Refusal {
-    Refusal::new(
-        Reason::Unsupported,
-        "the cluster does not enforce NetworkPolicy, so it cannot give any network.mode",
-    )
-    .remedy("Install a network plugin that enforces it, and see that no other policy opens Berth's Pods")
-}
-
 impl Links {
     /// What each Pod's key is derived from.
     pub fn pod_secret(&self) -> String {
-        digest(&[&self.secret, "pods"])
+        pod_secret(&self.secret)
     }
 
-    pub fn dialer(&self, pod: &ContainerName, address: IpAddr) -> Dialer {
-        Dialer {
-            address,
-            key: tls::key(&self.pod_secret(), &pod.0),
-        }
+    pub(super) fn dialer(&self, pod: &ContainerName, address: IpAddr) -> Dialer {
+        Dialer::new(&self.pod_secret(), pod, address)
     }
 
     pub(super) fn saved_address(&self, pod: &ContainerName) -> Option<IpAddr> {
@@ -65,21 +45,5 @@ impl Links {
             0o600,
         )?;
         self.listen(pod)
-    }
-}
-
-impl Dialer {
-    /// Calls until the Pod answers and is isolated. `exposed` hears of each time that it is not, and may give up.
-    pub async fn call<E>(
-        &self,
-        mut exposed: impl FnMut() -> Result<(), E>,
-    ) -> Result<tls::Call, E> {
-        loop {
-            match tls::call(self.address, &self.key).await {
-                Some(call) => return Ok(call),
-                None => exposed()?,
-            }
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
     }
 }

@@ -8,6 +8,7 @@
 #[cfg(feature = "kubernetes")]
 mod dialer;
 mod door;
+mod for_engines;
 mod verify;
 
 use std::{
@@ -18,12 +19,12 @@ use std::{
 };
 
 use berth_controllers::ContainerName;
+use berth_engines::Presence;
 use berth_host::{
     files::{readable_folder, replace_file, unless_missing},
     hashing::digest,
     layout::Layout,
 };
-use berth_specs::Refusal;
 use berth_supervisor::protocol::{
     Census, Connection, Control, Finish, Hello, Link, Message, Purpose, Request, Stream, TICKET,
     Ticket, Usage,
@@ -35,10 +36,6 @@ use tokio::{
 };
 
 use self::door::Door;
-
-#[cfg(feature = "kubernetes")]
-pub use self::dialer::not_isolated;
-pub use self::verify::unenforceable;
 
 /// How long a caller who has shown the key gets to say hello.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -57,18 +54,6 @@ pub enum News {
     /// A run has connected to the proxy port.
     Proxy(Stream),
     Gone,
-}
-
-#[derive(Clone, Debug, Default)]
-pub enum Presence {
-    #[default]
-    Absent,
-    Connected(Link),
-    /// It dialled in, but its container is not what was asked for.
-    Rejected(Refusal),
-    /// It is a Pod that its NetworkPolicy does not isolate, or not yet.
-    #[cfg(feature = "kubernetes")]
-    Exposed,
 }
 
 #[derive(Default)]
@@ -291,7 +276,7 @@ fn is_locked(folder: &Path) -> io::Result<bool> {
 enum Way {
     Door(Door),
     #[cfg(feature = "kubernetes")]
-    Dialer(dialer::Dialer),
+    Dialer(berth_engines::Dialer),
 }
 
 struct Session {

@@ -1,5 +1,6 @@
 //! Compares a container, as its supervisor found it before any run, with what was asked for.
 
+use berth_engines::unenforceable;
 use berth_specs::{Reason, Refusal};
 use berth_supervisor::protocol::Hello;
 
@@ -58,12 +59,6 @@ pub fn container(hello: &Hello, is_pod: bool) -> Result<(), Refusal> {
             "Set limits.{limit} to unlimited, or have the kubelets enforce it with that cgroup controller"
         )),
     })
-}
-
-pub fn unenforceable(limit: &str, why: &str) -> Refusal {
-    Refusal::new(Reason::LimitUnenforceable, format!("this host cannot enforce limits.{limit}: {why}")).remedy(format!(
-        "Set limits.{limit} to unlimited, or give the engine that cgroup controller (rootless Podman needs cgroup v2 with delegation). Run: berth doctor"
-    ))
 }
 
 #[cfg(test)]

@@ -1,19 +1,30 @@
 //! The audit log of sudo threads. Nothing trims it.
 
+use std::sync::Arc;
+
 use berth_host::{blocking, files::storage_failed};
 use berth_specs::{Audited, Event, Key, Kind, Refusal, Severity, json::to_json};
 
-use super::{Store, rows};
+use super::{database::Database, history::History, tables::rows};
 
-impl Store {
+pub struct AuditLog {
+    database: Database,
+    history: Arc<History>,
+}
+
+impl AuditLog {
+    pub(super) fn new(database: &Database, history: Arc<History>) -> Self {
+        Self {
+            database: database.clone(),
+            history,
+        }
+    }
+
     /// Returns once the entry is on disk. What cannot be recorded must not happen.
-    pub async fn audit(&self, entry: Audited) -> Result<(), Refusal> {
+    pub async fn add(&self, entry: Audited) -> Result<(), Refusal> {
         let row = [to_json(&entry)];
         self.database
-            .commit(move |db| {
-                db.execute("INSERT INTO audit (body) VALUES (?1)", row)
-                    .map(drop)
-            })
+            .execute("INSERT INTO audit (body) VALUES (?1)", row)
             .await
             .map_err(storage_failed)?;
         let Audited {
@@ -28,17 +39,11 @@ impl Store {
             "{} through {by}. {detail}",
             sender.as_deref().unwrap_or("no sender")
         );
-        let severity = if action == "Refused" {
-            Severity::Warning
-        } else {
-            Severity::Normal
+        let (severity, reason) = match action.as_str() {
+            "Refused" => (Severity::Warning, "SudoRefused"),
+            action => (Severity::Normal, action),
         };
-        let reason = if action == "Refused" {
-            "SudoRefused"
-        } else {
-            &action
-        };
-        self.record(Event::new(
+        self.history.record(Event::new(
             severity,
             &Key::new(Kind::Conversation, &conversation),
             reason,
@@ -48,11 +53,11 @@ impl Store {
     }
 
     /// Records that what `entry` describes was refused, and hands the refusal back.
-    pub async fn audit_refusal(&self, entry: Audited, refusal: Refusal) -> Refusal {
+    pub async fn add_refusal(&self, entry: Audited, refusal: Refusal) -> Refusal {
         let detail = format!("{} {}", entry.action, refusal.message)
             .trim()
             .to_owned();
-        self.audit(Audited {
+        self.add(Audited {
             action: "Refused".into(),
             detail,
             ..entry
@@ -63,9 +68,9 @@ impl Store {
     }
 
     /// Adds those of a backup's entries that the log lacks.
-    pub async fn merge_audit(&self, entries: Vec<Audited>) -> Result<(), Refusal> {
+    pub async fn merge(&self, entries: Vec<Audited>) -> Result<(), Refusal> {
         let known: std::collections::HashSet<String> = self
-            .audited(0, u32::MAX)
+            .entries(0, u32::MAX)
             .await?
             .iter()
             .map(to_json)
@@ -84,7 +89,7 @@ impl Store {
     }
 
     /// Up to `limit` entries, oldest first, passing over the first `skip`.
-    pub async fn audited(&self, skip: u32, limit: u32) -> Result<Vec<Audited>, Refusal> {
+    pub async fn entries(&self, skip: u32, limit: u32) -> Result<Vec<Audited>, Refusal> {
         let database = self.database.clone();
         let query = format!("SELECT body FROM audit WHERE id > {skip} ORDER BY id LIMIT {limit}");
         let read = blocking(move || {

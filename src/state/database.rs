@@ -14,7 +14,7 @@ use berth_host::{
     files::{private_folder, unless_missing},
 };
 use parking_lot::Mutex;
-use rusqlite::{Connection, Transaction};
+use rusqlite::{Connection, Params, Transaction};
 use rusqlite_migration::{M, Migrations};
 
 /// Entry N takes a database from version N to N + 1. A released entry never changes.
@@ -88,6 +88,16 @@ impl Database {
             transaction.commit()
         })
         .await
+    }
+
+    /// Commits one statement.
+    pub async fn execute(
+        &self,
+        statement: &'static str,
+        row: impl Params + Send + 'static,
+    ) -> rusqlite::Result<()> {
+        self.commit(move |db| db.execute(statement, row).map(drop))
+            .await
     }
 
     /// Moves all of the write-ahead log into the database, and empties the log.

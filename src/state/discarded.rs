@@ -1,10 +1,13 @@
 //! What an engine still has and Berth no longer needs. It is on record until its removal has been confirmed.
 
+use std::sync::Arc;
+
+use berth_engines::Place;
 use berth_host::{blocking, files::storage_failed};
 use berth_specs::{EngineChoice, Name, Refusal, json::to_json};
 use serde::{Deserialize, Serialize};
 
-use super::{Place, Store, rows};
+use super::{database::Database, kept::KeptStorage, tables::rows};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -43,37 +46,50 @@ impl Discarded {
     }
 }
 
-impl Store {
+pub struct DiscardList {
+    database: Database,
+    kept: Arc<KeptStorage>,
+}
+
+impl DiscardList {
+    pub(super) fn new(database: &Database, kept: Arc<KeptStorage>) -> Self {
+        Self {
+            database: database.clone(),
+            kept,
+        }
+    }
+
     /// A volume is discarded before a tree leaves it, or as a restore makes it. For as long as a tree is in
     /// it, that means nothing.
-    pub async fn discard(&self, conversation: &Name, thing: &Discarded) -> Result<(), Refusal> {
+    pub async fn add(&self, conversation: &Name, thing: &Discarded) -> Result<(), Refusal> {
         let row = [to_json(thing), conversation.to_string()];
-        let saved = self.database.commit(move |db| {
-            db.execute("REPLACE INTO discarded VALUES (?1, ?2)", row)
-                .map(drop)
-        });
-        saved.await.map_err(storage_failed)
+        self.database
+            .execute("REPLACE INTO discarded VALUES (?1, ?2)", row)
+            .await
+            .map_err(storage_failed)
     }
 
     /// Takes it off the list.
-    pub async fn settle_discarded(&self, thing: &Discarded) -> Result<(), Refusal> {
+    pub async fn settle(&self, thing: &Discarded) -> Result<(), Refusal> {
         let row = [to_json(thing)];
-        let saved = self.database.commit(move |db| {
-            db.execute("DELETE FROM discarded WHERE thing = ?1", row)
-                .map(drop)
-        });
-        saved.await.map_err(storage_failed)
+        self.database
+            .execute("DELETE FROM discarded WHERE thing = ?1", row)
+            .await
+            .map_err(storage_failed)
     }
 
     /// Each thing that is to be removed, with the conversation that it was made for.
-    pub async fn discarded(&self) -> Result<Vec<(Name, Discarded)>, Refusal> {
+    pub async fn all(&self) -> Result<Vec<(Name, Discarded)>, Refusal> {
         let database = self.database.clone();
         let read =
             move || database.read(|db| rows(db, "SELECT conversation, thing FROM discarded"));
         let mut all = Vec::new();
         for [conversation, thing] in blocking(read).await.map_err(storage_failed)? {
             let thing: Discarded = serde_json::from_str(&thing).map_err(storage_failed)?;
-            if !self.has_tree(|place| place.volume() == Some(thing.name())) {
+            if !self
+                .kept
+                .has_tree(|place| place.volume() == Some(thing.name()))
+            {
                 all.push((conversation.parse().map_err(storage_failed)?, thing));
             }
         }

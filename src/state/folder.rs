@@ -178,6 +178,7 @@ impl Follower {
                 }) => {}
                 None if old.is_some_and(|old| {
                     self.store
+                        .records
                         .would_undo_a_change(&Manager::Folder, record, old)
                 }) =>
                 {
@@ -194,7 +195,7 @@ impl Follower {
             force: false,
             dry_run: false,
         };
-        match self.store.write(write, |_| Ok(edits)).await {
+        match self.store.records.write(write, |_| Ok(edits)).await {
             Ok(_) => taken,
             Err(WriteError::Invalid(clashes)) => loaded.place(&clashes),
             Err(other) => vec![Problem::in_file(&self.folder.to_string_lossy(), other)],
@@ -244,8 +245,8 @@ impl Follower {
             &condition.reason,
             &condition.message,
         );
-        if self.store.set_condition(condition) {
-            self.store.record(event);
+        if self.store.statuses.set_condition(condition) {
+            self.store.history.record(event);
         }
     }
 }

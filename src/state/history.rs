@@ -9,13 +9,18 @@ use std::{
 use berth_controllers::Report;
 use berth_host::files::storage_failed;
 use berth_specs::{
-    Event, EventRecord, Metadata, Name, Refusal, Run, Severity, Timestamp, json::to_json, printable,
+    Catalog, Event, EventRecord, Metadata, Name, Refusal, Run, Severity, Timestamp, json::to_json,
+    printable,
 };
 use parking_lot::Mutex;
 use rusqlite::Connection;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
-use super::{Body, Resource, Store, bodies, rows, save};
+use super::{
+    Body, Resource, View,
+    database::Database,
+    tables::{bodies, rows, save},
+};
 
 const KEEP_EVENTS: usize = 2000;
 /// How many finished runs are kept of those that had a client, and of those that have a log.
@@ -23,8 +28,10 @@ const KEEP_ATTACHED: usize = 1000;
 const KEEP_DETACHED: usize = 5000;
 const FLUSH_DELAY: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-pub(super) struct History {
+pub struct History {
+    database: Database,
+    view: Arc<View>,
+    catalog: watch::Receiver<Catalog>,
     state: Mutex<State>,
     unsaved: Notify,
     /// Keeps an older state of an object from being stored after a newer one.
@@ -42,12 +49,68 @@ struct State {
     unsaved_activity: bool,
 }
 
+impl State {
+    /// Queues a new event or a run that has just finished, and returns the oldest if that has to make room.
+    fn add(&mut self, body: &Body, before: Option<&Body>) -> Option<Name> {
+        let name = &body.metadata().name;
+        let was_finished = matches!(before, Some(Body::Run(run)) if run.status.phase.is_final());
+        let (queue, most) = match body {
+            Body::Event(_) if before.is_none() => (&mut self.events, KEEP_EVENTS),
+            Body::Run(run) if !run.status.phase.is_final() => {
+                // A key names the same run again, which must not expire in the turn of the one before it.
+                if run.spec.detached && (before.is_none() || was_finished) {
+                    self.detached.retain(|earlier| earlier != name);
+                }
+                return None;
+            }
+            Body::Run(_) if was_finished => return None,
+            Body::Run(run) if run.spec.detached => (&mut self.detached, KEEP_DETACHED),
+            Body::Run(_) => (&mut self.attached, KEEP_ATTACHED),
+            _ => return None,
+        };
+        queue.push_back(name.clone());
+        if queue.len() > most {
+            queue.pop_front()
+        } else {
+            None
+        }
+    }
+}
+
+fn stored_form(body: &Body) -> Option<String> {
+    match body {
+        Body::Run(run) => Some(to_json(run)),
+        Body::Lease(lease) => Some(to_json(lease)),
+        Body::Thread(thread) => Some(to_json(thread)),
+        Body::Event(event) => Some(to_json(event)),
+        Body::Record(..) => None,
+    }
+}
+
 impl History {
-    pub fn last_active(&self, conversation: &Name) -> Option<Timestamp> {
+    pub(super) fn load(
+        database: &Database,
+        connection: &Connection,
+        view: Arc<View>,
+        catalog: watch::Receiver<Catalog>,
+    ) -> anyhow::Result<Self> {
+        let history = Self {
+            database: database.clone(),
+            view,
+            catalog,
+            state: Mutex::default(),
+            unsaved: Notify::new(),
+            saving: Default::default(),
+        };
+        history.show_stored(connection)?;
+        Ok(history)
+    }
+
+    pub(super) fn last_active(&self, conversation: &Name) -> Option<Timestamp> {
         self.state.lock().activity.get(conversation).copied()
     }
 
-    pub fn note_activity(&self, report: &Report) {
+    pub(super) fn note_activity(&self, report: &Report) {
         // Until the engine has been listed, a report lacks the containers that are there.
         if !report.listed {
             return;
@@ -63,38 +126,27 @@ impl History {
             self.unsaved.notify_one();
         }
     }
-}
 
-fn stored_form(body: &Body) -> Option<String> {
-    match body {
-        Body::Run(run) => Some(to_json(run)),
-        Body::Lease(lease) => Some(to_json(lease)),
-        Body::Thread(thread) => Some(to_json(thread)),
-        Body::Event(event) => Some(to_json(event)),
-        Body::Record(..) => None,
-    }
-}
-
-impl Store {
-    pub(super) fn load_history(&self, connection: &Connection) -> anyhow::Result<()> {
+    fn show_stored(&self, connection: &Connection) -> anyhow::Result<()> {
         for body in bodies(connection, Resource::Events)? {
-            self.show_history(Body::Event(serde_json::from_str(&body)?));
+            self.show(Body::Event(serde_json::from_str(&body)?));
         }
         for body in bodies(connection, Resource::Leases)? {
-            self.show_history(Body::Lease(serde_json::from_str(&body)?));
+            self.show(Body::Lease(serde_json::from_str(&body)?));
         }
         for body in bodies(connection, Resource::Threads)? {
-            self.show_history(Body::Thread(serde_json::from_str(&body)?));
+            self.show(Body::Thread(serde_json::from_str(&body)?));
         }
         let runs = bodies(connection, Resource::Runs)?.map(|body| serde_json::from_str(&body));
         let mut runs: Vec<Arc<Run>> = runs.collect::<Result<_, _>>()?;
         runs.sort_by_key(|run| run.status.finished_at);
-        runs.into_iter()
-            .for_each(|run| self.show_history(Body::Run(run)));
+        for run in runs {
+            self.show(Body::Run(run));
+        }
 
         let activity = rows(connection, "SELECT conversation, time FROM activity")?.into_iter();
         let parsed = activity.filter_map(|[name, time]| name.parse().ok().zip(time.parse().ok()));
-        self.history.state.lock().activity = parsed.collect();
+        self.state.lock().activity = parsed.collect();
         Ok(())
     }
 
@@ -115,7 +167,7 @@ impl Store {
             .strip_prefix("conversation/")
             .and_then(|name| name.parse().ok());
         let platform = conversation
-            .and_then(|name| Some(self.catalog().conversation(&name)?.platform.clone()));
+            .and_then(|name| Some(self.catalog.borrow().conversation(&name)?.platform.clone()));
         // Names sort by time.
         let name = Name::with_suffix("e", &format!("{:016x}", self.view.next_version()));
         let metadata = Metadata {
@@ -130,43 +182,29 @@ impl Store {
     }
 
     /// Shows an object without storing it.
-    pub fn show_history(&self, body: Body) {
-        let (resource, name) = (body.resource(), body.metadata().name.clone());
-        let is_final = |body: &Body| matches!(body, Body::Run(run) if run.status.phase.is_final());
-        let before = self
-            .view
-            .get(resource, &name)
-            .map(|object| is_final(&object.body));
-        let (was_live, was_final) = (before == Some(false), before == Some(true));
-        let mut state = self.history.state.lock();
-        // A key names the same run again, which must not expire in the turn of the one before it.
-        if !was_live && !is_final(&body) && matches!(&body, Body::Run(run) if run.spec.detached) {
-            state.detached.retain(|earlier| *earlier != name);
-        }
-        let kept = match &body {
-            Body::Event(_) if before.is_none() => Some((&mut state.events, KEEP_EVENTS)),
-            _ if was_final || !is_final(&body) => None,
-            Body::Run(run) if run.spec.detached => Some((&mut state.detached, KEEP_DETACHED)),
-            _ => Some((&mut state.attached, KEEP_ATTACHED)),
-        };
-        let expired = kept.and_then(|(names, most)| {
-            names.push_back(name);
-            (names.len() > most).then(|| names.pop_front())?
-        });
-        drop(state);
+    pub fn show(&self, body: Body) {
+        let resource = body.resource();
+        let mut state = self.state.lock();
+        let before = self.view.get(resource, &body.metadata().name);
+        let expired = state.add(&body, before.as_ref().map(|object| &object.body));
         self.view.put(body);
-        expired.iter().for_each(|name| self.forget(resource, name));
+        drop(state);
+        if let Some(name) = expired {
+            self.forget(resource, &name);
+        }
     }
 
     /// Shows an object, and stores it soon.
     pub fn put(&self, body: Body) {
-        self.save_soon(body.resource(), &body.metadata().name);
-        self.show_history(body);
+        let (resource, name) = (body.resource(), body.metadata().name.clone());
+        // In this order, since a flush on another thread stores what is shown.
+        self.show(body);
+        self.save_soon(resource, &name);
     }
 
     /// Stores an object, and then shows it.
     pub async fn put_durably(&self, body: Body) -> Result<(), Refusal> {
-        let _saving = self.history.saving.lock().await;
+        let _saving = self.saving.lock().await;
         let (resource, name, json) = (
             body.resource(),
             body.metadata().name.clone(),
@@ -176,7 +214,7 @@ impl Store {
             .commit(move |db| save(db, resource, &name, json))
             .await
             .map_err(storage_failed)?;
-        self.show_history(body);
+        self.show(body);
         Ok(())
     }
 
@@ -186,19 +224,18 @@ impl Store {
     }
 
     fn save_soon(&self, resource: Resource, name: &Name) {
-        self.history
-            .state
+        self.state
             .lock()
             .unsaved_objects
             .insert((resource, name.clone()));
-        self.history.unsaved.notify_one();
+        self.unsaved.notify_one();
     }
 
     /// Stores whatever is shown but not yet stored.
     pub async fn flush(&self) -> Result<(), Refusal> {
-        let _saving = self.history.saving.lock().await;
+        let _saving = self.saving.lock().await;
         let (keys, activity) = {
-            let mut state = self.history.state.lock();
+            let mut state = self.state.lock();
             let activity =
                 std::mem::take(&mut state.unsaved_activity).then(|| state.activity.clone());
             (std::mem::take(&mut state.unsaved_objects), activity)
@@ -221,17 +258,16 @@ impl Store {
             };
             db.execute("DELETE FROM activity", [])?;
             let mut insert = db.prepare_cached("INSERT INTO activity VALUES (?1, ?2)")?;
-            activity.iter().try_for_each(|(name, time)| {
-                insert
-                    .execute([name.to_string(), time.to_string()])
-                    .map(drop)
-            })
+            for (name, time) in activity {
+                insert.execute([name.to_string(), time.to_string()])?;
+            }
+            Ok(())
         });
         saved.await.map_err(|error| {
-            let mut state = self.history.state.lock();
+            let mut state = self.state.lock();
             state.unsaved_objects.extend(keys);
             state.unsaved_activity = true;
-            self.history.unsaved.notify_one();
+            self.unsaved.notify_one();
             storage_failed(error)
         })
     }
@@ -239,7 +275,7 @@ impl Store {
     pub async fn keep_flushing(&self) {
         let mut failing = false;
         loop {
-            self.history.unsaved.notified().await;
+            self.unsaved.notified().await;
             tokio::time::sleep(FLUSH_DELAY).await;
             let failure = self.flush().await.err();
             if let Some(refusal) = failure.as_ref().filter(|_| !failing) {

@@ -6,127 +6,17 @@ use std::{
     sync::Arc,
 };
 
+use berth_engines::{Kept, Place};
 use berth_host::{files::storage_failed, hashing::digest};
 use berth_specs::{Catalog, Identity, Key, Kind, Name, Refusal, json::to_json};
+use parking_lot::Mutex;
 use rusqlite::Connection;
-use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
-use super::{Store, rows};
-
-/// One conversation's storage. It outlives the record, until a purge.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Kept {
-    /// What its record is called, or was last.
-    pub name: Name,
-    pub identity: Identity,
-    /// What its folders are called: the name under which it first kept anything.
-    pub folder: Name,
-    /// Runs and containers from before a rename may still go by these.
-    pub former_names: Vec<Name>,
-    /// Those that have been made. A workspace on the host is not among them.
-    pub trees: Vec<Tree>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Tree {
-    pub holds: Holds,
-    pub place: Place,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Holds {
-    Home,
-    /// An admin's turns have a HOME that no member has ever written.
-    #[serde(rename = "admin")]
-    AdminHome,
-    Workspace,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Place {
-    /// On this host.
-    Folder,
-    /// A volume of Podman or Docker, which version 0.1 made and which has not been moved yet.
-    Volume(String),
-    /// A claim on the cluster.
-    Claim(String),
-}
-
-impl Holds {
-    pub const HOMES: [Self; 2] = [Self::Home, Self::AdminHome];
-    pub const ALL: [Self; 3] = [Self::Home, Self::AdminHome, Self::Workspace];
-
-    /// In the name of a folder or a claim.
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Home => "home",
-            Self::AdminHome => "admin",
-            Self::Workspace => "workspace",
-        }
-    }
-}
-
-impl std::fmt::Display for Holds {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Home => "HOME",
-            Self::AdminHome => "admins' HOME",
-            Self::Workspace => "workspace",
-        })
-    }
-}
-
-impl Place {
-    /// The engine's name for it.
-    pub fn volume(&self) -> Option<&str> {
-        match self {
-            Self::Folder => None,
-            Self::Volume(name) | Self::Claim(name) => Some(name),
-        }
-    }
-}
-
-impl Kept {
-    pub fn place(&self, holds: Holds) -> Option<&Place> {
-        self.trees
-            .iter()
-            .find(|tree| tree.holds == holds)
-            .map(|tree| &tree.place)
-    }
-
-    pub fn set_place(&mut self, holds: Holds, place: Option<Place>) {
-        self.trees.retain(|tree| tree.holds != holds);
-        self.trees.extend(place.map(|place| Tree { holds, place }));
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &Name> {
-        [&self.name].into_iter().chain(&self.former_names)
-    }
-
-    pub fn goes_by(&self, name: &str) -> bool {
-        self.names().any(|own| **own == *name)
-    }
-
-    pub fn has_old_volume(&self) -> bool {
-        self.trees
-            .iter()
-            .any(|tree| matches!(tree.place, Place::Volume(_)))
-    }
-
-    /// A thread's own name, which is also that of the folder in which its runs on the host start.
-    pub fn thread_name(&self, thread: &str) -> Name {
-        let Identity { platform, id } = &self.identity;
-        Name::with_suffix(
-            &self.folder,
-            &digest(&[&self.folder, platform, id, thread])[..20],
-        )
-    }
-}
+use super::{WriteLock, database::Database, tables::rows};
 
 #[derive(Default)]
-pub(super) struct KeptIndex {
+struct KeptIndex {
     by_name: BTreeMap<Name, Arc<Kept>>,
     by_identity: BTreeMap<Identity, Name>,
     /// The few that have a folder or a former name other than their name.
@@ -258,21 +148,42 @@ pub fn other_name(name: &Name, identity: &Identity) -> Name {
     Name::with_suffix(name, &digest(&[&identity.platform, &identity.id])[..8])
 }
 
-impl Store {
+pub struct KeptStorage {
+    database: Database,
+    writing: WriteLock,
+    catalog: watch::Receiver<Catalog>,
+    index: Mutex<KeptIndex>,
+}
+
+impl KeptStorage {
+    pub(super) fn load(
+        database: &Database,
+        connection: &Connection,
+        writing: WriteLock,
+        catalog: watch::Receiver<Catalog>,
+    ) -> anyhow::Result<Self> {
+        Ok(Self {
+            database: database.clone(),
+            writing,
+            catalog,
+            index: Mutex::new(KeptIndex::load(connection)?),
+        })
+    }
+
     /// The storage of the conversation with this name and identity, or if it has none yet, how that will start.
-    pub fn kept(&self, name: &Name, identity: &Identity) -> Arc<Kept> {
-        self.kept_preferring(name, identity, name)
+    pub fn of(&self, name: &Name, identity: &Identity) -> Arc<Kept> {
+        self.preferring_folder(name, identity, name)
     }
 
     /// The same, where new storage is to get `folder` if that is free.
-    pub fn kept_preferring(&self, name: &Name, identity: &Identity, folder: &Name) -> Arc<Kept> {
-        let stored = self.kept.lock().of(name, identity).cloned();
-        stored.unwrap_or_else(|| self.new_kept(name, identity, folder))
+    pub fn preferring_folder(&self, name: &Name, identity: &Identity, folder: &Name) -> Arc<Kept> {
+        let stored = self.index.lock().of(name, identity).cloned();
+        stored.unwrap_or_else(|| self.unrecorded(name, identity, folder))
     }
 
     /// Storage that is not on record yet.
-    pub fn new_kept(&self, name: &Name, identity: &Identity, folder: &Name) -> Arc<Kept> {
-        let folder = if self.kept_in(folder).is_some() {
+    pub fn unrecorded(&self, name: &Name, identity: &Identity, folder: &Name) -> Arc<Kept> {
+        let folder = if self.in_folder(folder).is_some() {
             other_name(folder, identity)
         } else {
             folder.clone()
@@ -288,8 +199,8 @@ impl Store {
     }
 
     /// The storage that goes by this name, also if its record has been renamed or deleted.
-    pub fn kept_as(&self, name: &Name) -> Option<Arc<Kept>> {
-        let index = self.kept.lock();
+    pub fn named(&self, name: &Name) -> Option<Arc<Kept>> {
+        let index = self.index.lock();
         index
             .by_name
             .get(name)
@@ -297,27 +208,27 @@ impl Store {
             .cloned()
     }
 
-    pub fn kept_in(&self, folder: &Name) -> Option<Arc<Kept>> {
-        self.kept.lock().in_folder(folder).cloned()
+    pub fn in_folder(&self, folder: &Name) -> Option<Arc<Kept>> {
+        self.index.lock().in_folder(folder).cloned()
     }
 
     /// What the folders of the conversation that goes by this name are called.
     pub fn folder_of(&self, name: &Name) -> Name {
-        self.kept_as(name)
+        self.named(name)
             .map_or_else(|| name.clone(), |kept| kept.folder.clone())
     }
 
     /// The name under which a platform and id has storage.
-    pub fn storage_name(&self, identity: &Identity) -> Option<Name> {
-        self.kept.lock().by_identity.get(identity).cloned()
+    pub fn name_of(&self, identity: &Identity) -> Option<Name> {
+        self.index.lock().by_identity.get(identity).cloned()
     }
 
-    pub fn all_kept(&self) -> Vec<Arc<Kept>> {
-        self.kept.lock().by_name.values().cloned().collect()
+    pub fn all(&self) -> Vec<Arc<Kept>> {
+        self.index.lock().by_name.values().cloned().collect()
     }
 
     pub fn has_tree(&self, is_meant: impl Fn(&Place) -> bool) -> bool {
-        self.kept
+        self.index
             .lock()
             .by_name
             .values()
@@ -326,13 +237,13 @@ impl Store {
     }
 
     /// Stores a change to the storage that `kept` stands for, as that is by now, and returns the result.
-    pub async fn update_kept(
+    pub async fn update(
         &self,
         kept: &Kept,
         change: impl FnOnce(&mut Kept),
     ) -> Result<Arc<Kept>, Refusal> {
         let _writing = self.writing.lock().await;
-        let stored = self.kept_in(&kept.folder);
+        let stored = self.in_folder(&kept.folder);
         let mut after = match &stored {
             Some(stored) if stored.identity != kept.identity => {
                 return Err(storage_failed(format!(
@@ -343,9 +254,9 @@ impl Store {
             Some(stored) => Kept::clone(stored),
             None => {
                 // The record may have been renamed meanwhile.
-                let declared = self.catalog().with_identity(&kept.identity).cloned();
+                let declared = self.catalog.borrow().with_identity(&kept.identity).cloned();
                 let name = declared
-                    .filter(|name| self.kept_as(name).is_none())
+                    .filter(|name| self.named(name).is_none())
                     .unwrap_or(kept.name.clone());
                 Kept {
                     name,
@@ -357,7 +268,7 @@ impl Store {
         change(&mut after);
         let after = Arc::new(after);
         if stored.as_ref() != Some(&after) {
-            self.commit_kept(vec![KeptChange {
+            self.commit(vec![KeptChange {
                 name: after.name.clone(),
                 after: Some(after.clone()),
             }])
@@ -367,46 +278,50 @@ impl Store {
     }
 
     /// Adds storage that was found on disk, all in one step.
-    pub async fn adopt_kept(&self, found: Vec<Kept>) -> Result<(), Refusal> {
+    pub async fn adopt(&self, found: Vec<Kept>) -> Result<(), Refusal> {
         let change = |kept: Kept| KeptChange {
             name: kept.name.clone(),
             after: Some(Arc::new(kept)),
         };
         let _writing = self.writing.lock().await;
-        self.commit_kept(found.into_iter().map(change).collect())
-            .await
+        self.commit(found.into_iter().map(change).collect()).await
     }
 
     /// Frees its names for any platform and id.
-    pub async fn forget_kept(&self, kept: &Kept) -> Result<(), Refusal> {
+    pub async fn forget(&self, kept: &Kept) -> Result<(), Refusal> {
         let _writing = self.writing.lock().await;
-        let Some(stored) = self.kept_in(&kept.folder) else {
+        let Some(stored) = self.in_folder(&kept.folder) else {
             return Ok(());
         };
-        self.commit_kept(vec![KeptChange {
+        self.commit(vec![KeptChange {
             name: stored.name.clone(),
             after: None,
         }])
         .await
     }
 
-    async fn commit_kept(&self, changes: Vec<KeptChange>) -> Result<(), Refusal> {
+    async fn commit(&self, changes: Vec<KeptChange>) -> Result<(), Refusal> {
         let saved = changes.clone();
         let committed = self
             .database
             .commit(move |db| saved.iter().try_for_each(|change| change.save(db)));
         committed.await.map_err(storage_failed)?;
-        let mut index = self.kept.lock();
-        for change in &changes {
+        self.apply(&changes);
+        Ok(())
+    }
+
+    /// Shows changes that have been committed.
+    pub(super) fn apply(&self, changes: &[KeptChange]) {
+        let mut index = self.index.lock();
+        for change in changes {
             index.apply(change);
         }
-        Ok(())
     }
 
     /// How storage follows the records that a write has `changed`: it takes the new name of its platform and id,
     /// and gives up a former name that another has taken.
     pub(super) fn renames(&self, after: &Catalog, changed: &[Key]) -> Vec<KeptChange> {
-        let index = self.kept.lock();
+        let index = self.index.lock();
         let mut changes: BTreeMap<Name, Kept> = BTreeMap::new();
         for key in changed.iter().filter(|key| key.kind == Kind::Conversation) {
             let Some(identity) = after.get(key).and_then(|record| record.identity()) else {

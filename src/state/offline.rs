@@ -30,14 +30,14 @@ impl Offline {
         query(layout, |connection| {
             Ok(Self {
                 catalog: records::load(connection)?,
-                facts: facts(connection)?,
+                facts: facts::read_all(connection)?,
             })
         })
     }
 
     /// The facts alone, which is quick however many records there are.
     pub fn facts(layout: &Layout) -> Result<BTreeMap<String, String>> {
-        query(layout, facts)
+        query(layout, facts::read_all)
     }
 
     /// Whether any conversation is declared or has storage.

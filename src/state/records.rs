@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     fmt,
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use berth_host::{blocking, files::storage_failed};
@@ -12,8 +12,17 @@ use berth_specs::{
     Timestamp, json::to_json,
 };
 use rusqlite::Connection;
+use tokio::sync::watch;
 
-use super::{Resource, Store, bodies, kept::KeptChange, save};
+use super::{
+    Resource, View, WriteLock,
+    database::Database,
+    history::History,
+    kept::{KeptChange, KeptStorage},
+    statuses::Statuses,
+    tables::{bodies, save},
+    tokens::Tokens,
+};
 
 /// Who writes a record. Each record has one manager.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -123,7 +132,36 @@ fn is_stale(copy: &Record, current: &Record) -> bool {
     copy.metadata.resource_version.is_some() && written_at(copy) < written_at(current)
 }
 
-impl Store {
+type Listener = Box<dyn Fn(&[Key]) + Send + Sync>;
+
+/// Owns the catalog. A write of records also moves storage to a new name, and revokes a deleted connector's tokens.
+pub struct Records {
+    pub(super) install: String,
+    pub(super) database: Database,
+    pub(super) catalog: watch::Sender<Catalog>,
+    pub(super) writing: WriteLock,
+    pub(super) listener: OnceLock<Listener>,
+    pub(super) view: Arc<View>,
+    pub(super) statuses: Arc<Statuses>,
+    pub(super) history: Arc<History>,
+    pub(super) kept: Arc<KeptStorage>,
+    pub(super) tokens: Arc<Tokens>,
+}
+
+impl Records {
+    pub fn catalog(&self) -> Catalog {
+        self.catalog.borrow().clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Catalog> {
+        self.catalog.subscribe()
+    }
+
+    /// The first `listener` that is given hears of each write before the writer does.
+    pub fn on_write(&self, listener: impl Fn(&[Key]) + Send + Sync + 'static) {
+        self.listener.get_or_init(|| Box::new(listener));
+    }
+
     /// Makes all of the edits that `decide` asks for, or none. No other write comes between the two.
     ///
     /// A record that carries a `resourceVersion` is written only if it has not been written since.
@@ -132,11 +170,11 @@ impl Store {
         write: Write,
         decide: impl FnOnce(&Catalog) -> Result<Vec<Edit>, E> + Send + 'static,
     ) -> Result<Outcome, E> {
-        let store = self.clone();
+        let records = self.clone();
         // A task of its own, so that a caller who hangs up cannot leave memory behind the disk.
         let task = tokio::spawn(async move {
-            let _writing = store.writing.lock().await;
-            let (stager, dry_run) = (store.clone(), write.dry_run);
+            let _writing = records.writing.lock().await;
+            let (stager, dry_run) = (records.clone(), write.dry_run);
             let outcome = blocking(move || {
                 let before = stager.catalog();
                 let edits = decide(&before)?;
@@ -144,7 +182,7 @@ impl Store {
             })
             .await?;
             if !dry_run && !outcome.changed.is_empty() {
-                store.commit(&outcome).await?;
+                records.commit(&outcome).await?;
             }
             Ok(outcome)
         });
@@ -248,7 +286,10 @@ impl Store {
     /// A name stands for one platform and id until its storage is purged, or has followed a rename.
     fn identity_fault(&self, new: &Record, old: Option<&Record>) -> Option<Fault> {
         let (name, identity) = (&new.metadata.name, new.identity()?);
-        let kept = self.kept_as(name).filter(|kept| kept.identity != identity);
+        let kept = self
+            .kept
+            .named(name)
+            .filter(|kept| kept.identity != identity);
         if let Some(renamed) = kept.as_ref().filter(|kept| kept.name != *name) {
             let why = || {
                 format!(
@@ -257,6 +298,7 @@ impl Store {
                 )
             };
             return self
+                .statuses
                 .is_active(name)
                 .then(|| Fault::at("metadata.name", why()));
         }
@@ -287,7 +329,7 @@ impl Store {
         let mut new_names = HashMap::new();
         for kept in renames
             .iter()
-            .filter_map(|change| self.kept_as(&change.name))
+            .filter_map(|change| self.kept.named(&change.name))
         {
             new_names.extend(
                 kept.former_names
@@ -305,7 +347,7 @@ impl Store {
                     .conversation()
                     .and_then(|name| new_names.get(name));
                 if let Some(moved) = new_name.and_then(|name| object.body.moved_to(name)) {
-                    self.put(moved);
+                    self.history.put(moved);
                 }
             }
         }
@@ -347,39 +389,41 @@ impl Store {
             .map(|key| Principal::Connector(key.name.clone()))
             .collect();
         let principals = revoked.clone();
-        let renames = self.renames(after, changed);
+        let renames = self.kept.renames(after, changed);
         if !renames.is_empty() {
             // Nothing may be left under a name that is about to be another conversation's.
             self.gather_history(&renames);
-            self.flush().await?;
+            self.history.flush().await?;
         }
         let saved_renames = renames.clone();
         let saved = self.database.commit(move |db| {
-            principals
-                .iter()
-                .try_for_each(|principal| super::tokens::delete(db, principal))?;
-            saved_renames
-                .iter()
-                .try_for_each(|change| change.save(db))?;
-            keys.iter().try_for_each(|key| {
+            for principal in &principals {
+                super::tokens::delete(db, principal)?;
+            }
+            for change in &saved_renames {
+                change.save(db)?;
+            }
+            for key in &keys {
                 save(
                     db,
                     Resource::Records(key.kind),
                     &key.name,
                     records.get(key).map(to_json),
-                )
-            })
+                )?;
+            }
+            Ok(())
         });
         saved.await.map_err(storage_failed)?;
 
-        *self.catalog.lock() = after.clone();
-        for change in &renames {
-            self.kept.lock().apply(change);
-        }
+        // Storage takes its new name first, so that whoever sees the new record finds it.
+        self.kept.apply(&renames);
+        self.catalog.send_replace(after.clone());
         self.gather_history(&renames);
         self.tokens.forget(&revoked);
-        self.controller.records_changed(changed.clone());
-        self.show(changed);
+        if let Some(listener) = self.listener.get() {
+            listener(changed);
+        }
+        self.statuses.show(changed);
         tracing::info!(records = changed.len(), "wrote records");
         Ok(())
     }

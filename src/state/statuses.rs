@@ -6,11 +6,13 @@ use berth_controllers::Report;
 use berth_specs::{
     Catalog, Condition, EngineInfo, Key, Kind, Name, Policy, Record, RuntimeStatus, Spec, Truth,
 };
+use parking_lot::Mutex;
+use tokio::sync::watch;
 
-use super::{Body, Resource, Status, Store};
+use super::{Body, Resource, Status, View};
 
 #[derive(Default)]
-pub(super) struct Statuses {
+struct State {
     report: Report,
     engine: Option<EngineInfo>,
     /// The Runtime's conditions that the loop knows nothing of, by type.
@@ -19,20 +21,34 @@ pub(super) struct Statuses {
     last: Option<Arc<Status>>,
 }
 
-impl Store {
+pub struct Statuses {
+    view: Arc<View>,
+    catalog: watch::Receiver<Catalog>,
+    state: Mutex<State>,
+}
+
+impl Statuses {
+    pub(super) fn new(view: Arc<View>, catalog: watch::Receiver<Catalog>) -> Self {
+        Self {
+            view,
+            catalog,
+            state: Mutex::default(),
+        }
+    }
+
     pub fn set_engine(&self, engine: EngineInfo) {
-        self.statuses.lock().engine = Some(engine);
+        self.state.lock().engine = Some(engine);
         self.show_runtime();
     }
 
     pub fn engine(&self) -> Option<EngineInfo> {
-        self.statuses.lock().engine.clone()
+        self.state.lock().engine.clone()
     }
 
     /// Sets a condition of the Runtime, and says whether that changed it.
     pub fn set_condition(&self, condition: Condition) -> bool {
         let before = self
-            .statuses
+            .state
             .lock()
             .conditions
             .insert(condition.r#type.clone(), condition.clone());
@@ -41,7 +57,7 @@ impl Store {
     }
 
     pub fn is_failing(&self, condition: &str) -> bool {
-        self.statuses
+        self.state
             .lock()
             .conditions
             .get(condition)
@@ -50,12 +66,12 @@ impl Store {
 
     /// What the loop last published.
     pub fn report(&self) -> Report {
-        self.statuses.lock().report.clone()
+        self.state.lock().report.clone()
     }
 
     /// Whether the conversation has a container or a lease, as a deleted one has while it drains.
     pub fn is_active(&self, conversation: &Name) -> bool {
-        self.statuses
+        self.state
             .lock()
             .report
             .active
@@ -64,9 +80,9 @@ impl Store {
     }
 
     pub(super) fn show_report(&self, report: Report) {
-        let mut statuses = self.statuses.lock();
-        let before = std::mem::replace(&mut statuses.report, report);
-        let after = &statuses.report;
+        let mut state = self.state.lock();
+        let before = std::mem::replace(&mut state.report, report);
+        let after = &state.report;
         let everyone = before.engine != after.engine || before.images != after.images;
         let differs = |name: &&Name| {
             before.active.get(name).map(|it| &it.status)
@@ -80,7 +96,7 @@ impl Store {
         let changed: Vec<_> = names
             .map(|name| Key::new(Kind::Conversation, name))
             .collect();
-        drop(statuses);
+        drop(state);
         if everyone {
             self.show_all()
         } else {
@@ -89,21 +105,26 @@ impl Store {
     }
 
     pub(super) fn show_all(&self) {
-        let catalog = self.catalog();
-        catalog
-            .iter()
-            .for_each(|record| self.show_record(&catalog, record));
+        let mut state = self.state.lock();
+        let catalog = self.catalog.borrow().clone();
+        for record in catalog.iter() {
+            self.show_record(&mut state, &catalog, record);
+        }
+        drop(state);
         self.show_runtime();
     }
 
     pub(super) fn show(&self, keys: &[Key]) {
-        let catalog = self.catalog();
+        // The catalog is read under this lock, so that no thread shows an older record after a newer one.
+        let mut state = self.state.lock();
+        let catalog = self.catalog.borrow().clone();
         for key in keys.iter().filter(|key| key.kind != Kind::Runtime) {
             match catalog.get(key) {
-                Some(record) => self.show_record(&catalog, record),
+                Some(record) => self.show_record(&mut state, &catalog, record),
                 None => self.view.remove(Resource::Records(key.kind), &key.name),
             }
         }
+        drop(state);
         // A layer may have given any conversation another image.
         if keys
             .iter()
@@ -117,36 +138,33 @@ impl Store {
 
     /// The Runtime is shown also when it is not declared, since its status is the host's.
     fn show_runtime(&self) {
-        let (catalog, name) = (self.catalog(), Name::runtime());
-        let undeclared = || Arc::new(Record::undeclared_runtime());
-        self.show_record(
-            &catalog,
-            &catalog
-                .get(&Key::new(Kind::Runtime, &name))
-                .cloned()
-                .unwrap_or_else(undeclared),
-        );
+        let mut state = self.state.lock();
+        let catalog = self.catalog.borrow().clone();
+        let record = match catalog.get(&Key::runtime()) {
+            Some(record) => record.clone(),
+            None => Arc::new(Record::undeclared_runtime()),
+        };
+        self.show_record(&mut state, &catalog, &record);
     }
 
-    fn show_record(&self, catalog: &Catalog, record: &Arc<Record>) {
-        let mut statuses = self.statuses.lock();
+    fn show_record(&self, state: &mut State, catalog: &Catalog, record: &Arc<Record>) {
         let status = match &record.spec {
-            Spec::Runtime(spec) => Some(Status::Runtime(statuses.runtime(&spec.into()))),
-            Spec::Image(spec) => Some(Status::Image(statuses.report.image_status(&spec.reference))),
+            Spec::Runtime(spec) => Some(Status::Runtime(state.runtime(&spec.into()))),
+            Spec::Image(spec) => Some(Status::Image(state.report.image_status(&spec.reference))),
             Spec::Conversation(_) => catalog
                 .settings(&record.metadata.name)
-                .map(|it| Status::Conversation(statuses.report.status(&it))),
+                .map(|it| Status::Conversation(state.report.status(&it))),
             Spec::Profile(_) | Spec::Connector(_) => None,
         };
-        if status.as_ref() != statuses.last.as_deref() {
-            statuses.last = status.map(Arc::new);
+        if status.as_ref() != state.last.as_deref() {
+            state.last = status.map(Arc::new);
         }
         self.view
-            .put(Body::Record(record.clone(), statuses.last.clone()));
+            .put(Body::Record(record.clone(), state.last.clone()));
     }
 }
 
-impl Statuses {
+impl State {
     fn runtime(&self, policy: &Policy) -> RuntimeStatus {
         let engine = match (&self.report.engine, &self.engine) {
             (Some(Err(refusal)), _) => Condition::refused("EngineReady", refusal),

@@ -96,7 +96,10 @@ impl Leases {
                     leases.controller.adopt(request(&lease), container)
                 }
                 _ => {
-                    leases.store.forget(Resource::Leases, &lease.metadata.name);
+                    leases
+                        .store
+                        .history
+                        .forget(Resource::Leases, &lease.metadata.name);
                     continue;
                 }
             };
@@ -145,6 +148,7 @@ impl Leases {
         let stored = tokio::spawn(async move {
             leases
                 .store
+                .history
                 .put_durably(Body::Lease(Arc::new(lease.clone())))
                 .await
                 .map(|()| leases.keep(lease, held, Some(place)))
@@ -182,7 +186,7 @@ impl Leases {
     /// Releases a lease, or cancels one that is queued.
     pub async fn release(&self, name: &Name) -> Result<(), Refusal> {
         self.ask(name, Order::Release).await.unwrap_or_else(|| {
-            self.store.forget(Resource::Leases, name);
+            self.store.history.forget(Resource::Leases, name);
             Ok(())
         })
     }
@@ -214,7 +218,7 @@ impl Keeper {
 
     async fn run(mut self, mut held: Held, mut orders: mpsc::UnboundedReceiver<Order>) {
         let (store, name) = (self.leases.store.clone(), self.lease.metadata.name.clone());
-        store.show_history(self.body());
+        store.history.show(self.body());
         let (phase, refusal) = loop {
             let left = self
                 .lease
@@ -238,7 +242,7 @@ impl Keeper {
                     }
                     other => {
                         self.lease.status.queue_position = other.place();
-                        store.show_history(self.body());
+                        store.history.show(self.body());
                     }
                 },
                 Some(order) = orders.recv() => match order {
@@ -248,25 +252,25 @@ impl Keeper {
                     Order::Release(reply) => {
                         drop(held);
                         self.leases.keepers.lock().remove(&name);
-                        store.forget(Resource::Leases, &name);
-                        return drop(reply.send(store.flush().await));
+                        store.history.forget(Resource::Leases, &name);
+                        return drop(reply.send(store.history.flush().await));
                     }
                 },
             }
         };
         let status = &mut self.lease.status;
         (status.phase, status.refusal, status.queue_position) = (phase, refusal, None);
-        store.put(self.body());
+        store.history.put(self.body());
         self.leases.keepers.lock().remove(&name);
         drop((self, held, orders));
         sleep(AFTERLIFE).await;
-        store.forget(Resource::Leases, &name);
+        store.history.forget(Resource::Leases, &name);
     }
 
     async fn extend(&mut self) -> Result<(), Refusal> {
         if self.lease.status.phase == LeasePhase::Held {
             self.lease.status.expires_at = Some(Timestamp::now() + self.lease.spec.ttl.0);
         }
-        self.leases.store.put_durably(self.body()).await
+        self.leases.store.history.put_durably(self.body()).await
     }
 }

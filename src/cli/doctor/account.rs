@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use super::finding::{Finding, fail, ok, warn};
+use berth_engines::finding::{Finding, fail, ok, warn};
 
 fn column(line: &str, index: usize) -> String {
     line.split(':').nth(index).unwrap_or_default().to_owned()
@@ -110,7 +110,7 @@ pub fn of_account(root: &Path, uid: u32, wants_cgroups: bool) -> Vec<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::doctor::finding::Verdict;
+    use berth_engines::finding::Verdict;
 
     const DELEGATED: &str =
         "sys/fs/cgroup/user.slice/user-1000.slice/user@1000.service/cgroup.controllers";

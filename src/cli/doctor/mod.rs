@@ -1,35 +1,30 @@
 //! `berth doctor`. It needs no daemon, since it is most wanted when that does not work.
 
 mod account;
-mod finding;
 
 use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path, time::Duration};
 
 use anyhow::Result;
 use berth_client::api::Items;
+use berth_engines::{
+    Account, examine,
+    finding::{Finding, Verdict, fail, ok, warn},
+};
 use berth_host::{files::human_size, layout::Layout};
-use berth_specs::{Catalog, Condition, EngineInfo, ImageRef, Kind, Span, Truth, printable};
+use berth_specs::{Catalog, Condition, Kind, Span, Truth, printable};
 use clap::Args;
 use rustix::process::geteuid;
 use serde_json::Value;
 
-use self::{
-    account::{lingering, of_account},
-    finding::{Finding, Verdict, fail, ok, refused, warn},
-};
+use self::account::{lingering, of_account};
 use super::output;
 use crate::{
-    data::{HOMES_MOVED, disk, markers},
-    engine::{
-        examine_cluster,
-        local::{self as engine, Client, Direct},
-    },
-    images::{Hasher, Recipe},
+    data::{HOMES_MOVED, disk, markers, provisioner::last_engine},
     state::Offline,
 };
 
 /// How long the daemon and the engine get to answer.
-const PATIENCE: Duration = Duration::from_secs(30);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub struct Doctor {
@@ -65,42 +60,21 @@ impl Doctor {
         findings.extend(of_daemon(&layout).await);
         findings.extend(permissions(&layout));
 
-        let mut storage = None;
-        if catalog.policy().is_on_cluster() {
-            findings.push(
-                examine_cluster()
-                    .await
-                    .map_or_else(|refusal| refused("engine", refusal), |info| answers(&info)),
-            );
-        } else {
-            let engine = Direct::connect(&layout, catalog.policy().engine, &facts, PATIENCE).await;
-            let client = engine.as_ref().ok().map(|engine| &engine.client);
-            findings.extend(engine.as_ref().map_or_else(
-                |refusal| vec![refused("engine", refusal.clone())],
-                |it| of_engine(&it.client),
-            ));
-            if client.map_or(!geteuid().is_root() && !engine::is_in_a_pod(), |client| {
-                client.info.rootless
-            }) {
-                findings.extend(of_account(
-                    Path::new("/"),
-                    geteuid().as_raw(),
-                    wants_cgroups(&catalog),
-                ));
-            } else if layout
-                .home
-                .join(".config/systemd/user/berth.service")
-                .exists()
-            {
-                findings.push(lingering(Path::new("/"), geteuid().as_raw()));
-            }
-            if let Some(client) = client {
-                findings.extend(of_images(client, &catalog, &layout).await);
-                storage = Some(client.host.storage.clone());
-            }
+        let examination = examine(&layout, &catalog, last_engine(&facts), ANSWER_TIMEOUT).await;
+        findings.extend(examination.engine);
+        let (root, uid) = (Path::new("/"), geteuid().as_raw());
+        let is_a_user_service = layout
+            .home
+            .join(".config/systemd/user/berth.service")
+            .exists();
+        match examination.account {
+            Account::Rootless => findings.extend(of_account(root, uid, wants_cgroups(&catalog))),
+            Account::Access if is_a_user_service => findings.push(lingering(root, uid)),
+            Account::Access | Account::Nothing => {}
         }
+        findings.extend(examination.images);
         findings.extend(
-            disk::of_install(&layout, storage.as_deref())
+            disk::of_install(&layout, examination.storage.as_deref())
                 .into_iter()
                 .map(|disk| {
                     let message = format!(
@@ -155,13 +129,13 @@ async fn of_daemon(layout: &Layout) -> Vec<Finding> {
         return vec![warn("daemon", "not running", "Run: berth serve")];
     }
     let listening = format!("listening on {}", layout.socket().display());
-    match tokio::time::timeout(PATIENCE, blocked()).await {
+    match tokio::time::timeout(ANSWER_TIMEOUT, blocked()).await {
         Ok(blocked) => [ok("daemon", listening)]
             .into_iter()
             .chain(blocked.unwrap_or_default())
             .collect(),
         Err(_) => {
-            let message = format!("{listening}, but silent for {}", Span(PATIENCE));
+            let message = format!("{listening}, but silent for {}", Span(ANSWER_TIMEOUT));
             vec![fail(
                 "daemon",
                 message,
@@ -261,83 +235,10 @@ fn permissions(layout: &Layout) -> Vec<Finding> {
     }
 }
 
-fn answers(
-    EngineInfo {
-        name,
-        version,
-        socket,
-        ..
-    }: &EngineInfo,
-) -> Finding {
-    ok("engine", format!("{name} {version} at {socket}"))
-}
-
-fn of_engine(client: &Client) -> Vec<Finding> {
-    let driver = &client.host.storage_driver;
-    let mut findings = vec![
-        answers(&client.info),
-        match client.info.rootless {
-            true => ok("rootless", "the engine runs without root"),
-            false => warn(
-                "rootless",
-                "the engine runs as root, so whoever escapes a container may gain root",
-                "Use Podman under an ordinary account",
-            ),
-        },
-        match driver.as_str() {
-            "vfs" if !client.is_podman() => warn(
-                "storage driver",
-                "vfs copies the whole image for each container",
-                "Run berth backup, give Docker the storage driver overlay2, then run berth restore and berth image build",
-            ),
-            "vfs" => warn(
-                "storage driver",
-                "vfs copies the whole image for each container",
-                "Run berth backup, then podman system reset, which deletes ALL of this account's images, containers and volumes. Set driver = \"overlay\" in storage.conf, then run berth restore and berth image build",
-            ),
-            _ => ok("storage driver", driver),
-        },
-    ];
-    // Podman then accepts limits and ignores them, whatever systemd has delegated.
-    let has_no_session = client.info.rootless
-        && client.host.cgroup_version == "2"
-        && client.host.cgroup_driver != "systemd";
-    findings.extend(has_no_session.then(|| {
-        let fix =
-            "Install dbus-user-session, run `sudo loginctl enable-linger $USER`, and log in again";
-        warn(
-            "cgroups",
-            "Podman does not use systemd's cgroups, so memory and CPU limits refuse work",
-            fix,
-        )
-    }));
-    findings
-}
-
 /// Whether any conversation has a limit that only a cgroup can enforce.
 fn wants_cgroups(catalog: &Catalog) -> bool {
     let mut all = catalog
         .of_kind(Kind::Conversation)
         .filter_map(|record| catalog.settings(&record.metadata.name));
     all.any(|settings| settings.limits.memory.is_some() || settings.limits.cpus.is_some())
-}
-
-async fn of_images(client: &Client, catalog: &Catalog, layout: &Layout) -> Vec<Finding> {
-    let mut references = catalog.image_references();
-    references.extend((catalog.iter().next().is_none()).then(ImageRef::built_in));
-    let mut findings = Vec::new();
-    for reference in references {
-        let found = match Recipe::find(catalog, &reference)
-            .map(|recipe| Hasher::default().inputs(&recipe, catalog, &layout.home))
-        {
-            Some(Ok(inputs)) => engine::built(client, &inputs).await,
-            Some(Err(refusal)) => Err(refusal),
-            None => engine::present(client, &reference).await,
-        };
-        findings.push(found.map_or_else(
-            |refusal| refused("image", refusal),
-            |_| ok("image", format!("{reference} is current")),
-        ));
-    }
-    findings
 }

@@ -4,6 +4,7 @@ use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
 use berth_client::api::Restored;
+use berth_engines::{Holds, Kept, Place, User, home};
 use berth_host::files::unless_missing;
 use berth_specs::{Event, History, Key, Kind, Severity, Thread, ThreadSpec, ThreadStatus};
 use berth_supervisor::files::{self, Owner, Pass, TreeReader, TreeWriter};
@@ -19,8 +20,7 @@ use crate::{
         Storage,
         archive::{Manifest, Part},
     },
-    engine::{User, home},
-    state::{Body, Holds, Kept, Place},
+    state::Body,
 };
 
 impl Storage {
@@ -43,7 +43,7 @@ impl Storage {
         self.sync_disks()?;
         daemon.block_on(self.write_records(records, false))?;
         for (name, mut trees) in staged.conversations {
-            let kept = daemon.block_on(self.store.update_kept(&targets[&name], |_| {}))?;
+            let kept = daemon.block_on(self.store.kept.update(&targets[&name], |_| {}))?;
             // A shared workspace may go into the conversation's own.
             trees.sort_by_key(|(part, _)| *part);
             for (part, tree) in trees {
@@ -55,7 +55,7 @@ impl Storage {
                 }
             }
             let message = format!("from a backup of {}", manifest.created);
-            self.store.record(Event::new(
+            self.store.history.record(Event::new(
                 Severity::Normal,
                 &Key::new(Kind::Conversation, &kept.name),
                 "Restored",
@@ -65,12 +65,13 @@ impl Storage {
         for thread in manifest.threads {
             let kept = daemon.block_on(
                 self.store
-                    .update_kept(&targets[&thread.spec.conversation], |_| {}),
+                    .kept
+                    .update(&targets[&thread.spec.conversation], |_| {}),
             )?;
             restored.notes.extend(self.put_thread(&kept, thread));
         }
-        daemon.block_on(self.store.merge_audit(manifest.audit))?;
-        daemon.block_on(self.store.flush())?;
+        daemon.block_on(self.store.audit.merge(manifest.audit))?;
+        daemon.block_on(self.store.history.flush())?;
         self.sync_disks()?;
         Ok(restored)
     }
@@ -131,7 +132,7 @@ impl Storage {
             self.shared_workspace(&kept.name).is_some(),
             "the spec names none"
         );
-        let shared = self.engine.local.checked_workspace(kept)?;
+        let shared = self.provisioner.engine()?.checked_workspace(kept)?;
         ensure!(!has_content(&shared), "{} is not empty", shared.display());
         let User { uid, gid } = User::current();
         let mut writer = TreeWriter::exact(&shared, 0, Owner::User { uid, gid })?;
@@ -147,7 +148,7 @@ impl Storage {
         thread.metadata.name = kept.thread_name(&thread.spec.id);
         thread.spec.conversation = kept.name.clone();
         let mut note = None;
-        if thread.status.sudo && self.engine.is_cluster() {
+        if thread.status.sudo && !self.provisioner.abilities().host_runs {
             let ThreadSpec {
                 conversation, id, ..
             } = &thread.spec;
@@ -161,7 +162,7 @@ impl Storage {
                 reason,
             };
         }
-        self.store.put(Body::Thread(Arc::new(thread)));
+        self.store.history.put(Body::Thread(Arc::new(thread)));
         note
     }
 }

@@ -109,10 +109,10 @@ impl Storage {
         for folder in self.layout.staging() {
             unless_missing(files::remove(&folder))?;
         }
-        for (_, thing) in daemon.block_on(self.store.discarded())? {
+        for (_, thing) in daemon.block_on(self.store.discarded.all())? {
             if !matches!(thing, Discarded::Container { .. }) {
                 daemon
-                    .block_on(self.engine.remove_discarded(&thing))
+                    .block_on(self.provisioner.remove_discarded(&thing))
                     .with_context(|| thing.name().to_owned())?;
             }
         }

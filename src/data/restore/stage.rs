@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use berth_engines::{Holds, Kept, Place, User, home};
 use berth_host::{
     files::{private_folder, unless_missing},
     hashing::secret,
@@ -25,8 +26,7 @@ use crate::{
         archive::{Manifest, NOTES, Part, read_notes},
         tree::Helper,
     },
-    engine::{User, claim_name, home},
-    state::{Discarded, Holds, Kept},
+    state::Discarded,
 };
 
 /// All that has been unpacked.
@@ -102,7 +102,9 @@ impl Unpacking<'_> {
                 entry.mode = 0o700;
             }
         }
-        let (tree, top) = if part == Part::SharedWorkspace && self.storage.engine.is_cluster() {
+        let (tree, top) = if part == Part::SharedWorkspace
+            && !self.storage.provisioner.abilities().host_folders
+        {
             (
                 Part::Workspace,
                 PathBuf::from(&*self.aside.get_or_insert_with(restored_folder)),
@@ -118,12 +120,19 @@ impl Unpacking<'_> {
         }
         let mut writer = match self.writers.remove(&tree) {
             Some(writer) => writer,
-            None if self.storage.engine.is_cluster() => self.open_claim(tree)?,
-            None => self.open_folder(tree)?,
+            None => self.open_writer(tree)?,
         };
         writer.add(&entry, content)?;
         self.writers.insert(tree, writer);
         Ok(())
+    }
+
+    fn open_writer(&mut self, part: Part) -> Result<Writer> {
+        let engine = self.storage.provisioner.engine()?;
+        match engine.new_place(&self.kept, holds(part), Some(&self.tag)) {
+            Place::Claim(claim) => self.open_claim(part, claim),
+            _ => self.open_folder(part),
+        }
     }
 
     fn open_folder(&mut self, part: Part) -> Result<Writer> {
@@ -149,16 +158,23 @@ impl Unpacking<'_> {
         Ok(Writer::Folder(Box::new(writer)))
     }
 
-    fn open_claim(&mut self, part: Part) -> Result<Writer> {
-        let (daemon, Storage { store, engine, .. }) = (Handle::current(), self.storage);
-        let claim = claim_name(
-            &self.kept.folder,
-            Some(&self.tag),
-            holds(part),
-            &store.install,
-        );
-        daemon.block_on(store.discard(&self.kept.folder, &Discarded::Claim(claim.clone())))?;
-        daemon.block_on(engine.create_claim(&self.kept, holds(part), &claim))?;
+    fn open_claim(&mut self, part: Part, claim: String) -> Result<Writer> {
+        let (
+            daemon,
+            Storage {
+                store, provisioner, ..
+            },
+        ) = (Handle::current(), self.storage);
+        daemon.block_on(
+            store
+                .discarded
+                .add(&self.kept.folder, &Discarded::Claim(claim.clone())),
+        )?;
+        daemon.block_on(
+            provisioner
+                .engine()?
+                .create_volume(&self.kept, holds(part), &claim),
+        )?;
         // One Pod has to be able to mount all of them.
         let mut claims = vec![claim.clone()];
         for (_, tree) in &self.trees {
@@ -167,7 +183,7 @@ impl Unpacking<'_> {
             }
         }
         self.trees.push((part, StagedTree::Claim(claim)));
-        let mut helper = Helper::start(engine, claims, format!("restore-{}", self.tag));
+        let mut helper = Helper::start(provisioner, claims, format!("restore-{}", self.tag));
         helper.call(|remote| remote.begin_writing(self.is_format_1))?;
         Ok(Writer::Claim(Box::new(helper)))
     }

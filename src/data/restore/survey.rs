@@ -4,13 +4,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Result, ensure};
 use berth_client::api::Restored;
+use berth_engines::{Holds, Kept};
 use berth_specs::{Catalog, Identity, Kind, Name, Record, RuntimeSpec, Spec};
 use tokio::runtime::Handle;
 
 use super::has_content;
 use crate::{
     data::{Storage, archive::Manifest},
-    state::{Holds, Kept, Manager, Write, WriteError},
+    state::{Manager, Write, WriteError},
 };
 
 #[derive(Default)]
@@ -151,16 +152,20 @@ impl Storage {
         );
         let namesake = self
             .store
-            .kept_as(name)
+            .kept
+            .named(name)
             .filter(|kept| kept.name == *name && kept.identity == *identity);
         let name_here = catalog.with_identity(identity).unwrap_or(name);
-        let kept =
-            namesake.unwrap_or_else(|| self.store.kept_preferring(name_here, identity, folder));
+        let kept = namesake.unwrap_or_else(|| {
+            self.store
+                .kept
+                .preferring_folder(name_here, identity, folder)
+        });
         // Version 0.1 gave a renamed record new storage, so a backup can hold two for one id.
         let is_its_twin =
             kept.name != *name && manifest.conversations.get(&kept.name) == Some(identity);
         if is_its_twin {
-            self.store.new_kept(name, identity, folder)
+            self.store.kept.unrecorded(name, identity, folder)
         } else {
             kept
         }
@@ -177,6 +182,7 @@ impl Storage {
             dry_run,
         };
         self.store
+            .records
             .write(write, |_| Ok(records.into_iter().map(Into::into).collect()))
             .await
             .map(drop)

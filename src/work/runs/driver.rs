@@ -189,7 +189,7 @@ impl Driver {
     }
 
     fn show(&self, run: Arc<Run>) {
-        self.runs.store.show_history(Body::Run(run.clone()));
+        self.runs.store.history.show(Body::Run(run.clone()));
         self.live.state.send_replace(run);
     }
 
@@ -243,6 +243,7 @@ impl Driver {
         if self.mode == Mode::Detached {
             self.runs
                 .store
+                .history
                 .put_durably(Body::Run(run.clone()))
                 .await
                 .map_err(Ending::refused)?;
@@ -426,12 +427,21 @@ impl Driver {
             let refusal = Refusal::new(Reason::Forbidden, message.as_deref().unwrap_or_default());
             self.runs
                 .store
-                .audit_refusal(Audited::of(&run, "", String::new()), refusal)
+                .audit
+                .add_refusal(Audited::of(&run, "", String::new()), refusal)
                 .await;
         }
         let body = Body::Run(run.clone());
-        if self.mode != Mode::Detached || self.runs.store.put_durably(body.clone()).await.is_err() {
-            self.runs.store.put(body);
+        if self.mode != Mode::Detached
+            || self
+                .runs
+                .store
+                .history
+                .put_durably(body.clone())
+                .await
+                .is_err()
+        {
+            self.runs.store.history.put(body);
         }
         tracing::debug!(run = %run.metadata.name, %phase, code, "ended");
         self.live.state.send_replace(run.clone());

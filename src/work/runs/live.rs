@@ -6,13 +6,14 @@ use std::sync::{
 };
 
 use berth_controllers::ContainerName;
+use berth_engines::Presence;
 use berth_specs::{Refusal, Run, RunPhase, Sender, TerminalSize, unknown};
 use berth_supervisor::protocol::{Finish, Link};
 use rustix::process::Signal;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::RunError;
-use crate::links::{Links, Presence};
+use crate::links::Links;
 
 pub(super) type Reply = oneshot::Sender<Result<(), Refusal>>;
 

@@ -151,7 +151,7 @@ impl Runs {
         };
         let run = Arc::new(queued(
             settings,
-            &self.store.folder_of(&settings.name),
+            &self.store.kept.folder_of(&settings.name),
             &request,
             owner,
             mode,
@@ -171,7 +171,7 @@ impl Runs {
             }
         };
         if mode != Mode::Detached {
-            self.store.show_history(Body::Run(run.clone()));
+            self.store.history.show(Body::Run(run.clone()));
             Driver::new(self, run.clone(), mode).start(request, thread);
             return Ok(run);
         }
@@ -198,7 +198,10 @@ impl Runs {
                 None if request.idempotency_key.is_some() => runs.remove_files_of(&run).await?,
                 None => {}
             }
-            runs.store.put_durably(Body::Run(run.clone())).await?;
+            runs.store
+                .history
+                .put_durably(Body::Run(run.clone()))
+                .await?;
             Driver::new(&runs, run.clone(), mode).start(request, thread);
             Ok(run)
         });

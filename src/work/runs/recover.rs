@@ -30,6 +30,7 @@ impl Runs {
                 "the daemon restarted while the run was queued",
             );
             self.store
+                .history
                 .put(Body::Run(Ending::refused(refusal).close(&run, None)));
         }
     }
@@ -40,7 +41,7 @@ impl Runs {
             .unfinished()
             .filter(|run| self.live(&run.metadata.name).is_err())
         {
-            self.store.put(Body::Run(
+            self.store.history.put(Body::Run(
                 Ending::lost("its supervisor went while the daemon was away").close(&run, None),
             ));
         }
@@ -110,14 +111,14 @@ impl Runs {
             let message =
                 format!("cannot read what {container} kept about run/{name}; the run goes on");
             let conversation = Key::new(Kind::Conversation, &run.spec.conversation);
-            self.store.record(Event::new(
+            self.store.history.record(Event::new(
                 Severity::Warning,
                 &conversation,
                 "NoteUnreadable",
                 message,
             ));
         }
-        self.store.show_history(Body::Run(run.clone()));
+        self.store.history.show(Body::Run(run.clone()));
         let live = Driver::new(self, run, mode).adopt(env);
         match mode {
             Mode::Detached => {}

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf, process::Stdio, sync::Arc, time::Duration};
 
 use berth_controllers::{Blueprint, ContainerName};
+use berth_engines::{ARTIFACTS, GATEWAY_SOCKET, Presence};
 use berth_host::{
     files::{private_folder, storage_failed},
     hashing::digest,
@@ -17,10 +18,6 @@ use berth_supervisor::{
 };
 
 use super::Runs;
-use crate::{
-    engine::{ARTIFACTS, GATEWAY_SOCKET},
-    links::Presence,
-};
 
 /// All that a host run gets of the daemon's environment.
 const HOST_VARIABLES: [&str; 7] = [
@@ -181,12 +178,12 @@ impl Runs {
             sender: Some(admin.sender().clone()),
             ..Audited::of(run, "HostRun", format!("run/{name}: {command}"))
         };
-        self.store.audit(entry).await?;
+        self.store.audit.add(entry).await?;
 
         let (supervisor, directory) = (ContainerName::on_host(name), self.layout.thread(thread));
         let artifacts = self
             .layout
-            .artifacts(&self.store.folder_of(&run.spec.conversation), None);
+            .artifacts(&self.store.kept.folder_of(&run.spec.conversation), None);
         [&directory, &artifacts]
             .into_iter()
             .try_for_each(|folder| private_folder(folder))

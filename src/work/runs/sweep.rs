@@ -42,11 +42,13 @@ impl Runs {
             if let Body::Event(record) = &object.body
                 && record.event.message.contains(&**name)
             {
-                self.store.forget(Resource::Events, &record.metadata.name);
+                self.store
+                    .history
+                    .forget(Resource::Events, &record.metadata.name);
             }
         }
-        self.store.forget(Resource::Runs, name);
-        self.store.flush().await
+        self.store.history.forget(Resource::Runs, name);
+        self.store.history.flush().await
     }
 
     /// Removes a run's log and its artifacts on this host.
@@ -55,7 +57,7 @@ impl Runs {
         let mut folders = vec![self.layout.run_log(name)];
         folders.extend(
             self.layout
-                .every_artifacts(&self.store.folder_of(&run.spec.conversation))
+                .every_artifacts(&self.store.kept.folder_of(&run.spec.conversation))
                 .map(|all| all.join(&**name)),
         );
         blocking(move || {
@@ -129,7 +131,7 @@ impl Runs {
             if let Err(refusal) = self.remove_files_of(run).await {
                 tracing::warn!(run = %name, "its files are left for a later search: {refusal}");
             }
-            self.store.forget(Resource::Runs, name);
+            self.store.history.forget(Resource::Runs, name);
         }
         next
     }

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use berth_engines::Abilities;
 use berth_host::{blocking, files::private_folder};
 use berth_specs::{
     Audited, Claim, History, Metadata, Name, Place, PlatformId, Reason, Refusal, Run, RunRequest,
@@ -57,7 +58,8 @@ impl Runs {
     pub fn thread(&self, settings: &Settings, id: &PlatformId) -> Thread {
         let name = self
             .store
-            .kept(&settings.name, &settings.identity)
+            .kept
+            .of(&settings.name, &settings.identity)
             .thread_name(id);
         match self
             .store
@@ -116,7 +118,8 @@ impl Runs {
         if let Some(refusal) = refusal {
             return Err(self
                 .store
-                .audit_refusal(Audited::of(run, "", String::new()), refusal)
+                .audit
+                .add_refusal(Audited::of(run, "", String::new()), refusal)
                 .await);
         }
         request
@@ -145,9 +148,16 @@ impl Runs {
     /// A thread is part of its conversation's storage, so that it follows a rename and goes with a purge.
     async fn save_thread(&self, settings: &Settings, thread: Thread) -> Result<(), Refusal> {
         self.store
-            .update_kept(&self.store.kept(&settings.name, &settings.identity), |_| {})
+            .kept
+            .update(
+                &self.store.kept.of(&settings.name, &settings.identity),
+                |_| {},
+            )
             .await?;
-        self.store.put_durably(Body::Thread(Arc::new(thread))).await
+        self.store
+            .history
+            .put_durably(Body::Thread(Arc::new(thread)))
+            .await
     }
 
     /// A thread is no longer fresh once a run has started in it.
@@ -165,7 +175,7 @@ impl Runs {
                 reason: None,
                 ..thread.status.clone()
             };
-            self.store.put(Body::Thread(Arc::new(Thread {
+            self.store.history.put(Body::Thread(Arc::new(Thread {
                 status,
                 ..Thread::clone(thread)
             })));
@@ -194,7 +204,7 @@ impl Runs {
             thread: Some(id.clone()),
             sender: Some(claim.sender.clone()),
         };
-        let kept = self.store.kept(&settings.name, &settings.identity);
+        let kept = self.store.kept.of(&settings.name, &settings.identity);
         let in_thread = |run: &Run| {
             kept.goes_by(&run.spec.conversation) && run.spec.thread.as_ref() == Some(&id)
         };
@@ -205,7 +215,7 @@ impl Runs {
             .filter(|live| in_thread(&live.run()))
             .cloned()
             .collect();
-        let refusal = if self.store.catalog().policy().is_on_cluster() {
+        let refusal = if !Abilities::of(&self.store.catalog().policy()).host_runs {
             Some(Refusal::new(
                 Reason::Unsupported,
                 "`engine: kubernetes` cannot give sudo threads",
@@ -230,9 +240,9 @@ impl Runs {
             })
         };
         if let Some(refusal) = refusal {
-            return Err(self.store.audit_refusal(entry, refusal).await);
+            return Err(self.store.audit.add_refusal(entry, refusal).await);
         }
-        self.store.audit(entry).await?;
+        self.store.audit.add(entry).await?;
         // A parked run would wake up on the wrong side.
         runs.iter().for_each(|parked| parked.kill(None));
         futures_util::future::join_all(runs.iter().map(|parked| parked.ended())).await;
@@ -258,8 +268,10 @@ impl Runs {
             },
             reason: failure.map(|why| why.to_string()),
         };
-        self.store.put(Body::Thread(Arc::new(thread.clone())));
-        self.store.flush().await.map(|()| thread)
+        self.store
+            .history
+            .put(Body::Thread(Arc::new(thread.clone())));
+        self.store.history.flush().await.map(|()| thread)
     }
 
     /// Copies the history to the side that the thread is now on. A tool does the container's half.

@@ -1,5 +1,6 @@
 //! Runs of the supervisor's own tools.
 
+use berth_engines::BINARY;
 use berth_specs::{Run, RunPhase, RunRequest, Sender};
 use berth_supervisor::{
     protocol::{Channel, Chunk},
@@ -9,7 +10,6 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 
 use super::{Input, Output, Piece, RunError, Runs};
-use crate::engine::BINARY;
 
 impl Runs {
     /// A request to run one of [`tools`].

@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use berth_supervisor::files::BUFFER;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
@@ -32,6 +33,8 @@ pub fn body_from(
     struct Pipe(mpsc::Sender<Bytes>, Duration);
     impl Write for Pipe {
         fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+            // The channel counts pieces, so large ones would let the writer run far ahead of the reader.
+            let data = &data[..data.len().min(BUFFER)];
             match Handle::current()
                 .block_on(self.0.send_timeout(Bytes::copy_from_slice(data), self.1))
             {

@@ -13,6 +13,8 @@
 mod archive_reader;
 mod archive_writer;
 mod beneath;
+mod changes;
+mod content;
 mod digest;
 mod entry;
 mod measure;

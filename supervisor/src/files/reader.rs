@@ -8,33 +8,24 @@ use std::{
     collections::HashMap,
     ffi::{OsStr, OsString},
     fs::File,
-    hash::{BuildHasher, RandomState},
-    io::{self, Read},
-    ops::Range,
+    io,
     os::{
         fd::{AsFd, OwnedFd},
-        unix::{
-            ffi::{OsStrExt, OsStringExt},
-            fs::FileExt,
-        },
+        unix::ffi::OsStringExt,
     },
     path::{Path, PathBuf},
     time::UNIX_EPOCH,
 };
 
-use rustix::{
-    fs::{
-        FileType, SeekFrom, Stat, Timespec, fgetxattr, flistxattr, flistxattr_query, fstat,
-        readlinkat, seek,
-    },
-    io::Errno,
-};
+use rustix::fs::{FileType, Stat, Timespec, fstat, readlinkat};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    beneath::{open_file, open_folder, open_root, split},
-    entry::{Entry, Kind, MAX_ATTRIBUTES, MAX_EXTENTS, Padded, Problems, Sink, USER_ATTRIBUTE},
-    walk::{Folder, Found, Unlocked},
+    beneath::{open_file, open_root, split},
+    changes::{EarlyCopy, Version, expose_mapped_writes},
+    content::{Extents, attributes, extents},
+    entry::{Entry, Kind, Padded, Problems, Sink},
+    walk::{Found, Unlocked},
 };
 
 /// A file that changed within this many seconds could change again without its clock moving on.
@@ -54,16 +45,7 @@ pub enum Pass {
 /// Remembers what its early pass took.
 #[derive(Default)]
 pub struct TreeReader {
-    /// By a hash of the path, which keeps a tree of millions of files small in memory.
-    taken: HashMap<u64, Taken>,
-    hasher: RandomState,
-}
-
-struct Taken {
-    /// A hash of what the entry was, unless it has to be taken again anyway.
-    version: Option<u64>,
-    /// How many entries of a folder were taken.
-    children: u32,
+    early: EarlyCopy,
 }
 
 impl TreeReader {
@@ -96,16 +78,15 @@ impl TreeReader {
         sink: &mut dyn Sink,
     ) -> io::Result<Problems> {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
-        if pass
-            == (Pass::Early {
-                has_processes: true,
-            })
+        if let Pass::Early { has_processes } = pass
+            && has_processes
             && !expose_mapped_writes(parent, name)
         {
+            // Changes could go unnoticed, so the paused pass has to take everything.
             return Ok(Problems::default());
         }
-        let mut visit = Visit {
-            reader: self,
+        let mut visitor = Visitor {
+            early: &mut self.early,
             pass,
             sink,
             settled_before: now - CLOCK_TICK,
@@ -113,41 +94,16 @@ impl TreeReader {
             problems: Problems::default(),
         };
         match Found::top(parent, name, top) {
-            Ok(found) => drop(visit.entry(&found)?),
-            Err(error) => visit
+            Ok(found) => drop(visitor.entry(&found)?),
+            Err(error) => visitor
                 .problems
                 .add(top, format_args!("is left out: {error}")),
         }
-        Ok(if matches!(pass, Pass::Early { .. }) {
-            Problems::default()
-        } else {
-            visit.problems
-        })
+        if visitor.is_early() {
+            return Ok(Problems::default());
+        }
+        Ok(visitor.problems)
     }
-}
-
-/// A write through a memory map changes the file's times only if its page was clean, so this makes all pages
-/// clean. It says whether that worked. Pages of a file system in memory are never clean.
-fn expose_mapped_writes(parent: &OwnedFd, name: &OsStr) -> bool {
-    let Ok(tree) = open_folder(parent, name) else {
-        return false;
-    };
-    let is_on_disk =
-        rustix::fs::fstatfs(&tree).is_ok_and(|found| found.f_type != libc::TMPFS_MAGIC);
-    is_on_disk && rustix::fs::syncfs(&tree).is_ok()
-}
-
-/// Changes whenever the entry does.
-type Version = (u64, u64, i64, i64, i64);
-
-fn version(stat: &Stat) -> Version {
-    (
-        stat.st_dev,
-        stat.st_ino,
-        stat.st_size,
-        stat.st_ctime,
-        stat.st_ctime_nsec as i64,
-    )
 }
 
 /// The first name that a pass found for a file with several.
@@ -158,8 +114,8 @@ struct FirstName {
 }
 
 /// One pass over a tree.
-struct Visit<'a> {
-    reader: &'a mut TreeReader,
+struct Visitor<'a> {
+    early: &'a mut EarlyCopy,
     pass: Pass,
     sink: &'a mut dyn Sink,
     settled_before: i64,
@@ -167,7 +123,7 @@ struct Visit<'a> {
     problems: Problems,
 }
 
-impl Visit<'_> {
+impl Visitor<'_> {
     /// Says whether the sink got the entry.
     fn entry(&mut self, found: &Found) -> io::Result<bool> {
         match found.kind() {
@@ -191,30 +147,15 @@ impl Visit<'_> {
         matches!(self.pass, Pass::Early { .. })
     }
 
-    fn taken(&self, path: &Path) -> Option<&Taken> {
-        self.reader
-            .taken
-            .get(&self.reader.hasher.hash_one(path.as_os_str()))
-    }
-
-    /// Whether the early pass took the entry as it now is.
-    fn is_up_to_date(&self, found: &Found) -> bool {
-        let current = || self.reader.hasher.hash_one(version(&found.stat));
-        !self.is_early()
-            && self
-                .taken(found.path)
-                .is_some_and(|taken| taken.version == Some(current()))
+    /// Whether the entry has been unchanged for so long that any further change will show.
+    fn is_settled(&self, found: &Found) -> bool {
+        found.stat.st_ctime < self.settled_before
     }
 
     fn remember(&mut self, found: &Found, is_whole: bool, children: u32) {
         if self.is_early() {
-            let hasher = &self.reader.hasher;
-            let is_final = is_whole && found.stat.st_ctime < self.settled_before;
-            let version = is_final.then(|| hasher.hash_one(version(&found.stat)));
-            self.reader.taken.insert(
-                hasher.hash_one(found.path.as_os_str()),
-                Taken { version, children },
-            );
+            let is_final = is_whole && self.is_settled(found);
+            self.early.add(found, is_final, children);
         }
     }
 
@@ -245,10 +186,9 @@ impl Visit<'_> {
             Err(error) => return Ok(self.leave_out(found.path, error)),
         };
         let mut is_whole = true;
-        if !self.is_up_to_date(found) {
-            let only = self
-                .has_lost_entries(found, &folder)
-                .then(|| folder.names.clone());
+        if !self.early.is_up_to_date(found) {
+            let has_lost_entries = self.early.has_more_than(found.path, &folder.names);
+            let only = has_lost_entries.then(|| folder.names.clone());
             let mut entry = describe(found.path, &found.stat, Kind::Folder { only });
             is_whole = self.add_attributes(&mut entry, &folder.descriptor);
             self.sink.add(&entry, &mut io::empty())?;
@@ -267,25 +207,13 @@ impl Visit<'_> {
         Ok(true)
     }
 
-    /// Whether the early pass took entries of the folder that are no longer in it.
-    fn has_lost_entries(&self, found: &Found, folder: &Folder) -> bool {
-        let Some(before) = self.taken(found.path) else {
-            return false;
-        };
-        let still_there = folder
-            .names
-            .iter()
-            .filter(|name| self.taken(&found.path.join(name)).is_some());
-        still_there.count() < before.children as usize
-    }
-
     /// Anything but a folder.
     fn leaf(&mut self, found: &Found) -> io::Result<bool> {
-        if self.is_early() && found.stat.st_ctime >= self.settled_before {
+        if self.is_early() && !self.is_settled(found) {
             return Ok(false);
         }
-        let is_up_to_date = self.is_up_to_date(found);
-        if let Some(first) = self.linked.get(&version(&found.stat)) {
+        let is_up_to_date = self.early.is_up_to_date(found);
+        if let Some(first) = self.linked.get(&Version::of(&found.stat)) {
             if first.is_new || !is_up_to_date {
                 let kind = Kind::HardLink {
                     first: first.path.clone(),
@@ -300,18 +228,22 @@ impl Visit<'_> {
             return Ok(false);
         }
         if found.stat.st_nlink > 1 {
-            // Lending permissions has changed the version under which its other names will be found.
-            let after =
-                Found::top(found.parent, found.name, found.path).map_or(found.stat, |it| it.stat);
-            let is_same = self.pass == Pass::Paused && after.st_ino == found.stat.st_ino;
-            let first = FirstName {
-                path: found.path.to_owned(),
-                is_new: !is_up_to_date,
-            };
-            self.linked
-                .insert(version(if is_same { &after } else { &found.stat }), first);
+            self.note_first_name(found, !is_up_to_date);
         }
         Ok(true)
+    }
+
+    fn note_first_name(&mut self, found: &Found, is_new: bool) {
+        let mut version = Version::of(&found.stat);
+        // Lending permissions has changed the version under which its other names will be found.
+        if self.pass == Pass::Paused
+            && let Ok(after) = Found::top(found.parent, found.name, found.path)
+            && after.stat.st_ino == found.stat.st_ino
+        {
+            version = Version::of(&after.stat);
+        }
+        let path = found.path.to_owned();
+        self.linked.insert(version, FirstName { path, is_new });
     }
 
     fn take(&mut self, found: &Found) -> io::Result<bool> {
@@ -347,30 +279,22 @@ impl Visit<'_> {
         };
         let has_attributes = self.add_attributes(&mut entry, &file);
 
-        let data = Extents {
-            file: &file,
-            current: 0..0,
-            rest: extents.into_iter(),
-        };
-        let mut content = Padded::new(data, entry.content_size());
+        let mut content = Padded::new(Extents::new(&file, extents), entry.content_size());
         self.sink.add(&entry, &mut content)?;
         if let Some(error) = &content.failure {
             self.problems
                 .add(found.path, format_args!("is not whole: {error}"));
         } else if self.pass == Pass::Paused
-            && !fstat(&file).is_ok_and(|it| version(&it) == version(&opened))
+            && !fstat(&file).is_ok_and(|it| Version::of(&it) == Version::of(&opened))
         {
             self.problems.add(
                 found.path,
                 "may not be whole: something that was not paused wrote to it",
             );
         }
-        let is_as_found = version(&opened) == version(&found.stat);
-        self.remember(
-            found,
-            has_attributes && content.failure.is_none() && is_as_found,
-            0,
-        );
+        let is_as_found = Version::of(&opened) == Version::of(&found.stat);
+        let is_whole = has_attributes && content.failure.is_none() && is_as_found;
+        self.remember(found, is_whole, 0);
         Ok(true)
     }
 
@@ -414,78 +338,4 @@ fn open_plain_file(found: &Found) -> io::Result<(File, Stat)> {
         return Err(io::Error::other("it was swapped"));
     }
     Ok((file, stat))
-}
-
-fn attributes(file: impl AsFd) -> io::Result<Vec<(OsString, Vec<u8>)>> {
-    match flistxattr_query(&file) {
-        Ok(0) | Err(Errno::NOTSUP) => return Ok(Vec::new()),
-        listed => listed?,
-    };
-    // Linux allows no longer list of names, and no larger value.
-    let (mut names, mut value) = (vec![0; 64 << 10], vec![0; 64 << 10]);
-    let length = flistxattr(&file, &mut names[..])?;
-    let (mut attributes, mut total) = (Vec::new(), 0);
-    for name in names[..length]
-        .split(|byte| *byte == 0)
-        .filter(|name| name.starts_with(USER_ATTRIBUTE))
-    {
-        let size = fgetxattr(&file, name, &mut value[..])?;
-        total += name.len() + size;
-        if total > MAX_ATTRIBUTES {
-            return Err(io::Error::other(format!(
-                "they take more than {} MiB",
-                MAX_ATTRIBUTES >> 20
-            )));
-        }
-        attributes.push((OsStr::from_bytes(name).to_owned(), value[..size].to_vec()));
-    }
-    attributes.sort();
-    Ok(attributes)
-}
-
-/// The stretches of a file that hold data.
-fn extents(file: &File, stat: &Stat) -> Vec<Range<u64>> {
-    let size = stat.st_size as u64;
-    let may_have_holes = (stat.st_blocks as u64) * 512 < size;
-    let (mut extents, mut position) = (Vec::new(), 0);
-    while may_have_holes && position < size && extents.len() + 1 < MAX_EXTENTS {
-        let start = match seek(file, SeekFrom::Data(position)) {
-            Ok(start) if start < size => start,
-            Ok(_) | Err(Errno::NXIO) => return extents,
-            Err(_) => break,
-        };
-        let Some(end) = seek(file, SeekFrom::Hole(start))
-            .ok()
-            .filter(|end| *end > start)
-        else {
-            break;
-        };
-        position = end.min(size);
-        extents.push(start..position);
-    }
-    if position < size {
-        extents.push(position..size);
-    }
-    extents
-}
-
-/// Reads a file's extents, one after another.
-struct Extents<'a> {
-    file: &'a File,
-    current: Range<u64>,
-    rest: std::vec::IntoIter<Range<u64>>,
-}
-
-impl Read for Extents<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.current.is_empty() {
-            self.current = self.rest.next().unwrap_or_default();
-        }
-        let wanted = (self.current.end - self.current.start).min(buffer.len() as u64) as usize;
-        let count = self
-            .file
-            .read_at(&mut buffer[..wanted], self.current.start)?;
-        self.current.start += count as u64;
-        Ok(count)
-    }
 }

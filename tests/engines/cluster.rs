@@ -291,7 +291,7 @@ fn a_mistyped_storage_class_is_named_and_can_be_corrected() {
     );
     assert_contains!(
         berth.cli("backup backup").fails(3),
-        "the HOME of one is left out"
+        "conversations/one/home is left out"
     );
     berth.runtime(json!({}));
     berth.once_served("one", "touch ~/note");

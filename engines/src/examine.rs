@@ -32,11 +32,12 @@ pub enum Account {
     Rootless,
 }
 
-/// `last` is the engine that the daemon used last.
+/// `last` is the engine that the daemon used last. It `holds_homes` until those of version 0.1 have been moved.
 pub async fn examine(
     layout: &Layout,
     catalog: &Catalog,
     last: Option<Known>,
+    holds_homes: bool,
     timeout: Duration,
 ) -> Examination {
     let policy = catalog.policy();
@@ -62,7 +63,7 @@ pub async fn examine(
     };
     let client = &builder.client;
     Examination {
-        engine: of_local_engine(client),
+        engine: of_local_engine(client, holds_homes),
         images: of_images(&builder, catalog, layout).await,
         account: if client.info.rootless {
             Account::Rootless
@@ -90,7 +91,7 @@ fn answers(info: &EngineInfo) -> Finding {
     )
 }
 
-fn of_local_engine(client: &EngineClient) -> Vec<Finding> {
+fn of_local_engine(client: &EngineClient, holds_homes: bool) -> Vec<Finding> {
     let mut findings = vec![answers(&client.info)];
     findings.push(if client.info.rootless {
         ok("rootless", "the engine runs without root")
@@ -98,7 +99,7 @@ fn of_local_engine(client: &EngineClient) -> Vec<Finding> {
         let message = "the engine runs as root, so whoever escapes a container may gain root";
         warn("rootless", message, "Use Podman under an ordinary account")
     });
-    findings.push(of_storage_driver(client));
+    findings.push(of_storage_driver(client, holds_homes));
     // Podman then accepts limits and ignores them, whatever systemd has delegated.
     if client.info.rootless
         && client.host.cgroup_version == "2"
@@ -112,7 +113,7 @@ fn of_local_engine(client: &EngineClient) -> Vec<Finding> {
     findings
 }
 
-fn of_storage_driver(client: &EngineClient) -> Finding {
+fn of_storage_driver(client: &EngineClient, holds_homes: bool) -> Finding {
     let driver = &client.host.storage_driver;
     if driver != "vfs" {
         return ok("storage driver", driver);
@@ -123,7 +124,13 @@ fn of_storage_driver(client: &EngineClient) -> Finding {
     } else {
         "give Docker the storage driver overlay2"
     };
-    let fix = format!("Once no HOME is left to move, {change}, then run: berth image build");
+    let fix = if holds_homes {
+        "Let the HOMEs move out of the engine's volumes first, then run berth doctor again".into()
+    } else {
+        format!(
+            "Stop the daemon, {change}, then run: berth image build. HOMEs and workspaces are not affected"
+        )
+    };
     warn(
         "storage driver",
         "vfs copies the whole image for each container",

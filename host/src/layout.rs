@@ -136,9 +136,13 @@ impl Layout {
         self.state.join("secret")
     }
 
+    pub fn threads(&self) -> PathBuf {
+        self.state.join("threads")
+    }
+
     /// Where a sudo thread's runs start. No container can write it.
     pub fn thread(&self, thread: &Name) -> PathBuf {
-        self.state.join("threads").join(&**thread)
+        self.threads().join(&**thread)
     }
 
     /// What is mounted over a folder to hide it.

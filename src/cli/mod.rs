@@ -42,6 +42,7 @@ struct Cli {
 const SETTINGS: &str = "Environment:
   BERTH_DIR            State, sockets, logs and artifacts [default: ~/.berth]
   BERTH_DB             The database [default: BERTH_DIR/berth.db]
+  BERTH_HOMES_DIR      HOMEs [default: BERTH_DIR/homes]
   BERTH_WORKSPACE_DIR  Workspaces [default: ~/Berth]";
 
 // Only the verb that is called has its arguments set up, which every turn would otherwise wait for.

@@ -29,7 +29,7 @@ pub struct Serve {
     /// The key of --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
-    /// Start although the paths hold parts of another install, or the workspace root is gone
+    /// Start although the paths hold parts of another install, or the folder of the HOMEs or workspaces is gone
     #[arg(long)]
     new_install: bool,
     /// If the database is lost or damaged, make a new one that adopts every HOME

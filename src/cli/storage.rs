@@ -33,6 +33,10 @@ pub enum StorageCommand {
         form: output::Form,
     },
     /// Delete all that is kept of a deleted conversation, or reset a stopped one's HOME. Never a shared folder
+    #[command(
+        after_help = "A deleted conversation loses its files, runs, logs, threads and events. Only the audit log's sudo \
+                      entries stay. If anything else could not be removed, it is named and the exit status is 3."
+    )]
     Purge {
         /// The conversation
         name: Name,

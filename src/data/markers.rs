@@ -151,16 +151,37 @@ pub fn check(layout: &Layout) -> Result<()> {
             &format!("the database's state folder is not {}", state.display()),
         ));
     }
-    let roots = [
-        ("workspaces", workspaces, true),
-        ("HOMEs", homes, last.homes.is_some()),
-    ];
-    for (what, root, was_made) in roots {
-        if was_made && Marker::read(root).is_none() && Offline::has_conversations(layout)? {
-            return Err(stray(
-                &last,
-                &format!("the {what} are not in {}", root.display()),
-            ));
+    if Offline::has_conversations(layout)? {
+        must_see_roots(layout, &last)?;
+    }
+    Ok(())
+}
+
+/// The install whose database is to be replaced, if any folder tells of one. Refuses paths with which a new
+/// database would leave a part of it behind.
+pub fn of_lost_database(layout: &Layout) -> Result<Option<Marker>> {
+    let folders = [&layout.state, &layout.homes, &layout.workspaces];
+    let Some(last) = folders.into_iter().find_map(|folder| Marker::read(folder)) else {
+        return Ok(None);
+    };
+    if last.database != layout.database && last.database.exists() {
+        let what = format!("the database is not {}", layout.database.display());
+        return Err(stray(&last, &what));
+    }
+    must_see_roots(layout, &last)?;
+    Ok(Some(last))
+}
+
+/// Empty folders in the place of a disk that is not mounted would pass for workspaces and HOMEs never made.
+fn must_see_roots(layout: &Layout, last: &Marker) -> Result<()> {
+    let mut roots = vec![("workspaces", &layout.workspaces)];
+    if last.homes.is_some() {
+        roots.push(("HOMEs", &layout.homes));
+    }
+    for (what, root) in roots {
+        if Marker::read(root).is_none() {
+            let what = format!("the {what} are not in {}", root.display());
+            return Err(stray(last, &what));
         }
     }
     Ok(())

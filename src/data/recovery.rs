@@ -1,14 +1,16 @@
 //! Opens the store, also after its database has been lost or damaged, and adopts the HOMEs that it does not know.
+//!
+//! This happens before the daemon serves anyone, so it may block.
 
 use std::{collections::HashSet, fs, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use berth_engines::{Holds, Kept, Place, home};
 use berth_host::{
     files::{private_folder, replace_file, unless_missing},
     layout::Layout,
 };
-use berth_specs::{Event, Key, Name, Severity, counted, json::to_json};
+use berth_specs::{Event, Identity, Key, Name, Severity, counted, json::to_json};
 
 use super::markers::{self, Marker};
 use crate::state::{self, LostInstall, Offline, Store, other_name};
@@ -26,95 +28,102 @@ pub enum Start {
 
 pub async fn open_store(layout: &Layout, start: Start) -> Result<Arc<Store>> {
     markers::must_be_in_place(layout)?;
-    let store = match open(layout, start) {
-        Err(error) if start == Start::Recover && state::is_damage(&error) => {
-            set_aside(layout)?;
-            open(layout, start)?
+    let store = match start {
+        Start::Usual => {
+            markers::check(layout)?;
+            open(layout, None)?
         }
-        opened => opened?,
+        Start::NewInstall => open(layout, Marker::read(&layout.state))?,
+        Start::Recover => open_or_replace(layout)?,
     };
-    let marker = Marker::of(layout, &store.install);
     let is_new = store.facts.get::<Marker>(markers::FACT).is_none();
+    let had_secret = fs::read_to_string(layout.secret()).is_ok_and(|it| it == store.secret);
+
+    // A start refuses a folder that lacks the marker which the database expects, so the markers come first.
+    let marker = Marker::of(layout, &store.install);
     unless_missing(fs::remove_file(layout.state.join(markers::MOVED)))?;
-    store.facts.set(markers::FACT, to_json(&marker)).await?;
     marker.write()?;
-    if fs::read_to_string(layout.secret()).ok().as_ref() != Some(&store.secret) {
+    store.facts.set(markers::FACT, to_json(&marker)).await?;
+    if !had_secret {
         replace_file(&layout.secret(), store.secret.as_bytes(), 0o600)?;
     }
 
     let found = unknown_homes(layout, &store);
-    let adopted = counted(found.len(), "conversation");
+    let adopted = found.len();
+    if adopted > 0 {
+        store.kept.adopt(found).await?;
+    }
     let tell = |severity, reason, message| {
-        store
-            .history
-            .record(Event::new(severity, &Key::runtime(), reason, message))
+        let event = Event::new(severity, &Key::runtime(), reason, message);
+        store.history.record(event);
     };
     if is_new && store.facts.is_recovered() {
-        let message = format!(
-            "made a new database, and adopted the HOMEs of {adopted}. Each goes to the record with its platform and id. \
-             Apply your specs again, unless the daemon follows a folder, and create new tokens"
-        );
-        tell(Severity::Warning, "Recovered", message);
-    } else if !found.is_empty() {
         tell(
             Severity::Warning,
-            "HomesAdopted",
-            format!("adopted the HOMEs of {adopted}, which the database lacked"),
+            "Recovered",
+            next_steps(adopted, had_secret),
         );
+    } else if adopted > 0 {
+        let conversations = counted(adopted, "conversation");
+        let message = format!("adopted the HOMEs of {conversations}, which the database lacked");
+        tell(Severity::Warning, "HomesAdopted", message);
     } else if is_new {
-        tell(
-            Severity::Normal,
-            "Installed",
-            format!("created a new, empty install: {}", marker.settings()),
-        );
-    }
-    if !found.is_empty() {
-        store.kept.adopt(found).await?;
+        let message = format!("created a new, empty install: {}", marker.settings());
+        tell(Severity::Normal, "Installed", message);
     }
     Ok(store)
 }
 
-fn open(layout: &Layout, start: Start) -> Result<Arc<Store>> {
-    if start == Start::Recover && Offline::is_damaged(layout) {
-        set_aside(layout)?;
-    }
-    // The new database keeps the install's id and secret, so that its containers and their runs stay its own.
-    let witnesses = match start {
-        Start::Usual => vec![],
-        Start::NewInstall => vec![&layout.state],
-        Start::Recover => vec![&layout.state, &layout.homes, &layout.workspaces],
-    };
-    let marker = witnesses
-        .into_iter()
-        .find_map(|folder| Marker::read(folder));
-    let lost = marker.map(|marker| LostInstall {
+/// A new database keeps the id and the secret of the `earlier` install, so that its containers and their runs
+/// stay its own.
+fn open(layout: &Layout, earlier: Option<Marker>) -> Result<Arc<Store>> {
+    let lost = earlier.map(|marker| LostInstall {
         install: marker.install,
         secret: fs::read_to_string(layout.secret()).ok(),
     });
-    if start == Start::Usual || (start == Start::Recover && !Offline::facts(layout)?.is_empty()) {
-        markers::check(layout)?;
-    }
     private_folder(&layout.state)
-        .map_err(|error| anyhow::anyhow!("cannot create {}: {error}", layout.state.display()))?;
+        .with_context(|| format!("cannot create {}", layout.state.display()))?;
     Store::open(layout, lost.as_ref())
 }
 
-fn set_aside(layout: &Layout) -> Result<()> {
-    let aside = state::set_aside(&layout.database)?;
-    tracing::warn!("the damaged database is now {}", aside.display());
-    Ok(())
+/// A database that is sound is opened as at any other start.
+fn open_or_replace(layout: &Layout) -> Result<Arc<Store>> {
+    let mut is_damaged = Offline::is_damaged(layout);
+    if !is_damaged && !Offline::facts(layout)?.is_empty() {
+        match markers::check(layout).and_then(|()| open(layout, None)) {
+            // Its pages are in order, but what they hold is not.
+            Err(error) if state::is_damage(&error) => is_damaged = true,
+            opened => return opened,
+        }
+    }
+    let earlier = markers::of_lost_database(layout)?;
+    if is_damaged {
+        let aside = state::set_aside(&layout.database)?;
+        tracing::warn!("the damaged database is now {}", aside.display());
+    }
+    open(layout, earlier)
+}
+
+/// What the operator is told after a recovery.
+fn next_steps(adopted: usize, has_secret: bool) -> String {
+    let mut message = format!(
+        "made a new database, and adopted the HOMEs of {}. Each goes to the record with its platform and id; one \
+         that is in a volume or a claim follows once its record is back under the same name. \
+         Apply your specs again, unless the daemon follows a folder, and create new tokens",
+        counted(adopted, "conversation")
+    );
+    if !has_secret {
+        message += ". Containers that are up cannot be reached any more, so they are stopped once --grace has passed";
+    }
+    message
 }
 
 /// The HOMEs on disk that the store has no record of.
 fn unknown_homes(layout: &Layout, store: &Store) -> Vec<Kept> {
-    let catalog = store.catalog();
-    let (mut found, mut names) = (Vec::new(), HashSet::new());
+    let mut found = Vec::new();
+    let mut names_given = HashSet::new();
     for entry in fs::read_dir(&layout.homes).into_iter().flatten().flatten() {
-        let Some(folder) = entry
-            .file_name()
-            .to_str()
-            .and_then(|name| name.parse::<Name>().ok())
-        else {
+        let Ok(folder) = entry.file_name().to_string_lossy().parse::<Name>() else {
             continue;
         };
         if store.kept.in_folder(&folder).is_some() {
@@ -130,20 +139,8 @@ fn unknown_homes(layout: &Layout, store: &Store) -> Vec<Kept> {
                 continue;
             }
         };
-        let is_free = |name: &&Name| {
-            let is_anothers = catalog
-                .settings(name)
-                .is_some_and(|settings| settings.identity != identity);
-            !is_anothers && store.kept.named(name).is_none() && !names.contains(*name)
-        };
-        let name = catalog
-            .with_identity(&identity)
-            .into_iter()
-            .chain([&folder])
-            .find(is_free)
-            .cloned();
-        let name = name.unwrap_or_else(|| other_name(&folder, &identity));
-        names.insert(name.clone());
+        let name = name_for(store, &folder, &identity, &names_given);
+        names_given.insert(name.clone());
         let mut kept = Kept {
             name,
             identity,
@@ -159,4 +156,18 @@ fn unknown_homes(layout: &Layout, store: &Store) -> Vec<Kept> {
         found.push(kept);
     }
     found
+}
+
+/// The name of the record with this platform and id, or else the folder's, or else one that is made up.
+fn name_for(store: &Store, folder: &Name, identity: &Identity, given: &HashSet<Name>) -> Name {
+    let catalog = store.catalog();
+    for name in catalog.with_identity(identity).into_iter().chain([folder]) {
+        let is_anothers = catalog
+            .settings(name)
+            .is_some_and(|settings| settings.identity != *identity);
+        if !is_anothers && store.kept.named(name).is_none() && !given.contains(name) {
+            return name.clone();
+        }
+    }
+    other_name(folder, identity)
 }

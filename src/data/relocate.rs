@@ -195,11 +195,9 @@ impl Move {
         if !has_arrived && let Err(error) = self.transfer(&journal) {
             // Nothing has been removed, so the install is as it was.
             unless_missing(files::remove(&partial(&self.to)))?;
-            Offline::settle(
-                &layout.database,
-                markers::FACT,
-                &to_json(&Marker::of(layout, &self.after.install)),
-            )?;
+            let before = Marker::of(layout, &self.after.install);
+            before.write()?;
+            Offline::settle(&layout.database, markers::FACT, &to_json(&before))?;
             fs::remove_file(&journal)?;
             return Err(error.context("nothing was moved"));
         }

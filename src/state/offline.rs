@@ -48,6 +48,20 @@ impl Offline {
         })
     }
 
+    /// Whether Podman or Docker holds a HOME that version 0.1 made. The database may still be in that version's format.
+    pub fn has_homes_in_volumes(layout: &Layout) -> Result<bool> {
+        const IN_FORMAT_1: &str = "SELECT EXISTS (SELECT 1 FROM volumes, facts
+            WHERE facts.name = 'home-engine' AND facts.value ->> '$.name' != 'kubernetes')";
+        query(layout, |connection| {
+            if connection.table_exists(None, "volumes")? {
+                return Ok(connection.query_row(IN_FORMAT_1, [], |row| row.get(0))?);
+            }
+            let any = "SELECT EXISTS (SELECT 1 FROM owners, json_each(trees)
+                WHERE value ->> '$.place.volume' IS NOT NULL)";
+            Ok(connection.query_row(any, [], |row| row.get(0))?)
+        })
+    }
+
     /// Whether SQLite finds any page out of order.
     pub fn is_damaged(layout: &Layout) -> bool {
         let check = |db: &Connection| {

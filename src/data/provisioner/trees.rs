@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use berth_engines::{Engine, Holds, Kept, Known, ListedVolume, Place, Tree, home};
 use berth_host::blocking;
-use berth_specs::{Reason, Refusal, Role, Settings, json::to_json};
+use berth_specs::{EngineChoice, Reason, Refusal, Role, Settings, json::to_json};
 
 use super::{Provisioner, change::HOME_ENGINE};
 use crate::state::{Discarded, other_name};
@@ -155,6 +155,23 @@ impl Provisioner {
             tree.holds,
             format!("was in {volume}, which {fate}"),
         ))
+    }
+
+    /// Whether the engine that held the volume is in use, and has none of that name.
+    pub async fn has_vanished(&self, place: &Place) -> Result<bool, Refusal> {
+        let Some(volume) = place.volume() else {
+            return Ok(false);
+        };
+        if self.out_of_reach(place).await?.is_some() {
+            return Ok(false);
+        }
+        Ok(self.engine()?.is_ours(volume).await?.is_none())
+    }
+
+    /// Whether version 0.1 ever made a HOME volume for this install.
+    pub fn has_had_volumes(&self) -> bool {
+        let holder: Option<Known> = self.store.facts.get(HOME_ENGINE);
+        holder.is_some_and(|engine| engine.name != EngineChoice::Kubernetes)
     }
 
     /// Removes the thing from its engine, and then from the list.

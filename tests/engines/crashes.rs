@@ -13,7 +13,7 @@ on_both_engines!(
 );
 
 /// `play` gets the step at which to crash, and says how things ended and whether that step came.
-fn at_every_step<End: PartialEq + Debug>(
+pub fn at_every_step<End: PartialEq + Debug>(
     usual_stride: usize,
     mut play: impl FnMut(usize) -> (End, bool),
 ) {
@@ -245,6 +245,7 @@ fn a_sudo_switch_in_both_directions(engine: &Engine) {
 fn a_move_of_each_part_on_one_disk_and_to_another() {
     let parts = [
         ("workspaces", "BERTH_WORKSPACE_DIR", "Berth"),
+        ("homes", "BERTH_HOMES_DIR", ".berth/homes"),
         ("database", "BERTH_DB", ".berth/berth.db"),
         ("state", "BERTH_DIR", ".berth/berth.db"),
     ];
@@ -262,6 +263,10 @@ fn a_move_of_each_part_on_one_disk_and_to_another() {
                     .components()
                     .collect::<std::path::PathBuf>(),
             );
+            let has_home = part == "homes";
+            if has_home {
+                berth.sh("one", "echo kept > ~/note").ok();
+            }
             berth.shut_down();
             fs::remove_dir_all(berth.state.join("supervisor")).unwrap();
             fs::remove_file(berth.state.join("reserve")).ok();
@@ -294,6 +299,9 @@ fn a_move_of_each_part_on_one_disk_and_to_another() {
                 .join("note"),
             )
             .ok();
+            if has_home {
+                assert_eq!(berth.sh("one", "cat ~/note").ok(), "kept", "step {step}");
+            }
             let left = [berth.path(source), to.with_extension("partial")].map(|path| path.exists());
             let end = (berth.cli("get conversations -o name").ok(), note, left);
             berth.crash();

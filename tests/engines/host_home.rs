@@ -8,6 +8,7 @@ on_both_engines!(
     both_switches_are_needed,
     a_member_reads_the_host_home_and_writes_nothing_that_an_admin_reads,
     berths_state_is_hidden_from_members_and_admins,
+    the_folder_of_all_homes_is_hidden_outside_the_state_folder_too,
     a_member_reaches_no_socket_in_the_host_home,
     a_member_writes_to_no_fifo_in_the_host_home,
     withdrawn_access_ends_with_the_next_turn_and_shows_until_then,
@@ -145,6 +146,24 @@ fn berths_state_is_hidden_from_members_and_admins(engine: &Engine) {
         .ok();
     sleep(1.0);
     assert_eq!(berth.sh(MEMBER, &format!("ls {home}specs")).ok(), "");
+}
+
+fn the_folder_of_all_homes_is_hidden_outside_the_state_folder_too(engine: &Engine) {
+    let mut berth = Berth::new(engine);
+    let homes = berth.path("homes");
+    berth.env.push(("BERTH_HOMES_DIR", homes.clone().into()));
+    let berth = berth.started();
+    grant(&berth, json!({}));
+    berth.declare("one", json!({"admin": true}));
+    berth.declare("two", json!({}));
+    berth.sh("two", "touch ~/private").ok();
+    assert!(homes.join("two/home/private").exists());
+    for how in [MEMBER, ADMIN] {
+        let script = format!("cd {}; ls -A; touch planted", homes.display());
+        let outcome = berth.sh(how, &script).outcome();
+        assert_eq!(outcome.stdout, "");
+        assert_contains!(outcome.stderr, "Read-only");
+    }
 }
 
 fn a_member_reaches_no_socket_in_the_host_home(engine: &Engine) {

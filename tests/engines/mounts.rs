@@ -11,6 +11,7 @@ on_both_engines!(
     a_folder_that_is_replaced_under_a_running_container_applies_to_the_next_turn,
     a_folder_swapped_while_the_container_starts_is_refused,
     berths_own_files_are_refused_even_when_shared,
+    the_folder_of_all_homes_is_refused_wherever_it_is,
     a_workspace_may_lie_in_a_shared_folder,
 );
 
@@ -138,6 +139,26 @@ fn berths_own_files_are_refused_even_when_shared(engine: &Engine) {
     for path in protected {
         berth.declare("one", json!({"mounts": [mount(&path, "/mnt/x", true)]}));
         assert_contains!(berth.refusal("one"), "UnsafeMount", "would expose");
+    }
+}
+
+fn the_folder_of_all_homes_is_refused_wherever_it_is(engine: &Engine) {
+    let mut berth = Berth::new(engine);
+    let (parent, link) = (berth.shared("disk"), berth.shared("").join("link"));
+    let homes = parent.join("homes");
+    berth.env.push(("BERTH_HOMES_DIR", homes.clone().into()));
+    let berth = berth.started();
+    berth.declare("two", json!({}));
+    for name in ["one", "two"] {
+        berth.sh(name, "mkdir ~/inner").ok();
+    }
+    symlink(&homes, &link).unwrap();
+    let inner = ["two", "two/home", "two/home/inner", "one/home"].map(|path| homes.join(path));
+    for path in [parent, homes, link].into_iter().chain(inner) {
+        berth.declare("one", json!({"mounts": [mount(&path, "/mnt/x", true)]}));
+        assert_contains!(berth.refusal("one"), "UnsafeMount", "would expose", "HOME");
+        berth.declare("one", json!({"workspace": path}));
+        assert_contains!(berth.refusal("one"), "UnsafeMount", "would expose", "HOME");
     }
 }
 

@@ -61,6 +61,8 @@ impl Run for Command {
 
 pub struct Berth<'a> {
     pub engine: &'a Engine,
+    /// The daemon and the CLI.
+    pub binary: PathBuf,
     pub state: PathBuf,
     /// Further arguments and variables for the daemon.
     pub arguments: Vec<String>,
@@ -83,6 +85,7 @@ impl<'a> Berth<'a> {
         )];
         Self {
             engine,
+            binary: engine.binary(),
             state: home.path().join(".berth"),
             arguments: Vec::new(),
             wrapper: Vec::new(),
@@ -178,7 +181,7 @@ impl<'a> Berth<'a> {
     }
 
     pub fn cli(&self, arguments: &str) -> Command {
-        let mut command = self.command(self.engine.binary());
+        let mut command = self.command(&self.binary);
         command.args(arguments.split_whitespace());
         command
     }
@@ -190,7 +193,7 @@ impl<'a> Berth<'a> {
             .open(self.path("daemon.log"))
             .unwrap();
         let mut daemon = self.command("/usr/bin/env");
-        daemon.args(&self.wrapper).arg(self.engine.binary()).args([
+        daemon.args(&self.wrapper).arg(&self.binary).args([
             "serve",
             "--log-format=json",
             "--log-level=debug",
@@ -405,6 +408,25 @@ impl<'a> Berth<'a> {
             json!({"label": [format!("berth.install={}", self.install)]}).to_string(),
         )])
         .unwrap()
+    }
+
+    /// Each file under the scratch home folder whose path or content holds `mark`, but for the daemon's log.
+    pub fn files_with(&self, mark: &str) -> Vec<PathBuf> {
+        let mut found = Vec::new();
+        for entry in walkdir::WalkDir::new(self.home.path()) {
+            let path = entry.unwrap().into_path();
+            // The supervisor is a copy of the binary, and large.
+            if path == self.path("daemon.log") || path.starts_with(self.state.join("supervisor")) {
+                continue;
+            }
+            let is_file = path.symlink_metadata().unwrap().is_file();
+            let mut search = Command::new("grep");
+            search.args(["--quiet", "--fixed-strings", mark]).arg(&path);
+            if path.to_string_lossy().contains(mark) || (is_file && search.outcome().code == 0) {
+                found.push(path);
+            }
+        }
+        found
     }
 
     /// This install's containers, as the engine lists them.

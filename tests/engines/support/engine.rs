@@ -20,6 +20,9 @@ pub enum Kind {
     Docker,
     Podman,
     Cluster,
+    /// Docker for a daemon that is not root, under the same account as [`Kind::Podman`].
+    DockerThroughGroup,
+    PodmanWithDefaultLocks,
     TwoNodes,
     ClusterWithoutPolicies,
     PodmanAsRoot,
@@ -50,7 +53,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn shared(kind: Kind) -> &'static Self {
-        static ENGINES: [OnceLock<Engine>; 3] = [const { OnceLock::new() }; 3];
+        static ENGINES: [OnceLock<Engine>; 4] = [const { OnceLock::new() }; 4];
         let engine = ENGINES[kind as usize].get_or_init(|| Self::start(kind));
         engine.cluster.iter().for_each(Cluster::enter);
         engine
@@ -65,6 +68,8 @@ impl Engine {
         let (script, arguments): (_, &[&str]) = match kind {
             Kind::Docker => ("engine", &["docker"]),
             Kind::Podman => ("engine", &["podman"]),
+            Kind::DockerThroughGroup => ("engine", &["docker-group"]),
+            Kind::PodmanWithDefaultLocks => ("engine", &["podman-default-locks"]),
             Kind::PodmanAsRoot => ("engine", &["podman-root"]),
             Kind::DockerWithBridge => ("engine", &["docker-bridge"]),
             Kind::PodmanWithBridge => ("engine", &["podman-bridge"]),
@@ -117,12 +122,12 @@ impl Engine {
     }
 
     pub fn is_rootless(&self) -> bool {
-        self.uid != 0
+        self.is_podman && self.uid != 0
     }
 
     /// Who owns what a run writes.
     pub fn container_user(&self) -> u32 {
-        if self.is_rootless() { self.uid } else { 1000 }
+        if self.uid == 0 { 1000 } else { self.uid }
     }
 
     /// A command under the engine's account, with nothing of this machine's own settings.

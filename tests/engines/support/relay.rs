@@ -8,6 +8,7 @@ use hyper::{Request, Response, body::Incoming, service::service_fn};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::net::{UnixListener, UnixStream};
+use tokio_util::sync::CancellationToken;
 
 use super::*;
 
@@ -19,6 +20,8 @@ pub enum Fault {
     Silence,
     /// Carries the request out only after this long, also if the caller has given up.
     Delay(f64),
+    /// Carries the request out only once the token is cancelled.
+    Until(CancellationToken),
     Rewrite(fn(&mut Value)),
 }
 
@@ -107,6 +110,7 @@ impl Relay {
                 >()));
             }
             Fault::Delay(seconds) => tokio::time::sleep(Duration::from_secs_f64(seconds)).await,
+            Fault::Until(ref released) => released.cancelled().await,
             Fault::None | Fault::Rewrite(_) => {}
         }
         let socket = UnixStream::connect(&self.engine).await.unwrap();

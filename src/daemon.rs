@@ -4,14 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use berth_controllers::{ContainerName, Controller, Leftovers, Timing};
-use berth_engines::Engines;
+use berth_engines::{Context as EngineContext, Engines};
 use berth_host::{files::readable_folder, layout::Layout};
 use berth_specs::Timestamp;
 use berth_supervisor::{install::Installed, protocol::Census};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::{mpsc, watch},
-};
+use tokio::sync::{mpsc, watch};
 
 use crate::{
     data::{
@@ -36,12 +33,13 @@ pub struct Options {
     pub start: Start,
 }
 
-/// Returns only on a signal or a failure to start. Containers and their runs are left as they are.
-pub async fn serve(layout: Layout, options: Options) -> Result<()> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+/// Returns only once `stop` has ended, or on a failure to start. Containers and their runs are left as they are.
+pub async fn serve(
+    layout: Layout,
+    options: Options,
+    make_engines: impl FnOnce(EngineContext) -> Engines,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
     raise_file_limit();
     disk::make_room(&layout);
     let (controller, mailbox) = Controller::new();
@@ -63,7 +61,7 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         links.clone(),
         supervisor.clone(),
         options.engine_timeout,
-        Engines::new,
+        make_engines,
     ));
     let metrics = Arc::new(Metrics::default());
     let reporter = Arc::new(Reporter {
@@ -150,8 +148,7 @@ pub async fn serve(layout: Layout, options: Options) -> Result<()> {
         () = storage.clone().keep_moving_homes(options.resync) => {}
         () = recover => {}
         () = follow => {}
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = stop => {}
     }
     tracing::info!("stopping; containers and their runs go on");
     std::fs::remove_file(layout.socket()).ok();

@@ -6,6 +6,8 @@
 //! together, and [`cli`] is the command line. docs/architecture.md has the whole map.
 
 pub mod cli;
+#[cfg(any(test, feature = "testing"))]
+pub mod contract;
 pub mod daemon;
 pub mod data;
 pub mod egress;
@@ -13,4 +15,6 @@ pub mod http;
 pub mod links;
 pub mod metrics;
 pub mod state;
+#[cfg(test)]
+mod tests;
 pub mod work;

@@ -54,6 +54,18 @@ impl Engines {
         }
     }
 
+    #[cfg(feature = "testing")]
+    pub fn fake(context: Context, host: Arc<crate::fake::FakeHost>) -> Self {
+        Self {
+            on_this_host: Arc::new(crate::fake::Fake {
+                context: context.clone(),
+                host,
+            }),
+            cluster: None,
+            context,
+        }
+    }
+
     /// The engine that the Runtime names by now.
     pub fn current(&self) -> Result<&dyn Engine, Refusal> {
         let is_on_cluster = self

@@ -1,4 +1,5 @@
-//! Podman and Docker on this host (`local`), and Kubernetes (`kubernetes`), behind the [`Engine`] traits.
+//! Podman and Docker on this host (`local`), and Kubernetes (`kubernetes`), behind the [`Engine`] traits. With the
+//! feature `testing` there is also a `fake` one, and a `contract` suite that all of them pass.
 //!
 //! [`Engines`] picks the one that the Runtime names. An engine stores nothing: the daemon tells it what is
 //! declared and what each conversation [keeps](Kept), and records what it answers. Code outside this crate asks
@@ -10,7 +11,11 @@ mod builder;
 mod choice;
 mod container;
 mod context;
+#[cfg(feature = "testing")]
+pub mod contract;
 mod examine;
+#[cfg(feature = "testing")]
+pub mod fake;
 pub mod finding;
 pub mod home;
 pub mod images;

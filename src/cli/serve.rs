@@ -3,9 +3,11 @@
 use std::{io::IsTerminal, net::SocketAddr, path::PathBuf};
 
 use anyhow::Result;
+use berth_engines::Engines;
 use berth_host::layout::Layout;
 use berth_specs::Span;
 use clap::{Args, ValueEnum};
+use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
@@ -114,16 +116,25 @@ impl Serve {
             (_, true) => Start::Recover,
             _ => Start::Usual,
         };
-        daemon::serve(
-            layout,
-            Options {
-                listen,
-                resync: self.resync.0,
-                grace: self.grace.0,
-                engine_timeout: self.engine_timeout.0,
-                start,
-            },
-        )
-        .await
+        let options = Options {
+            listen,
+            resync: self.resync.0,
+            grace: self.grace.0,
+            engine_timeout: self.engine_timeout.0,
+            start,
+        };
+        daemon::serve(layout, options, Engines::new, stop_signal()?).await
     }
+}
+
+/// Ends at the first SIGTERM or SIGINT from now on.
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
 }

@@ -4,7 +4,6 @@ use crate::support::*;
 
 on_every_engine!(
     a_lease_wakes_and_keeps_a_container_until_it_expires,
-    a_waiting_caller_sees_its_place_and_can_cancel,
     warm_leases_on_every_slot_follow_a_new_image,
     a_pinning_lease_keeps_its_container_through_a_recreation,
 );
@@ -53,36 +52,6 @@ fn a_lease_wakes_and_keeps_a_container_until_it_expires(engine: &Engine) {
             .refusal("POST", &format!("{lease}/renew"), json!({})),
         "404 NotFound"
     );
-}
-
-fn a_waiting_caller_sees_its_place_and_can_cancel(engine: &Engine) {
-    let mut berth = Berth::start(engine);
-    berth.runtime(json!({"maxRunning": 1}));
-    ["two", "three", "one-more"]
-        .iter()
-        .for_each(|name| berth.declare(name, json!({})));
-    let held = take(&berth, "one", json!({}));
-    berth.wait_for(&held, "Held");
-    let [second, third, last] =
-        ["two", "three", "one-more"].map(|name| take(&berth, name, json!({})));
-    eventually("it has its place", || {
-        berth.status(&third)["queuePosition"] == 2
-    });
-    berth.api().ok("DELETE", &second, None);
-    eventually("it moves up", || berth.status(&third)["queuePosition"] == 1);
-
-    berth.restart();
-    assert_eq!(
-        berth.api().send("GET", &second, None).0,
-        404,
-        "a release is durable"
-    );
-    eventually("the queue has kept its order", || {
-        berth.status(&last)["queuePosition"] == 2
-    });
-    berth.api().ok("DELETE", &held, None);
-    berth.wait_for(&third, "Held");
-    assert_eq!(berth.containers("two", ""), [""; 0]);
 }
 
 fn warm_leases_on_every_slot_follow_a_new_image(engine: &Engine) {

@@ -14,6 +14,8 @@ mod capacity;
 mod clients;
 mod cluster;
 mod connector;
+#[cfg(feature = "testing")]
+mod contract;
 mod copies;
 mod crashes;
 mod engine_change;

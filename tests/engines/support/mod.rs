@@ -9,10 +9,10 @@ pub mod relay;
 mod server;
 pub mod tracer;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 pub use std::{fs, path::Path, thread};
 
-pub use serde_json::{Value, json};
+pub use berth_test_common::*;
 
 pub use self::{
     berth::{Berth, Outcome, Run},
@@ -48,49 +48,8 @@ macro_rules! on_every_engine {
     };
 }
 
-macro_rules! assert_contains {
-    ($text:expr, $($part:expr),+) => {{
-        let text = $text.to_string();
-        $(assert!(text.contains(&*$part), "{:?} is not in:\n{text}", $part);)+
-    }};
-}
-
-/// Waits for something that is bound to happen. The deadline is generous, since it only ends a failure.
-#[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(90);
-    while !holds() {
-        assert!(Instant::now() < deadline, "timed out waiting until {what}");
-        thread::sleep(Duration::from_millis(50));
-    }
-}
-
 pub fn sleep(seconds: f64) {
     thread::sleep(Duration::from_secs_f64(seconds));
-}
-
-pub fn record(kind: &str, name: &str, spec: Value) -> Value {
-    json!({"apiVersion": "berth/v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
-}
-
-/// `base` with the fields of `more`.
-pub fn merged(mut base: Value, more: Value) -> Value {
-    json_patch::merge(&mut base, &more);
-    base
-}
-
-pub fn text(value: &Value) -> String {
-    value
-        .as_str()
-        .unwrap_or_else(|| panic!("{value} is not text"))
-        .to_owned()
-}
-
-pub fn items(value: &Value) -> Vec<Value> {
-    value
-        .as_array()
-        .unwrap_or_else(|| panic!("{value} is not a list"))
-        .clone()
 }
 
 pub fn repository() -> &'static Path {

@@ -21,7 +21,11 @@ use crate::{
     links::{Links, News},
     metrics::Metrics,
     state::{Reporter, folder},
-    work::{leases::Leases, runs::Runs},
+    work::{
+        leases::Leases,
+        runs::{Context as RunContext, Launcher, Recovery, Runs, Sweeper},
+        threads::Threads,
+    },
 };
 
 pub struct Options {
@@ -68,15 +72,25 @@ pub async fn serve(
         store: store.clone(),
         metrics: metrics.clone(),
     });
-    let runs = Runs::new(
-        &layout,
-        store.clone(),
-        controller.clone(),
-        links.clone(),
+    let runs = Runs::new(&layout, store.view.clone());
+    let threads = Threads::new(store.clone());
+    let run_context = Arc::new(RunContext {
+        layout: layout.clone(),
+        store: store.clone(),
+        controller: controller.clone(),
+        links: links.clone(),
+        runs: runs.clone(),
+        threads: threads.clone(),
         supervisor,
-        options.grace,
-    );
-    runs.refuse_queued();
+        grace: options.grace,
+    });
+    let recovery = Recovery(run_context.clone());
+    recovery.refuse_queued();
+    let sweeper = Sweeper {
+        layout: layout.clone(),
+        store: store.clone(),
+        runs: runs.clone(),
+    };
     let leases = Leases::restore(store.clone(), controller.clone(), options.grace);
     let (has_recovered, recovered) = watch::channel(false);
     let storage = Arc::new(Storage {
@@ -97,7 +111,10 @@ pub async fn serve(
         layout: layout.clone(),
         store: store.clone(),
         controller: controller.clone(),
-        runs: runs.clone(),
+        runs,
+        launcher: Launcher(run_context),
+        sweeper: sweeper.clone(),
+        threads,
         leases,
         links,
         storage: storage.clone(),
@@ -108,7 +125,7 @@ pub async fn serve(
 
     tokio::spawn(pass_on(
         supervisors,
-        runs.clone(),
+        recovery.clone(),
         Proxy::new(store.clone()),
         controller.clone(),
     ));
@@ -127,9 +144,9 @@ pub async fn serve(
         tokio::time::timeout(options.grace, controller.recovered())
             .await
             .ok();
-        runs.lose_unclaimed();
+        recovery.lose_unclaimed();
         has_recovered.send_replace(true);
-        runs.keep_sweeping().await;
+        sweeper.keep_sweeping().await;
     };
     let follow = async {
         match follower {
@@ -158,7 +175,7 @@ pub async fn serve(
 /// Tells the loop what supervisors say. Their runs are adopted first, so it never takes them for idle.
 async fn pass_on(
     mut supervisors: mpsc::UnboundedReceiver<(ContainerName, News)>,
-    runs: Arc<Runs>,
+    recovery: Recovery,
     proxy: Proxy,
     controller: Controller,
 ) {
@@ -169,9 +186,12 @@ async fn pass_on(
     while let Some((container, news)) = supervisors.recv().await {
         let census = match news {
             News::Hello(hello) => {
-                proxy.welcome(&container);
-                runs.adopt(&container, hello.runs);
+                recovery.adopt(&container, hello.runs);
                 Some(hello.census)
+            }
+            News::Occupant(occupant) => {
+                proxy.welcome(&container, occupant);
+                continue;
             }
             News::Census(census) => Some(census),
             News::Gone => {

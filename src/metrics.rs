@@ -38,20 +38,16 @@ impl Default for Metrics {
             wakes: seconds(),
         };
         // A series that starts at zero lets an alert see its first increase.
-        Reason::ALL.iter().for_each(|reason| {
-            drop(
-                metrics
-                    .refusals
-                    .get_or_create(&[("reason", reason.as_str())]),
-            )
-        });
-        Priority::ALL.iter().for_each(|it| {
-            drop(
-                metrics
-                    .queue_waits
-                    .get_or_create(&[("priority", it.as_str())]),
-            )
-        });
+        for reason in Reason::ALL.iter() {
+            let _ = metrics
+                .refusals
+                .get_or_create(&[("reason", reason.as_str())]);
+        }
+        for it in Priority::ALL.iter() {
+            let _ = metrics
+                .queue_waits
+                .get_or_create(&[("priority", it.as_str())]);
+        }
         metrics
     }
 }
@@ -99,9 +95,9 @@ impl Metrics {
             "Time to create and start a container",
             self.wakes.clone(),
         );
-        gauges.iter().for_each(|(name, help, value)| {
-            registry.register(*name, *help, ConstGauge::new(*value as i64))
-        });
+        for (name, help, value) in gauges.iter() {
+            registry.register(*name, *help, ConstGauge::new(*value as i64));
+        }
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).ok();
         // The older format, which every scraper reads, names a counter in full in its header too.

@@ -168,7 +168,10 @@ impl Suite<'_> {
 
     async fn a_design_is_stable_and_follows_the_limits(&self) -> Blueprint {
         let blueprint = self.design(&self.settings).await;
-        assert_eq!(self.design(&self.settings).await.fingerprint, blueprint.fingerprint);
+        assert_eq!(
+            self.design(&self.settings).await.fingerprint,
+            blueprint.fingerprint
+        );
         assert_eq!(blueprint.fingerprint.image, self.image);
 
         let mut changed = self.settings.clone();

@@ -119,9 +119,9 @@ impl DiffArgs {
                 if !base.exists() {
                     validate::refuse(&old.problems)?;
                 }
-                old.problems.iter().for_each(|problem| {
-                    eprintln!("berth: left out of the base: {}", problem.headline())
-                });
+                for problem in old.problems.iter() {
+                    eprintln!("berth: left out of the base: {}", problem.headline());
+                }
                 Diff::between(
                     &old.records
                         .into_iter()

@@ -132,10 +132,9 @@ fn add(rows: &mut Vec<Vec<String>>, depth: usize, name: &str, value: &Value, tit
         }
         Value::Array(items) if items.iter().all(Value::is_object) => {
             rows.push(vec![label]);
-            items
-                .iter()
-                .zip(1..)
-                .for_each(|(item, number)| add(rows, depth + 1, &number.to_string(), item, true));
+            for (item, number) in items.iter().zip(1..) {
+                add(rows, depth + 1, &number.to_string(), item, true);
+            }
         }
         other => rows.push(vec![label, text(other)]),
     }

@@ -22,7 +22,12 @@ use crate::state::Resource;
 pub fn selection(words: &[String]) -> Result<(Resource, Vec<Name>)> {
     let first = words.first().map_or("", String::as_str);
     let kind = first.split('/').next().unwrap_or_default();
-    let names = words.iter().skip(usize::from(kind == first)).map(|word| {
+    let named = if kind == first {
+        words.get(1..).unwrap_or_default()
+    } else {
+        words
+    };
+    let names = named.iter().map(|word| {
         word.strip_prefix(&format!("{kind}/"))
             .unwrap_or(word)
             .parse()

@@ -66,10 +66,9 @@ impl Which {
         } = Offline::read(&layout)?;
         if !self.files.is_empty() {
             let loaded = validate::read_sound(&self.files)?;
-            loaded
-                .records
-                .into_iter()
-                .for_each(|sourced| catalog.insert(Arc::new(sourced.record)));
+            for sourced in loaded.records {
+                catalog.insert(Arc::new(sourced.record));
+            }
         }
         let mut recipes = Recipe::all(&catalog);
         let used = catalog.image_references();

@@ -59,9 +59,9 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 pub fn columns(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(rows);
-    table
-        .column_iter_mut()
-        .for_each(|column| _ = column.set_padding((0, 3)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 3));
+    }
     table.trim_fmt()
 }
 

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use berth_controllers::{ContainerName, Hold};
-use berth_engines::{Kept, Presence};
+use berth_engines::Kept;
 use berth_supervisor::protocol::{Control, Link};
 
 use super::{Holding, Storage};
@@ -88,12 +88,8 @@ impl Storage {
 
     /// A container that is just starting has its supervisor connected in a moment.
     async fn connected(&self, container: &ContainerName) -> Option<Link> {
-        let mut presence = self.links.presence(container);
-        let is_connected = presence.wait_for(|it| matches!(it, Presence::Connected(_)));
-        tokio::time::timeout(SUPERVISOR_TIMEOUT, is_connected)
+        tokio::time::timeout(SUPERVISOR_TIMEOUT, self.links.connected(container))
             .await
             .ok()?
-            .ok()?;
-        self.links.link(container)
     }
 }

@@ -76,7 +76,7 @@ impl Storage {
             };
             note(removal(thing.kind(), thing.name(), None), outcome);
         }
-        let (runs, layout) = (self.runs.clone(), self.layout.clone());
+        let (store, layout) = (self.store.clone(), self.layout.clone());
         let removed = blocking(move || {
             let remove = |path: std::path::PathBuf| {
                 (
@@ -88,7 +88,7 @@ impl Storage {
                     },
                 )
             };
-            runs.expired_files()
+            crate::work::runs::unclaimed_files(&layout, &store)
                 .into_iter()
                 .chain(layout.staging().into_iter().filter(|it| it.exists()))
                 .map(remove)

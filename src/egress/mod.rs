@@ -17,7 +17,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use berth_controllers::ContainerName;
-use berth_specs::{Event, Key, Kind, Name, Network, NetworkMode, Severity};
+use berth_specs::{Catalog, Event, Key, Kind, Name, Network, NetworkMode, Severity};
 use berth_supervisor::protocol::{MAX_CHUNK, MAX_TUNNELS, Stream, Tunnel};
 use hyper::{
     HeaderMap, Method, Request, StatusCode, body::Incoming, header, server::conn::http1,
@@ -30,19 +30,21 @@ use hyper_util::{
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    sync::Semaphore,
+    sync::{Semaphore, watch},
 };
 
 use self::{
     dial::{Dialled, Failure, dial, still_permits},
     guard::Target,
 };
-use crate::state::Store;
+use crate::{links::Occupant, state::Store};
 
 /// At most this many of a container's refusals become events in a minute, each for another target.
 const EVENTS_A_MINUTE: usize = 10;
 /// How long a connection may sit between requests.
 const IDLE: Duration = Duration::from_secs(120);
+/// How long a connection waits to be told whose container it comes from.
+const WELCOME_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often an open tunnel is held against the conversation's settings.
 const RECHECK: Duration = Duration::from_secs(1);
 const HOP_BY_HOP: [&str; 6] = [
@@ -57,14 +59,14 @@ const HOP_BY_HOP: [&str; 6] = [
 pub struct Proxy {
     store: Arc<Store>,
     upstream: Arc<Matcher>,
-    clients: Mutex<HashMap<ContainerName, Arc<Client>>>,
+    clients: Mutex<HashMap<ContainerName, watch::Sender<Option<Arc<ProxyClient>>>>>,
 }
 
 /// One container.
-struct Client {
+struct ProxyClient {
     store: Arc<Store>,
     upstream: Arc<Matcher>,
-    conversation: Name,
+    occupant: Occupant,
     /// As last declared, which still holds while a deleted conversation drains.
     network: Mutex<Option<Network>>,
     tunnels: Arc<Semaphore>,
@@ -80,27 +82,22 @@ impl Proxy {
         }
     }
 
-    pub fn welcome(&self, container: &ContainerName) {
-        let Some(conversation) = container.conversation() else {
-            return;
-        };
-        let (store, upstream, tunnels) = (
-            self.store.clone(),
-            self.upstream.clone(),
-            Arc::new(Semaphore::new(2 * MAX_TUNNELS)),
-        );
-        let client = Client {
-            store,
-            upstream,
-            conversation,
+    /// Says whose a container is. Its connections wait for this.
+    pub fn welcome(&self, container: &ContainerName, occupant: Occupant) {
+        let client = ProxyClient {
+            store: self.store.clone(),
+            upstream: self.upstream.clone(),
+            occupant,
             network: Mutex::default(),
-            tunnels,
+            tunnels: Arc::new(Semaphore::new(2 * MAX_TUNNELS)),
             reported: Mutex::default(),
         };
         client.network();
-        self.clients
-            .lock()
-            .insert(container.clone(), Arc::new(client));
+        let mut clients = self.clients.lock();
+        clients
+            .entry(container.clone())
+            .or_default()
+            .send_replace(Some(Arc::new(client)));
     }
 
     pub fn forget(&self, container: &ContainerName) {
@@ -109,40 +106,62 @@ impl Proxy {
 
     /// Serves one connection that a run has made to its proxy port.
     pub fn serve(&self, container: &ContainerName, stream: Stream) {
-        let Some(client) = self.clients.lock().get(container).cloned() else {
-            return;
-        };
-        let Ok(place) = client.tunnels.clone().try_acquire_owned().map(Arc::new) else {
-            return;
-        };
+        let mut client = self
+            .clients
+            .lock()
+            .entry(container.clone())
+            .or_default()
+            .subscribe();
+        tokio::spawn(async move {
+            let welcomed = async { client.wait_for(Option::is_some).await.ok()?.clone() };
+            let client = tokio::time::timeout(WELCOME_TIMEOUT, welcomed)
+                .await
+                .ok()??;
+            client.serve(stream).await
+        });
+    }
+}
+
+impl ProxyClient {
+    async fn serve(self: Arc<Self>, stream: Stream) -> Option<()> {
+        let place = Arc::new(self.tunnels.clone().try_acquire_owned().ok()?);
         let service = service_fn(move |request| {
-            let (client, place) = (client.clone(), place.clone());
+            let (client, place) = (self.clone(), place.clone());
             async move { Ok::<_, Infallible>(client.answer(request, place).await) }
         });
-        let mut server = http1::Builder::new();
-        server
+        http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE)
             .half_close(true)
             .preserve_header_case(true)
-            .auto_date_header(false);
-        tokio::spawn(
-            server
-                .serve_connection(TokioIo::new(Tunnel::new(stream)), service)
-                .with_upgrades(),
-        );
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(Tunnel::new(stream)), service)
+            .with_upgrades()
+            .await
+            .ok()
     }
-}
 
-impl Client {
+    /// What the conversation is called by now.
+    fn conversation(&self, catalog: &Catalog) -> Name {
+        let Occupant {
+            conversation,
+            identity,
+            ..
+        } = &self.occupant;
+        catalog
+            .with_identity(identity)
+            .unwrap_or(conversation)
+            .clone()
+    }
+
     fn network(&self) -> Option<Network> {
         let mut known = self.network.lock();
-        *known = self
-            .store
-            .catalog()
-            .settings(&self.conversation)
-            .map(|settings| settings.network)
-            .or(known.take());
+        let catalog = self.store.catalog();
+        if let Some(name) = catalog.with_identity(&self.occupant.identity)
+            && let Some(settings) = catalog.settings(name)
+        {
+            *known = Some(settings.network);
+        }
         known
             .clone()
             .filter(|network| network.mode != NetworkMode::None)
@@ -233,7 +252,10 @@ impl Client {
             reported.push((target, Instant::now()));
             self.store.history.record(Event::new(
                 Severity::Warning,
-                &Key::new(Kind::Conversation, &self.conversation),
+                &Key::new(
+                    Kind::Conversation,
+                    &self.conversation(&self.store.catalog()),
+                ),
                 "NetworkRefused",
                 message,
             ));
@@ -330,7 +352,7 @@ async fn forward(
 }
 
 fn drop_hop_by_hop(headers: &mut HeaderMap) {
-    HOP_BY_HOP
-        .iter()
-        .for_each(|name| drop(headers.remove(*name)));
+    for name in HOP_BY_HOP {
+        headers.remove(name);
+    }
 }

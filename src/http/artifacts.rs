@@ -7,7 +7,10 @@ use berth_client::api::{Artifact, Items};
 use berth_engines::ARTIFACTS;
 use berth_host::blocking;
 use berth_specs::{Role, Run};
-use berth_supervisor::{files, tools};
+use berth_supervisor::{
+    files,
+    tools::{self, Tool},
+};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio_util::io::ReaderStream;
@@ -17,7 +20,7 @@ use super::{
     caller::Caller,
     error::ApiError,
     extract::{Named, Query},
-    files::{output_of, streamed},
+    files::{call, streamed},
     runs::{bytes_response, own},
 };
 use crate::work::runs::RunError;
@@ -67,16 +70,15 @@ pub async fn list(api: State, caller: Caller, Named(name): Named) -> Result<Json
 }
 
 async fn list_in_pod(api: &Api, caller: &Caller, run: &Run) -> Result<Vec<(String, u64)>> {
-    let arguments = [
-        "artifacts",
-        ARTIFACTS,
-        &run.metadata.name,
-        &(MAX_ARTIFACTS + 1).to_string(),
-    ];
-    let (mut output, mut json) = (
-        output_of(api, caller, &run.spec.conversation, &arguments, None).await?,
-        Vec::new(),
-    );
+    let tool = Tool::ListArtifacts {
+        folder: ARTIFACTS.into(),
+        run: run.metadata.name.to_string(),
+        limit: MAX_ARTIFACTS + 1,
+    };
+    let mut output = call(api, caller, &run.spec.conversation, &tool, None)
+        .await?
+        .into_output();
+    let mut json = Vec::new();
     loop {
         match output.next().await {
             Ok(Some(bytes)) if json.len() < MAX_LISTING => json.extend(bytes),
@@ -110,11 +112,17 @@ pub async fn fetch(
 ) -> Result<Response> {
     let run = own(&api, &caller, &name).await?;
     if !api.storage.provisioner.abilities().host_folders {
-        let arguments = ["artifact", ARTIFACTS, &name, &path];
-        return streamed(&api, &caller, &run.spec.conversation, &arguments, None).await;
+        let tool = Tool::ReadArtifact {
+            folder: ARTIFACTS.into(),
+            run: name.to_string(),
+            path,
+        };
+        return streamed(&api, &caller, &run.spec.conversation, &tool, None).await;
     }
-    let file =
-        files::file_in(&folder(&api, &run), (*name).as_ref(), path.as_ref()).map_err(|error| {
+    let (folder, run, wanted) = (folder(&api, &run), name.clone(), path.clone());
+    let file = blocking(move || files::file_in(&folder, (*run).as_ref(), wanted.as_ref()))
+        .await
+        .map_err(|error| {
             ApiError::new(
                 404,
                 "NotFound",

@@ -22,7 +22,7 @@ use super::{caller::Caller, linger::Lingering};
 /// How many TLS connections may be open. The Unix socket is not counted, so the operator always gets in.
 const MAX_CONNECTIONS: usize = 4096;
 /// How long a TLS client gets for its handshake, and for each request's headers.
-const PATIENCE: Duration = Duration::from_secs(30);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The most that a request's headers may take over TCP, where they are read before any token is seen.
 const MAX_HEADERS: usize = 32 << 10;
@@ -49,8 +49,8 @@ pub async fn serve_tcp(
         socket.set_nodelay(true).ok();
         // A client that has vanished must not keep its runs, and their slots, for ever.
         rustix::net::sockopt::set_socket_keepalive(&socket, true).ok();
-        rustix::net::sockopt::set_tcp_keepidle(&socket, PATIENCE).ok();
-        rustix::net::sockopt::set_tcp_keepintvl(&socket, PATIENCE / 3).ok();
+        rustix::net::sockopt::set_tcp_keepidle(&socket, CLIENT_TIMEOUT).ok();
+        rustix::net::sockopt::set_tcp_keepintvl(&socket, CLIENT_TIMEOUT / 3).ok();
         let (tls, identify, router) = (tls.clone(), identify.clone(), router.clone());
         let bearer = move |request: &Request<Incoming>| {
             let (scheme, token) = request
@@ -66,13 +66,13 @@ pub async fn serve_tcp(
         let mut server = http1::Builder::new();
         server
             .timer(TokioTimer::new())
-            .header_read_timeout(PATIENCE)
+            .header_read_timeout(CLIENT_TIMEOUT)
             .max_buf_size(MAX_HEADERS);
         tokio::spawn(async move {
             let Some(tls) = tls else {
                 return serve(socket, router, server, bearer).await;
             };
-            if let Ok(Ok(socket)) = timeout(PATIENCE, tls.accept(socket)).await {
+            if let Ok(Ok(socket)) = timeout(CLIENT_TIMEOUT, tls.accept(socket)).await {
                 serve(socket, router, server, bearer).await;
             }
         });

@@ -21,7 +21,10 @@ use super::{
 };
 use crate::{
     state::{Object, Resource},
-    work::runs::{Mode, Piece, Route},
+    work::{
+        runs::{Mode, Piece},
+        threads::Route,
+    },
 };
 
 /// How much output `exec` answers with.
@@ -105,7 +108,7 @@ pub async fn start(
     }
     api.storage.admit(&caller.principal, name).await?;
     Ok(api
-        .runs
+        .launcher
         .start(&settings, request, caller.principal.clone(), mode, route)
         .await?)
 }
@@ -128,7 +131,7 @@ pub async fn exec(
 }
 
 async fn collect(api: &Api, run: Arc<Run>) -> Result<Executed> {
-    let mut output = api.runs.output(run, None)?;
+    let mut output = api.runs.output(run, None).await?;
     let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), output.offset() > 0);
     let run = loop {
         match output.next().await? {

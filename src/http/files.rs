@@ -1,8 +1,9 @@
-//! Files in a container. Each request is a run of one of the supervisor's tools, and holds a lease.
+//! Files in a container. Each request is a call of one of the supervisor's tools, and holds a lease.
 
 use axum::{Json, body::Body, response::Response};
 use berth_client::api::DOWNLOAD_FAILED;
 use berth_specs::{Event, Flag, Key, Kind, Name, Sender, Severity};
+use berth_supervisor::tools::Tool;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -11,12 +12,11 @@ use serde_json::{Value, json};
 use super::{
     Api, Result, State,
     caller::Caller,
-    conversations::start,
     error::ApiError,
     extract::{Named, Query},
     runs::bytes_response,
 };
-use crate::work::runs::{Mode, Route, ToolOutput};
+use crate::work::runs::ToolCall;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct FileQuery {
@@ -39,45 +39,42 @@ pub async fn download(
     Named(name): Named,
     Query(query): Query<FileQuery>,
 ) -> Result<Response> {
-    let arguments = [if query.archive.0 { "pack" } else { "read" }, &query.path];
-    streamed(&api, &caller, &name, &arguments, query.sender).await
+    let path = query.path;
+    let tool = if query.archive.0 {
+        Tool::Pack { path }
+    } else {
+        Tool::Read { path }
+    };
+    streamed(&api, &caller, &name, &tool, query.sender).await
 }
 
-/// Runs a tool that takes no input.
-pub async fn output_of(
+/// The one way in which the API calls a tool.
+pub async fn call(
     api: &Api,
     caller: &Caller,
     conversation: &Name,
-    arguments: &[&str],
+    tool: &Tool,
     sender: Option<Sender>,
-) -> Result<ToolOutput> {
-    let request = api.runs.tool_request(arguments, sender, false)?;
+) -> Result<ToolCall> {
+    let settings = caller.workplace(api, conversation, sender.as_ref())?;
+    api.storage.admit(&caller.principal, conversation).await?;
     Ok(api
-        .runs
-        .tool(
-            start(
-                api,
-                caller,
-                conversation,
-                request,
-                Mode::Service,
-                Route::General,
-            )
-            .await?,
-        )?
-        .output)
+        .launcher
+        .call(&settings, tool, sender, caller.principal.clone())?)
 }
 
 /// Answers with a tool's output. Its first bytes decide the status. A later failure breaks the body off, which
-/// no client takes for its end, and leaves an event with the last argument, which is a path, and the cause.
+/// no client takes for its end, and leaves an event with the path and the cause.
 pub async fn streamed(
     api: &Api,
     caller: &Caller,
     conversation: &Name,
-    arguments: &[&str],
+    tool: &Tool,
     sender: Option<Sender>,
 ) -> Result<Response> {
-    let mut output = output_of(api, caller, conversation, arguments, sender).await?;
+    let mut output = call(api, caller, conversation, tool, sender)
+        .await?
+        .into_output();
     let Some(first) = output.next().await? else {
         return Ok(bytes_response(Body::empty()));
     };
@@ -85,7 +82,7 @@ pub async fn streamed(
         api.store.clone(),
         Key::new(Kind::Conversation, conversation),
     );
-    let path = arguments.last().copied().unwrap_or_default().to_owned();
+    let path = tool.path().unwrap_or_default().to_owned();
     let rest = stream::try_unfold(output, |mut output| async {
         Ok::<_, ApiError>(output.next().await?.map(|bytes| (bytes, output)))
     })
@@ -109,21 +106,18 @@ pub async fn upload(
     Query(query): Query<FileQuery>,
     body: Body,
 ) -> Result<Json<Value>> {
-    let arguments: &[&str] = if query.archive.0 {
-        &["sparing", "unpack", &query.path, &query.name]
+    let path = query.path.clone();
+    let overwrite = query.overwrite.is_none_or(|it| it.0);
+    let tool = if query.archive.0 {
+        Tool::Unpack {
+            path,
+            name: query.name,
+            overwrite,
+        }
     } else {
-        &["sparing", "write", &query.path]
+        Tool::Write { path, overwrite }
     };
-    let overwrites = query.overwrite.is_none_or(|it| it.0);
-    let request = api.runs.tool_request(
-        &arguments[usize::from(overwrites)..],
-        query.sender.clone(),
-        true,
-    )?;
-    let tool = api
-        .runs
-        .tool(start(&api, &caller, &name, request, Mode::Service, Route::General).await?)?;
-    Ok(Json(
-        json!({"path": query.path, "bytes": tool.feed(body.into_data_stream()).await?}),
-    ))
+    let upload = call(&api, &caller, &name, &tool, query.sender).await?;
+    let bytes = upload.feed(body.into_data_stream()).await?;
+    Ok(Json(json!({"path": query.path, "bytes": bytes})))
 }

@@ -14,7 +14,7 @@ use super::{Api, Result, State, error::ApiError};
 
 /// Processor use is what changes between two looks this far apart.
 const SAMPLE: Duration = Duration::from_millis(250);
-const PATIENCE: Duration = Duration::from_secs(2);
+const USAGE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The host's busy and total processor time, in ticks.
 fn host_ticks() -> (f64, f64) {
@@ -45,7 +45,10 @@ fn host_memory(field: &str) -> u64 {
 
 async fn usage(api: &Api, container: &str) -> Option<(Usage, Instant)> {
     let link = api.links.link(&ContainerName(container.into()))?;
-    Some((crate::links::usage(&link, PATIENCE).await?, Instant::now()))
+    Some((
+        crate::links::usage(&link, USAGE_TIMEOUT).await?,
+        Instant::now(),
+    ))
 }
 
 pub async fn health(api: State) -> Json<Health> {

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const LINGER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Lingering(Option<Incoming>);
 
@@ -49,7 +49,7 @@ impl Drop for Lingering {
             .zip(tokio::runtime::Handle::try_current().ok())
         {
             runtime.spawn(async move {
-                tokio::time::timeout(PATIENCE, async {
+                tokio::time::timeout(LINGER_TIMEOUT, async {
                     while let Some(Ok(_)) = rest.frame().await {}
                 })
                 .await

@@ -1,10 +1,12 @@
 //! The HTTP API, in the shape of Kubernetes'. [`routes`] lists all of it.
 
+mod apply;
 mod artifacts;
 mod caller;
 mod connection;
 mod conversations;
 mod discovery;
+mod ensure;
 mod error;
 mod extract;
 mod files;
@@ -38,7 +40,11 @@ use crate::{
     data::Storage,
     links::Links,
     state::Store,
-    work::{leases::Leases, runs::Runs},
+    work::{
+        leases::Leases,
+        runs::{Launcher, Runs, Sweeper},
+        threads::Threads,
+    },
 };
 
 pub use self::{listen::bind, tls::Listen};
@@ -50,6 +56,9 @@ pub struct Api {
     pub store: Arc<Store>,
     pub controller: Controller,
     pub runs: Arc<Runs>,
+    pub launcher: Launcher,
+    pub sweeper: Sweeper,
+    pub threads: Arc<Threads>,
     pub leases: Arc<Leases>,
     pub links: Arc<Links>,
     pub storage: Arc<Storage>,

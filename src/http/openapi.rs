@@ -140,9 +140,10 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
             } else {
                 &["200"]
             };
-            codes.iter().for_each(|code| {
-                operation["responses"][code] = json!({"description": "Success", "content": content})
-            });
+            for code in codes.iter() {
+                operation["responses"][code] =
+                    json!({"description": "Success", "content": content});
+            }
         }
         None => {
             operation["responses"]["101"] =
@@ -166,7 +167,11 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
 /// Rewrites what JSON Schema has and OpenAPI 3.0, which Kubernetes clients read, lacks.
 fn to_openapi(value: &mut Value) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(to_openapi),
+        Value::Array(items) => {
+            for item in items {
+                to_openapi(item);
+            }
+        }
         Value::Object(schema) => {
             if let Some(Value::Array(mut types)) = schema.get("type").cloned() {
                 let nullable = types.extract_if(.., |it| it == "null").count() > 0;
@@ -220,7 +225,9 @@ fn to_openapi(value: &mut Value) {
                 !(matches!(keyword.as_str(), "examples" | "propertyNames")
                     || (keyword == "default" && !value.is_object()))
             });
-            schema.values_mut().for_each(to_openapi);
+            for value in schema.values_mut() {
+                to_openapi(value);
+            }
         }
         _ => {}
     }

@@ -1,37 +1,29 @@
-//! Writing records: create, replace, patch, delete, apply and ensure.
+//! Writing records one at a time: create, replace, patch and delete.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use axum::{
     Extension, Json,
-    extract::Request,
     http::{HeaderMap, StatusCode, header},
 };
-use berth_client::api::{Applied, Apply};
-use berth_host::{blocking, hashing::digest};
-use berth_specs::{
-    API_VERSION, Catalog, Diff, Flag, Identity, Key, Kind, Labels, Metadata, Name, PlatformId,
-    Record, Text, Timeout, Variables, Verb, json::json_size,
-};
+use berth_specs::{Catalog, Flag, Key, Kind, Metadata, Name, Record, Text, json::json_size};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json, value::RawValue};
+use serde_json::{Value, json};
 
 use super::{
     Api, Result, State,
     caller::Caller,
     error::ApiError,
-    extract::{MAX_BODY, Named, Payload, Query, not_json, read_body},
+    extract::{MAX_BODY, Named, Payload, Query},
     patch,
 };
-use crate::state::{Body, Edit, Manager, Object, Outcome, Resource, Store, Write, WriteError};
+use crate::state::{Body, Edit, Object, Outcome, Resource, Write, WriteError};
 
-/// The largest apply.
-const MAX_APPLY: usize = 64 << 20;
 /// Past this many conversations, connectors can add none.
 const MAX_CONVERSATIONS: usize = 100_000;
 
-type Written = Json<Arc<Object>>;
+pub type Written = Json<Arc<Object>>;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -289,229 +281,4 @@ pub async fn delete(
         .ok_or(WriteError::NotFound(key))?;
     api.controller.settled(&name).await;
     Ok(Json(unshown(record)))
-}
-
-pub async fn apply(api: State, caller: Caller, request: Request) -> Result<Json<Applied>> {
-    let body = read_body(request, MAX_APPLY).await?;
-    let Apply {
-        items,
-        delete,
-        prune,
-        force,
-        dry_run,
-        as_folder,
-    } = blocking(move || read_apply(&body)).await?;
-    let catalog = api.store.catalog();
-    let is_folders = |item: &Record| {
-        catalog
-            .get(&item.key())
-            .is_some_and(|old| Manager::Folder.manages(old))
-    };
-    let manager = if dry_run && as_folder && items.iter().any(is_folders) {
-        Manager::Folder
-    } else {
-        caller.manager()
-    };
-    let write = Write {
-        manager: manager.clone(),
-        force,
-        dry_run,
-    };
-    if items.is_empty() {
-        api.storage.make_room_for(&caller.principal);
-    }
-    let store = api.store.clone();
-    let outcome = api.store.records.write(write, move |catalog| {
-        if !force {
-            refuse_stale(&store, catalog, &manager, &items)?;
-        }
-        let mut doomed = delete
-            .iter()
-            .map(|key| key.parse().map_err(ApiError::bad_request))
-            .collect::<Result<Vec<Key>>>()?;
-        if prune {
-            let kept: HashSet<Key> = items
-                .iter()
-                .map(Record::key)
-                .chain(doomed.iter().cloned())
-                .collect();
-            doomed.extend(
-                catalog
-                    .iter()
-                    .filter(|it| manager.manages(it))
-                    .map(|it| it.key())
-                    .filter(|key| !kept.contains(key)),
-            );
-        }
-        let writes = items
-            .into_iter()
-            .map(|item| Edit::from(item.into_declared()));
-        Ok::<_, ApiError>(writes.chain(doomed.into_iter().map(Edit::Delete)).collect())
-    });
-    let Outcome {
-        before,
-        after,
-        changed,
-    } = outcome.await?;
-    let verb = |key: &Key| Verb::between(before.get(key).is_some(), after.get(key).is_some());
-    let mut applied = Applied {
-        changed: changed
-            .iter()
-            .map(|key| (key.to_string(), verb(key)))
-            .collect(),
-        diff: None,
-    };
-    if dry_run {
-        let effects = Some(api.controller.preview(after.clone()).await);
-        applied.diff = Some(Diff {
-            effects,
-            ..blocking(move || Diff::between(&before, &after)).await
-        });
-    } else {
-        for key in changed
-            .iter()
-            .filter(|key| key.kind == Kind::Conversation && verb(key) == Verb::Deleted)
-        {
-            api.controller.settled(&key.name).await;
-        }
-    }
-    Ok(Json(applied))
-}
-
-/// Fails if one of the `items` would undo a newer change. Another manager's record is refused later, as that.
-fn refuse_stale(
-    store: &Store,
-    catalog: &Catalog,
-    manager: &Manager,
-    items: &[Record],
-) -> Result<()> {
-    for item in items {
-        let key = item.key();
-        let Some(current) = catalog.get(&key) else {
-            continue;
-        };
-        if manager.conflict(current).is_none()
-            && store.records.would_undo_a_change(manager, item, current)
-        {
-            return Err(ApiError::conflict(format!(
-                "{key} has changed since its resourceVersion; export it again, or overwrite the change with --force"
-            )));
-        }
-    }
-    Ok(())
-}
-
-/// One record at a time, so that a large apply is never held as one tree.
-fn read_apply(body: &[u8]) -> Result<Apply<Record>> {
-    let Apply::<&RawValue> {
-        items,
-        delete,
-        prune,
-        force,
-        dry_run,
-        as_folder,
-    } = serde_json::from_slice(body).map_err(not_json)?;
-    let read = |(index, item): (usize, &RawValue)| {
-        if item.get().len() > MAX_BODY {
-            return Err(ApiError::too_large(
-                &format!("record {}", index + 1),
-                MAX_BODY,
-            ));
-        }
-        let record = Record::from_value(serde_json::from_str(item.get()).map_err(not_json)?, None);
-        record.map_err(|fault| ApiError::invalid(&format!("items/{index}"), fault))
-    };
-    Ok(Apply {
-        items: items
-            .into_iter()
-            .enumerate()
-            .map(read)
-            .collect::<Result<_>>()?,
-        delete,
-        prune,
-        force,
-        dry_run,
-        as_folder,
-    })
-}
-
-/// A conversation that should exist.
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Ensure {
-    platform: Name,
-    id: PlatformId,
-    /// What people call it, such as a channel's name. A new record's name starts with this.
-    title: Option<Text>,
-    /// These apply only if it has to be created.
-    labels: Option<Labels>,
-    profile: Option<Name>,
-    idle_timeout: Option<Timeout>,
-    env: Option<Variables>,
-}
-
-pub async fn ensure(
-    api: State,
-    caller: Caller,
-    Payload(wanted): Payload<Ensure>,
-) -> Result<(StatusCode, Written)> {
-    let Ensure {
-        platform,
-        id,
-        title,
-        labels,
-        profile,
-        idle_timeout,
-        env,
-    } = wanted;
-    let identity = Identity {
-        platform: platform.clone(),
-        id: id.to_string(),
-    };
-    let find = || {
-        let name = api.store.catalog().with_identity(&identity)?.clone();
-        caller
-            .find(&api, Resource::Records(Kind::Conversation), &name)
-            .ok()
-            .map(|found| (StatusCode::OK, Json(found)))
-    };
-    if let Some(found) = find() {
-        return Ok(found);
-    }
-    // A conversation that was deleted gets its name back.
-    let readable = Name::slug(
-        &format!("{platform} {}", title.as_deref().unwrap_or(&id)),
-        32,
-    );
-    let derived = (0..).map(|clashes| {
-        let hash = if clashes == 0 {
-            digest(&[&platform, &id])
-        } else {
-            digest(&[&platform, &id, &clashes.to_string()])
-        };
-        Name::with_suffix(&readable, &hash[..20])
-    });
-    let catalog = api.store.catalog();
-    let name = api
-        .store
-        .kept
-        .name_of(&identity)
-        .into_iter()
-        .chain(derived)
-        .find(|name| catalog.conversation(name).is_none());
-    let spec = json!({"platform": platform, "id": id, "profile": profile, "idleTimeout": idle_timeout, "env": env});
-    let record = json!({"apiVersion": API_VERSION, "kind": Kind::Conversation, "metadata": {"name": name, "labels": labels}, "spec": spec});
-    match create(
-        api.clone(),
-        Extension(Kind::Conversation),
-        caller.clone(),
-        Query(WriteQuery::default()),
-        Payload(record),
-    )
-    .await
-    {
-        Ok(created) => Ok(created),
-        // Someone else may have been quicker.
-        Err(status) => find().ok_or(status),
-    }
 }

@@ -22,15 +22,15 @@ use hyper::body::Body as _;
 use serde_json::Value;
 
 use super::{
-    Api, Result, artifacts,
+    Api, Result, apply, artifacts,
     caller::Caller,
-    conversations, discovery,
+    conversations, discovery, ensure,
     error::ApiError,
     files, health, leases, openapi, page, read, records,
     route::{Content, Route, json, route},
     runs, storage, stream, threads, tokens,
 };
-use crate::{state::Resource, work::runs::Route as RunRoute};
+use crate::{state::Resource, work::threads::Route as RunRoute};
 
 const GET: Method = Method::GET;
 const POST: Method = Method::POST;
@@ -146,8 +146,8 @@ pub fn all() -> Vec<Route> {
         route(GET, "/openapi/v3", "Where the OpenAPI document is", discovery::documents),
         route(GET, "/openapi/v3/apis/berth/v1", "The OpenAPI document", async || Json(openapi::document(&all()))),
 
-        route(POST, "ensure", "Find or create the conversation for a platform and id", records::ensure)
-            .takes(json::<records::Ensure>()).gives(conversation),
+        route(POST, "ensure", "Find or create the conversation for a platform and id", ensure::ensure)
+            .takes(json::<ensure::Ensure>()).gives(conversation),
         route(POST, "conversations/{name}/wake", "Start its container", conversations::wake)
             .takes(json::<OnBehalf>()).gives(conversation),
         route(POST, "conversations/{name}/stop", "Stop its containers", conversations::stop).takes(json::<Stop>()),
@@ -182,7 +182,7 @@ pub fn all() -> Vec<Route> {
         route(Method::DELETE, "leases/{name}", "Release or cancel a lease", leases::release).gives(lease),
     ];
     let operators = [
-        route(POST, "apply", "Write many records, all or none", records::apply)
+        route(POST, "apply", "Write many records, all or none", apply::apply)
             .takes(json::<Apply<Value>>()).gives(json::<Applied>()),
         route(POST, "tokens", "Create a token", tokens::create).takes(json::<TokenRequest>()).gives(json::<Token>()),
         route(POST, "tokens/revoke", "Revoke all of someone's tokens", tokens::revoke)

@@ -73,12 +73,12 @@ pub async fn wait(
     Query(query): Query<WaitQuery>,
 ) -> Shown {
     let ended = api.runs.wait(own(&api, &caller, &name).await?, |_| false);
-    let patience = query
+    let limit = query
         .timeout_seconds
         .map_or(std::time::Duration::MAX, |seconds| {
             std::time::Duration::from_secs(seconds.into())
         });
-    tokio::time::timeout(patience, ended).await.ok();
+    tokio::time::timeout(limit, ended).await.ok();
     caller.find(&api, Resource::Runs, &name).map(Json)
 }
 
@@ -110,8 +110,8 @@ pub async fn delete(
     }
     api.storage.make_room_for(&caller.principal);
     // A task of its own, so that a caller who hangs up cannot leave a run half erased.
-    let runs = api.runs.clone();
-    tokio::spawn(async move { runs.erase(&run).await })
+    let sweeper = api.sweeper.clone();
+    tokio::spawn(async move { sweeper.erase(&run).await })
         .await
         .map_err(storage_failed)??;
     Ok(Json(shown))
@@ -194,7 +194,7 @@ pub fn must_have_log(run: &Run) -> Result<()> {
 }
 
 /// Where the output starts that a query's `offset` or `tail` asks for.
-pub fn start_offset(
+pub async fn start_offset(
     api: &Api,
     run: &Run,
     offset: Option<u64>,
@@ -205,7 +205,7 @@ pub fn start_offset(
         return Err(ApiError::bad_request("give `offset` or `tail`, not both"));
     }
     must_have_log(run)?;
-    Ok(Some(api.runs.start_of_tail(run, bytes)?))
+    Ok(Some(api.runs.start_of_tail(run, bytes).await?))
 }
 
 pub fn bytes_response(body: HttpBody) -> Response {
@@ -227,8 +227,8 @@ pub async fn logs(
 ) -> Result<Response> {
     let run = own(&api, &caller, &name).await?;
     must_have_log(&run)?;
-    let offset = start_offset(&api, &run, query.offset, query.tail)?;
-    let mut output = api.runs.output(run, offset)?;
+    let offset = start_offset(&api, &run, query.offset, query.tail).await?;
+    let mut output = api.runs.output(run, offset).await?;
     if !query.follow.0 {
         output.stop_following();
     }

@@ -16,7 +16,10 @@ use axum::{
 };
 use berth_client::api::{FromRun, MAX_MESSAGE, OnBehalf, ToRun};
 use berth_specs::{Flag, Name, Run, RunRequest, Sender, json::to_json};
-use berth_supervisor::protocol::{Channel, Chunk};
+use berth_supervisor::{
+    protocol::{Channel, Chunk},
+    tools::Tool,
+};
 use futures_util::{
     SinkExt, StreamExt,
     stream::{SplitSink, SplitStream},
@@ -34,12 +37,16 @@ use super::{
     conversations::start,
     error::ApiError,
     extract::{Named, Query, parse},
+    files,
     runs::{must_have_log, own, signal_of, start_offset},
 };
-use crate::work::runs::{Input, Live, Mode, Output, Piece, Route};
+use crate::work::{
+    runs::{Input, Live, Mode, Output, Piece, ToolCall},
+    threads::Route,
+};
 
 /// How long a client gets to say what to run, and to close once the run has ended.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a silent client is pinged. A dead one that is not being read shows only when written to.
 const PING: Duration = Duration::from_secs(5);
 
@@ -68,50 +75,57 @@ impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
 /// What a socket is joined to.
 struct Attachment {
     run: Arc<Run>,
+    /// `None` if the run has ended.
+    live: Option<Arc<Live>>,
     output: Output,
     stdin: bool,
 }
 
+impl Attachment {
+    async fn new(api: &Api, run: Arc<Run>, offset: Option<u64>, stdin: bool) -> Result<Self> {
+        Ok(Self {
+            live: api.runs.live(&run.metadata.name).ok(),
+            output: api.runs.output(run.clone(), offset).await?,
+            stdin: stdin && run.spec.stdin,
+            run,
+        })
+    }
+}
+
 impl Upgrade {
-    /// Starts a run, whose request is `given` or else the client's first message, and joins the socket to it.
-    fn start(
+    /// Calls a tool, and joins the socket to it.
+    fn call(
         self,
         api: Arc<Api>,
         caller: Caller,
         name: Name,
-        route: Route,
-        given: Option<(RunRequest, Mode)>,
-    ) -> Response {
-        self.0.on_upgrade(move |mut socket| async move {
-            let attached = async {
-                let (request, mode) = match given {
-                    Some(given) => given,
-                    None => match timeout(PATIENCE, socket.recv()).await {
-                        Ok(Some(Ok(Message::Text(request)))) => {
-                            (parse(request.as_bytes())?, Mode::Attached)
-                        }
-                        Ok(Some(Err(error))) => {
-                            return Err(ApiError::bad_request(format!(
-                                "cannot read the run's request: {error}"
-                            )));
-                        }
-                        _ => {
-                            return Err(ApiError::bad_request(
-                                "the first message has to be the run's request, as text",
-                            ));
-                        }
-                    },
-                };
-                let run = start(&api, &caller, &name, request, mode, route).await?;
-                Ok(Attachment {
-                    output: api.runs.output(run.clone(), Some(0))?,
-                    stdin: run.spec.stdin,
-                    run,
-                })
-            };
-            let attached = attached.await;
-            relay(socket, &api, &caller, attached).await;
-        })
+        tool: Tool,
+        sender: Option<Sender>,
+    ) -> Result<Response> {
+        caller.workplace(&api, &name, sender.as_ref())?;
+        Ok(self.0.on_upgrade(move |socket| async move {
+            let called = files::call(&api, &caller, &name, &tool, sender).await;
+            let attached = called.map(|ToolCall { live, output }| Attachment {
+                run: live.run(),
+                live: Some(live),
+                output,
+                stdin: true,
+            });
+            relay(socket, &caller, attached).await;
+        }))
+    }
+}
+
+/// The client's first message.
+async fn read_request(socket: &mut WebSocket) -> Result<RunRequest> {
+    match timeout(CLIENT_TIMEOUT, socket.recv()).await {
+        Ok(Some(Ok(Message::Text(request)))) => parse(request.as_bytes()),
+        Ok(Some(Err(error))) => Err(ApiError::bad_request(format!(
+            "cannot read the run's request: {error}"
+        ))),
+        _ => Err(ApiError::bad_request(
+            "the first message has to be the run's request, as text",
+        )),
     }
 }
 
@@ -126,7 +140,15 @@ pub async fn run(
         Route::General => caller.workplace(&api, &name, None)?,
         Route::Thread => super::threads::admit(&api, &caller, &name, None, None).await?,
     };
-    Ok(upgrade.start(api.0, caller, name, route, None))
+    Ok(upgrade.0.on_upgrade(move |mut socket| async move {
+        let attached = async {
+            let request = read_request(&mut socket).await?;
+            let run = start(&api, &caller, &name, request, Mode::Attached, route).await?;
+            Attachment::new(&api, run, Some(0), true).await
+        };
+        let attached = attached.await;
+        relay(socket, &caller, attached).await;
+    }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -143,17 +165,13 @@ pub async fn forward(
     Query(query): Query<ForwardQuery>,
     upgrade: Upgrade,
 ) -> Result<Response> {
-    caller.workplace(&api, &name, query.sender.as_ref())?;
-    let request =
-        api.runs
-            .tool_request(&["connect", &query.port.to_string()], query.sender, true)?;
-    Ok(upgrade.start(
+    upgrade.call(
         api.0,
         caller,
         name,
-        Route::General,
-        Some((request, Mode::Service)),
-    ))
+        Tool::Connect { port: query.port },
+        query.sender,
+    )
 }
 
 pub async fn ssh(
@@ -163,15 +181,7 @@ pub async fn ssh(
     Query(OnBehalf { sender }): Query<OnBehalf>,
     upgrade: Upgrade,
 ) -> Result<Response> {
-    caller.workplace(&api, &name, sender.as_ref())?;
-    let request = api.runs.tool_request(&["sshd"], sender, true)?;
-    Ok(upgrade.start(
-        api.0,
-        caller,
-        name,
-        Route::General,
-        Some((request, Mode::Service)),
-    ))
+    upgrade.call(api.0, caller, name, Tool::Ssh, sender)
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -200,30 +210,29 @@ pub async fn attach(
     if query.log.0 || query.snapshot.0 {
         must_have_log(&run)?;
     }
-    let offset = start_offset(&api, &run, query.offset, query.tail)?;
-    let mut output = api.runs.output(run.clone(), offset)?;
+    let offset = start_offset(&api, &run, query.offset, query.tail).await?;
+    let mut attachment = Attachment::new(&api, run, offset, query.stdin.0).await?;
     if query.snapshot.0 {
-        output.stop_following();
+        attachment.output.stop_following();
     }
-    let attachment = Attachment {
-        output,
-        stdin: query.stdin.0 && run.spec.stdin,
-        run,
-    };
-    Ok(upgrade.0.on_upgrade(move |socket| async move {
-        relay(socket, &api, &caller, Ok(attachment)).await
-    }))
+    Ok(upgrade
+        .0
+        .on_upgrade(move |socket| async move { relay(socket, &caller, Ok(attachment)).await }))
 }
 
 fn text(message: &FromRun) -> Message {
     Message::Text(to_json(message).into())
 }
 
-async fn relay(socket: WebSocket, api: &Api, caller: &Caller, attached: Result<Attachment>) {
+async fn relay(socket: WebSocket, caller: &Caller, attached: Result<Attachment>) {
     let (mut sink, mut source) = socket.split();
     let ended = async {
-        let Attachment { run, output, stdin } = attached?;
-        let live = api.runs.live(&run.metadata.name).ok();
+        let Attachment {
+            run,
+            live,
+            output,
+            stdin,
+        } = attached?;
         let (acknowledge, acknowledged) = watch::channel(0);
         tokio::select! {
             biased;
@@ -243,7 +252,7 @@ async fn relay(socket: WebSocket, api: &Api, caller: &Caller, attached: Result<A
         }
         while let Some(Ok(_)) = source.next().await {}
     };
-    timeout(PATIENCE, goodbye).await.ok();
+    timeout(CLIENT_TIMEOUT, goodbye).await.ok();
 }
 
 /// Sends output, status and acknowledgements until the run has ended or the client has gone.
@@ -297,8 +306,11 @@ async fn receive(
     // Reading stops only for input that has no room, so a client that keeps to the window is always heard.
     let mut held: Option<Chunk> = None;
     loop {
-        if let Some(input) = input.as_mut().filter(|input| input.has_room()) {
-            held.take().into_iter().for_each(|chunk| input.push(chunk));
+        if let Some(input) = &mut input
+            && input.has_room()
+            && let Some(chunk) = held.take()
+        {
+            input.push(chunk);
         }
         let has_input = input.is_some();
         tokio::select! {
@@ -313,7 +325,9 @@ async fn receive(
                     held = Some(chunk.ok_or_else(|| ApiError::bad_request("input starts with a zero byte, which names stdin"))?).filter(|_| has_input);
                 }
                 (Some(Ok(Message::Text(order))), Some(live)) => match parse(order.as_bytes())? {
-                    ToRun::Eof => input.iter_mut().for_each(Input::close),
+                    ToRun::Eof => if let Some(input) = &mut input {
+                        input.close();
+                    },
                     ToRun::Resize(size) => live.resize(size),
                     ToRun::Signal(request) => live.signal(signal_of(&request)?, request.tree),
                     ToRun::Kill(request) => live.kill(Some(signal_of(&request)?)),

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     state::{Body, Object},
-    work::runs::Switch,
+    work::sudo::{self, Switch},
 };
 
 /// Only the operator, and a Slack connector that speaks for admins, may use a thread's routes.
@@ -83,7 +83,7 @@ pub async fn get(
 ) -> Result<Json<Object>> {
     let settings = caller.workplace(&api, &name, None)?;
     must_be_trusted(&api, &caller)?;
-    Ok(shown(&api, api.runs.thread(&settings, &thread)))
+    Ok(shown(&api, api.threads.get(&settings, &thread)))
 }
 
 pub async fn sudo(
@@ -114,7 +114,7 @@ pub async fn sudo(
         sessions: sessions.unwrap_or_default(),
     };
     // A task of its own, so that a caller who hangs up does not cut the carry short.
-    let thread = tokio::spawn(api.runs.clone().switch(settings, switch))
+    let thread = tokio::spawn(sudo::switch(api.launcher.clone(), settings, switch))
         .await
         .map_err(storage_failed)??;
     Ok(shown(&api, thread))

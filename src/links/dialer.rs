@@ -31,10 +31,10 @@ impl Links {
     /// Keeps a connection to the Pod from now on.
     pub fn call(&self, pod: &ContainerName, address: IpAddr) -> io::Result<()> {
         if self
-            .posts
+            .entries
             .lock()
             .get(pod)
-            .is_some_and(|post| post.address == Some(address))
+            .is_some_and(|entry| entry.address == Some(address))
         {
             return Ok(());
         }
@@ -44,6 +44,7 @@ impl Links {
             address.to_string().as_bytes(),
             0o600,
         )?;
+        self.save_occupant(pod)?;
         self.listen(pod)
     }
 }

@@ -7,14 +7,17 @@
 
 #[cfg(feature = "kubernetes")]
 mod dialer;
-mod door;
 mod for_engines;
+mod listener;
+mod news;
+mod session;
 mod verify;
 
 use std::{
     collections::{HashMap, HashSet},
     fs, io,
     path::Path,
+    sync::Arc,
     time::Duration,
 };
 
@@ -25,20 +28,16 @@ use berth_host::{
     hashing::digest,
     layout::Layout,
 };
-use berth_supervisor::protocol::{
-    Census, Connection, Control, Finish, Hello, Link, Message, Purpose, Request, Stream, TICKET,
-    Ticket, Usage,
-};
+use berth_supervisor::protocol::{Control, Finish, Link, Message, Purpose, TICKET, Ticket, Usage};
 use parking_lot::Mutex;
-use tokio::{
-    sync::{mpsc, watch},
-    task::AbortHandle,
+use tokio::{sync::watch, task::AbortHandle};
+
+pub use self::news::{News, Occupant};
+use self::{
+    listener::Listener,
+    news::{NewsSender, Standing},
+    session::{Session, Voice, Way},
 };
-
-use self::door::Door;
-
-/// How long a caller who has shown the key gets to say hello.
-const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long a supervisor gets to hang up when it is told to shut down.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -46,50 +45,51 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a folder is kept for a container that the engine does not list.
 const ORPHANED: Duration = Duration::from_secs(3600);
 
-/// What supervisors tell the rest of the daemon, in order.
-#[derive(Debug)]
-pub enum News {
-    Hello(Box<Hello>),
-    Census(Census),
-    /// A run has connected to the proxy port.
-    Proxy(Stream),
-    Gone,
-}
+/// The file that says whose a container is, so that its runs keep the proxy after a restart even if the engine is down.
+const OCCUPANT: &str = "occupant";
 
-#[derive(Default)]
-struct Post {
-    presence: watch::Sender<Presence>,
-    listener: Option<AbortHandle>,
-    /// Where the listener calls, if it is a Pod's.
+/// What is kept for one container.
+struct Entry {
+    standing: Arc<Mutex<Standing>>,
+    session: Option<AbortHandle>,
+    /// Where the session calls, if the container is a Pod.
     #[cfg(feature = "kubernetes")]
     address: Option<std::net::IpAddr>,
+}
+
+impl Entry {
+    fn end_session(&mut self) {
+        if let Some(session) = self.session.take() {
+            session.abort();
+        }
+        self.standing.lock().end_session();
+    }
 }
 
 pub struct Links {
     layout: Layout,
     secret: String,
-    news: mpsc::UnboundedSender<(ContainerName, News)>,
-    posts: Mutex<HashMap<ContainerName, Post>>,
+    news: NewsSender,
+    entries: Mutex<HashMap<ContainerName, Entry>>,
 }
 
 impl Links {
     /// Listens for every container that has a folder. That needs no engine, so live runs go on without one.
-    pub fn open(
-        layout: &Layout,
-        secret: &str,
-        news: mpsc::UnboundedSender<(ContainerName, News)>,
-    ) -> io::Result<Self> {
+    pub fn open(layout: &Layout, secret: &str, news: NewsSender) -> io::Result<Self> {
         let links = Self {
             layout: layout.clone(),
             secret: secret.to_owned(),
             news,
-            posts: Mutex::default(),
+            entries: Mutex::default(),
         };
         berth_host::files::private_folder(&layout.links())?;
         for entry in fs::read_dir(layout.links())? {
             let container = ContainerName(entry?.file_name().to_string_lossy().into());
             // A start that the last daemon left under way has no slot any more.
             links.turn_away(&container);
+            if let Some(occupant) = links.saved_occupant(&container) {
+                links.introduce(&container, occupant);
+            }
             if let Err(error) = links.listen(&container) {
                 tracing::warn!(%container, "cannot listen for the supervisor: {error}");
             }
@@ -104,15 +104,13 @@ impl Links {
         wanted: impl Fn(&ContainerName) -> bool,
     ) -> io::Result<HashSet<ContainerName>> {
         let mut alive = HashSet::new();
-        for (container, post) in self
-            .posts
-            .lock()
-            .iter()
-            .filter(|(container, _)| wanted(container))
+        for container in self
+            .known()
+            .into_iter()
+            .filter(|container| wanted(container))
         {
-            let is_connected = matches!(*post.presence.borrow(), Presence::Connected(_));
-            if is_connected || is_locked(&self.layout.link(container))? {
-                alive.insert(container.clone());
+            if self.link(&container).is_some() || is_locked(&self.layout.link(&container))? {
+                alive.insert(container);
             }
         }
         Ok(alive)
@@ -120,28 +118,87 @@ impl Links {
 
     /// Every container that has a folder here.
     pub fn known(&self) -> Vec<ContainerName> {
-        self.posts.lock().keys().cloned().collect()
+        self.entries.lock().keys().cloned().collect()
     }
 
     fn key(&self, container: &ContainerName) -> String {
         digest(&[&self.secret, &container.0])
     }
 
-    fn with_post<T>(&self, container: &ContainerName, then: impl FnOnce(&mut Post) -> T) -> T {
-        then(self.posts.lock().entry(container.clone()).or_default())
+    fn with_entry<T>(&self, container: &ContainerName, then: impl FnOnce(&mut Entry) -> T) -> T {
+        let mut entries = self.entries.lock();
+        then(entries.entry(container.clone()).or_insert_with(|| Entry {
+            standing: Arc::new(Mutex::new(Standing::new(container, &self.news))),
+            session: None,
+            #[cfg(feature = "kubernetes")]
+            address: None,
+        }))
+    }
+
+    fn standing(&self, container: &ContainerName) -> Option<Arc<Mutex<Standing>>> {
+        Some(self.entries.lock().get(container)?.standing.clone())
+    }
+
+    /// Says whose a container is that is about to start.
+    pub fn introduce(&self, container: &ContainerName, occupant: Occupant) {
+        self.with_entry(container, |entry| entry.standing.lock().introduce(occupant));
+    }
+
+    /// The same for a container that has a folder here, and whose occupant is not known.
+    pub fn introduce_if_unknown(
+        &self,
+        container: &ContainerName,
+        occupant: impl FnOnce() -> Option<Occupant>,
+    ) {
+        if let Some(standing) = self.standing(container)
+            && standing.lock().occupant().is_none()
+            && let Some(occupant) = occupant()
+        {
+            standing.lock().introduce(occupant);
+            self.save_occupant(container).ok();
+        }
+    }
+
+    fn save_occupant(&self, container: &ContainerName) -> io::Result<()> {
+        let occupant = self
+            .standing(container)
+            .and_then(|standing| standing.lock().occupant().cloned());
+        match occupant {
+            Some(occupant) => replace_file(
+                &self.layout.link(container).join(OCCUPANT),
+                &serde_json::to_vec(&occupant)?,
+                0o600,
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn saved_occupant(&self, container: &ContainerName) -> Option<Occupant> {
+        serde_json::from_slice(&fs::read(self.layout.link(container).join(OCCUPANT)).ok()?).ok()
     }
 
     pub fn presence(&self, container: &ContainerName) -> watch::Receiver<Presence> {
-        self.with_post(container, |post| post.presence.subscribe())
+        self.with_entry(container, |entry| {
+            entry.standing.lock().presence.subscribe()
+        })
+    }
+
+    /// Waits until the container's supervisor is connected. `None` if the container is cleared away first.
+    pub async fn connected(&self, container: &ContainerName) -> Option<Link> {
+        let mut presence = self.presence(container);
+        loop {
+            if let Presence::Connected(link) = &*presence.borrow_and_update() {
+                return Some(link.clone());
+            }
+            presence.changed().await.ok()?;
+        }
     }
 
     /// Waits until the container's supervisor is not connected.
     pub async fn gone(&self, container: &ContainerName) {
         let presence = self
-            .posts
-            .lock()
-            .get(container)
-            .map(|post| post.presence.subscribe());
+            .standing(container)
+            .map(|standing| standing.lock().presence.subscribe());
         if let Some(mut presence) = presence {
             presence
                 .wait_for(|it| !matches!(it, Presence::Connected(_)))
@@ -162,10 +219,7 @@ impl Links {
     }
 
     pub fn link(&self, container: &ContainerName) -> Option<Link> {
-        match &*self.posts.lock().get(container)?.presence.borrow() {
-            Presence::Connected(link) => Some(link.clone()),
-            _ => None,
-        }
+        self.standing(container)?.lock().link()
     }
 
     /// Closes the folders of containers that are not `listed`. A create that has timed out may still
@@ -203,10 +257,8 @@ impl Links {
             ..ticket
         })?;
         replace_file(&folder.join(TICKET), &ticket, 0o644)?;
-        Ok(self.with_post(container, |post| {
-            post.presence.send_replace(Presence::Absent);
-            post.presence.subscribe()
-        }))
+        self.save_occupant(container)?;
+        Ok(self.presence(container))
     }
 
     /// Takes back the ticket of a container whose start has failed, so that it exits if it starts after all.
@@ -217,19 +269,23 @@ impl Links {
     }
 
     fn listen(&self, container: &ContainerName) -> io::Result<()> {
-        self.with_post(container, |post| {
-            post.listener.take().iter().for_each(AbortHandle::abort);
+        self.with_entry(container, |entry| {
+            entry.end_session();
+            let way = self.way(container)?;
+            #[cfg(feature = "kubernetes")]
+            if let Way::Dialer(dialer) = &way {
+                entry.address = Some(dialer.address);
+            }
+            let voice = Voice {
+                standing: entry.standing.clone(),
+                session: entry.standing.lock().session,
+            };
             let session = Session {
                 container: container.clone(),
-                way: self.way(container)?,
-                presence: post.presence.clone(),
-                news: self.news.clone(),
+                way,
+                voice,
             };
-            #[cfg(feature = "kubernetes")]
-            if let Way::Dialer(dialer) = &session.way {
-                post.address = Some(dialer.address);
-            }
-            post.listener = Some(tokio::spawn(session.serve()).abort_handle());
+            entry.session = Some(tokio::spawn(session.serve()).abort_handle());
             Ok(())
         })
     }
@@ -239,15 +295,13 @@ impl Links {
         if let Some(address) = self.saved_address(container) {
             return Ok(Way::Dialer(self.dialer(container, address)));
         }
-        Door::open(self.layout.link(container), self.key(container)).map(Way::Door)
+        Listener::open(self.layout.link(container), self.key(container)).map(Way::Listener)
     }
 
     /// Clears away what was kept for a container that no longer exists.
     pub fn close(&self, container: &ContainerName) -> io::Result<()> {
-        if let Some(post) = self.posts.lock().remove(container) {
-            post.listener.iter().for_each(AbortHandle::abort);
-            post.presence.send_replace(Presence::Absent);
-            self.news.send((container.clone(), News::Gone)).ok();
+        if let Some(mut entry) = self.entries.lock().remove(container) {
+            entry.end_session();
         }
         unless_missing(fs::remove_dir_all(self.layout.link(container)))
     }
@@ -269,114 +323,5 @@ fn is_locked(folder: &Path) -> io::Result<bool> {
         Err(error) => unless_missing(Err(error)).map(|()| false),
         Ok(Err(fs::TryLockError::WouldBlock)) => Ok(true),
         Ok(locked) => Ok(locked.map(|()| false)?),
-    }
-}
-
-/// How the daemon and a supervisor meet.
-enum Way {
-    Door(Door),
-    #[cfg(feature = "kubernetes")]
-    Dialer(berth_engines::Dialer),
-}
-
-struct Session {
-    container: ContainerName,
-    way: Way,
-    presence: watch::Sender<Presence>,
-    news: mpsc::UnboundedSender<(ContainerName, News)>,
-}
-
-impl Session {
-    async fn serve(mut self) {
-        loop {
-            let served = match self.meet().await {
-                Ok(connection) => self.converse(connection).await,
-                Err(error) => {
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                    Err(error)
-                }
-            };
-            if let Err(error) = served.or_else(hung_up) {
-                tracing::warn!(container = %self.container, "lost the supervisor: {error}");
-            }
-            if self.presence.send_if_modified(|it| {
-                matches!(it, Presence::Connected(_)) && {
-                    *it = Presence::Absent;
-                    true
-                }
-            }) {
-                self.tell(News::Gone);
-            }
-        }
-    }
-
-    fn tell(&self, news: News) {
-        self.news.send((self.container.clone(), news)).ok();
-    }
-
-    async fn meet(&mut self) -> io::Result<Connection> {
-        match &mut self.way {
-            Way::Door(door) => door.admit().await.map(Into::into),
-            #[cfg(feature = "kubernetes")]
-            Way::Dialer(dialer) => {
-                // It counts as silent meanwhile, which gives its policy until the grace ends to take hold.
-                let exposed = || {
-                    self.presence.send_replace(Presence::Exposed);
-                    Ok(())
-                };
-                dialer.call(exposed).await.map(Connection::over)
-            }
-        }
-    }
-
-    async fn converse(&self, connection: Connection) -> io::Result<()> {
-        let (link, mut incoming) = connection.speak(false);
-        let Some(Request::Control(Control::Hello(hello))) =
-            tokio::time::timeout(HELLO_TIMEOUT, incoming.next()).await??
-        else {
-            return Err(io::Error::other("it did not say hello"));
-        };
-        let is_pod = match &self.way {
-            Way::Door(door) => {
-                door.withdraw_ticket()?;
-                false
-            }
-            #[cfg(feature = "kubernetes")]
-            Way::Dialer(_) => true,
-        };
-        let accepted = match verify::container(&hello, is_pod) {
-            Ok(()) => {
-                self.tell(News::Hello(hello));
-                self.presence.send_replace(Presence::Connected(link));
-                true
-            }
-            Err(refusal) => {
-                link.send(Control::Shutdown);
-                self.presence.send_replace(Presence::Rejected(refusal));
-                false
-            }
-        };
-        while let Some(request) = incoming.next().await? {
-            match request {
-                Request::Control(Control::Census(census)) if accepted => {
-                    self.tell(News::Census(census))
-                }
-                Request::Open(Purpose::Proxy, stream) if accepted => self.tell(News::Proxy(stream)),
-                Request::Control(_) | Request::Open(..) => {}
-            }
-        }
-        Ok(())
-    }
-}
-
-/// A supervisor that exits with something unread resets the connection, and none says goodbye in TLS. Neither is a fault.
-fn hung_up(error: io::Error) -> io::Result<()> {
-    if matches!(
-        error.kind(),
-        io::ErrorKind::ConnectionReset | io::ErrorKind::UnexpectedEof
-    ) {
-        Ok(())
-    } else {
-        Err(error)
     }
 }

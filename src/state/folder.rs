@@ -25,9 +25,9 @@ use tokio::{
 
 use crate::state::{Edit, Manager, Store, Write, WriteError};
 
-/// Changes are applied once the folder has been quiet this long, or at the latest after `IMPATIENCE`.
+/// Changes are applied once the folder has been quiet this long, or at the latest after `LONGEST_DELAY`.
 const QUIET: Duration = Duration::from_millis(50);
-const IMPATIENCE: Duration = Duration::from_secs(1);
+const LONGEST_DELAY: Duration = Duration::from_secs(1);
 /// A record is deleted only if it is still missing this much later: editors and git remove, then write.
 const DELETE_DELAY: Duration = Duration::from_secs(1);
 const CONDITION: &str = RuntimeStatus::SPECS_APPLIED;
@@ -83,7 +83,7 @@ impl Follower {
                     async { while timeout(QUIET, self.changed.notified()).await.is_ok() {} };
                 tokio::select! {
                     () = settle => {}
-                    () = sleep(IMPATIENCE) => {}
+                    () = sleep(LONGEST_DELAY) => {}
                 }
             }
             self.sync().await;

@@ -18,6 +18,7 @@ mod statuses;
 mod tables;
 mod tokens;
 mod view;
+mod write;
 
 use std::sync::Arc;
 
@@ -38,9 +39,9 @@ pub use self::{
     kept::other_name,
     object::{Body, Object, Resource, Status},
     offline::Offline,
-    records::{Edit, Manager, Outcome, Write, WriteError},
     reporter::Reporter,
     view::{Change, View},
+    write::{Edit, Manager, Outcome, Write, WriteError},
 };
 
 /// Held from the first look at a write of records, storage or tokens until it has been committed and shown.

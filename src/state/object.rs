@@ -172,9 +172,9 @@ impl Serialize for Object {
         match &self.body {
             Body::Record(record, status) => {
                 map.serialize_entry("spec", &record.spec)?;
-                status
-                    .iter()
-                    .try_for_each(|status| map.serialize_entry("status", status))?;
+                if let Some(status) = status {
+                    map.serialize_entry("status", status)?;
+                }
             }
             Body::Run(run) => {
                 map.serialize_entry("spec", &run.spec)?;
@@ -202,10 +202,9 @@ impl Serialize for Object {
                 {
                     map.serialize_entry(field, text)?;
                 }
-                record
-                    .platform
-                    .iter()
-                    .try_for_each(|platform| map.serialize_entry("platform", platform))?;
+                if let Some(platform) = &record.platform {
+                    map.serialize_entry("platform", platform)?;
+                }
             }
         }
         map.end()

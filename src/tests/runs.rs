@@ -35,8 +35,13 @@ fn a_run_ends_at_its_timeout_or_when_it_is_killed() {
 #[test]
 fn a_retry_with_the_same_key_does_not_run_again() {
     let mut daemon = Daemon::start();
-    let submit =
-        |daemon: &Daemon| daemon.detach("one", "echo ran >> ledger", json!({"key": "message-1"}));
+    let submit = |daemon: &Daemon| {
+        daemon.detach(
+            "one",
+            "echo ran >> ledger",
+            json!({"idempotencyKey": "message-1"}),
+        )
+    };
     let run = submit(&daemon);
     daemon.wait_for(&run, "Exited");
     assert_eq!(submit(&daemon), run);

@@ -4,3 +4,5 @@ pub mod leases;
 pub mod locks;
 mod names;
 pub mod runs;
+pub mod sudo;
+pub mod threads;

@@ -21,7 +21,7 @@ pub fn main_if_asked() -> Option<u8> {
     let arguments = || std::env::args().skip(2).collect::<Vec<_>>();
     let result = match command.to_str()? {
         supervisor::COMMAND => supervisor::main(arguments().concat().as_ref()),
-        tools::COMMAND => tools::main(&arguments()),
+        tools::COMMAND => tools::main(&arguments().concat()),
         #[cfg(feature = "cluster")]
         pod::COMMAND => pod::main(&arguments()),
         _ => return None,

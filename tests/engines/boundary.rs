@@ -90,8 +90,9 @@ fn conversations_see_nothing_of_each_other_or_of_berth(engine: &Engine) {
             "touch private ~/private /tmp/private $BERTH_ARTIFACTS/private",
         )
         .ok();
-    let found = berth.sh("one", r"find / -path /proc -prune -o -path /sys -prune -o \( -name private -o -name 'berth.db*' -o -name '*.sock' \) -print 2>/dev/null; true").ok();
-    assert_eq!(found, "");
+    // `find` fails at each folder that it may not read, so a file of its own shows that it has searched.
+    let found = berth.sh("one", r"touch /tmp/own.sock; find / -path /proc -prune -o -path /sys -prune -o \( -name private -o -name 'berth.db*' -o -name '*.sock' \) -print 2>/dev/null; true").ok();
+    assert_eq!(found, "/tmp/own.sock");
     assert_eq!(
         berth.cli("run one -- ps -o pid=").ok().lines().count(),
         2,

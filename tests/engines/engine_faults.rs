@@ -144,10 +144,18 @@ fn an_event_stream_that_keeps_closing_is_retried_slowly(engine: &Engine) {
     relay.rule(on("/events", || Fault::Status(200)));
     let berth = berth.started();
     berth.sh("one", "true").ok();
-    let (tries, ticks) = (relay.count("/events"), berth.cpu_ticks());
+    // Each try makes the daemon list the containers. A slow host makes fewer of both, never more.
+    let began = std::time::Instant::now();
+    let counts = || ["/events", "/containers/json"].map(|path| relay.count(path));
+    let [tries_before, listings_before] = counts();
     sleep(4.0);
-    assert!(relay.count("/events") - tries <= 4);
-    assert!(berth.cpu_ticks() - ticks < 40, "the daemon is all but idle");
+    let [tries, listings] = counts();
+    let seconds = began.elapsed().as_secs() as usize;
+    assert!(tries - tries_before <= seconds);
+    assert!(
+        listings - listings_before <= 2 * seconds + 2,
+        "the daemon is all but idle"
+    );
 }
 
 fn a_create_that_outlasts_its_timeout_is_adopted(engine: &Engine) {

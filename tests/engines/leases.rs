@@ -21,13 +21,9 @@ fn take(berth: &Berth, conversation: &str, more: Value) -> String {
 }
 
 fn a_lease_wakes_and_keeps_a_container_until_it_expires(engine: &Engine) {
-    let mut berth = Berth::new(engine).with("--grace 10s").started();
+    let mut berth = Berth::start(engine);
     berth.declare("one", json!({"idleTimeout": "100ms"}));
-    let lease = take(
-        &berth,
-        "one",
-        json!({"ttl": "10s", "purpose": "MemoryReview"}),
-    );
+    let lease = take(&berth, "one", json!({"purpose": "MemoryReview"}));
     berth.wait_for(&lease, "Held");
     let (container, expiry) = (
         berth.container("one"),
@@ -44,8 +40,14 @@ fn a_lease_wakes_and_keeps_a_container_until_it_expires(engine: &Engine) {
         (berth.status(&lease)["phase"].take(), berth.container("one")),
         (json!("Held"), container)
     );
+    berth
+        .cli(&format!("delete lease {}", &lease["leases/".len()..]))
+        .ok();
+
+    // Only now does anything depend on time, and a slow host only makes it take longer.
+    let lease = take(&berth, "one", json!({"ttl": "1s"}));
+    berth.wait_for(&lease, "Expired");
     berth.wait_for("one", "Stopped");
-    assert_eq!(berth.status(&lease)["phase"], "Expired");
     assert_eq!(
         berth
             .api()

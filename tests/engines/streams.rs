@@ -375,13 +375,12 @@ fn artifacts_are_listed_fetched_and_confined(engine: &Engine) {
     berth.cli("stop one").ok();
     berth.shut_down();
     berth.serve();
-    // A Pod goes by a time that no test can set back.
     eventually("old artifacts expire", || {
         berth
-            .sh("one", "test -e $BERTH_ARTIFACTS/../one-old")
-            .outcome()
-            .code
-            == i32::from(!engine.is_cluster())
+            .sh("one", "ls $BERTH_ARTIFACTS/..")
+            .ok()
+            .lines()
+            .all(|name| name != "one-old")
     });
     assert_eq!(fetch(&berth, "plots/a%20b.txt").0, 200);
 }

@@ -232,7 +232,11 @@ impl Local {
             true,
         )?;
         bind(client, &mut host, socket, HELPER_SOCKET.as_ref(), false)?;
-        let tool = [tools::COMMAND, "serve-tree", HOME, HELPER_SOCKET].map(String::from);
+        let tool = tools::Tool::ServeTree {
+            tree: HOME.into(),
+            socket: HELPER_SOCKET.into(),
+        }
+        .arguments();
         let body = json!({
             "Image": self.empty_image(client).await?,
             "Entrypoint": ([self.context.supervisor.command(BINARY), tool.into()].concat()),

@@ -15,7 +15,7 @@ use tokio::sync::{Mutex, watch};
 
 pub use self::change::last_engine;
 use crate::{
-    links::Links,
+    links::{Links, Occupant},
     state::{Body, Resource, Store},
 };
 
@@ -91,6 +91,23 @@ impl Provisioner {
         }
     }
 
+    fn occupant_of(&self, container: &Listed) -> Option<Occupant> {
+        let identity = match self.store.catalog().settings(&container.conversation) {
+            Some(settings) => settings.identity,
+            None => self
+                .store
+                .kept
+                .named(&container.conversation)?
+                .identity
+                .clone(),
+        };
+        Some(Occupant {
+            identity,
+            conversation: container.conversation.clone(),
+            role: container.role,
+        })
+    }
+
     /// The runs whose artifacts are to stay in the conversation's workspace claim, if it has one.
     fn runs_in_claim(&self, kept: &Kept) -> Vec<Name> {
         let mut runs = Vec::new();
@@ -120,6 +137,10 @@ impl berth_controllers::Engine for Provisioner {
         // A full disk need not keep the engine from being used.
         self.note_engine(&info, &listed).await.ok();
         listed.extend(self.left_behind(&listed));
+        for container in &listed {
+            self.links
+                .introduce_if_unknown(&container.name, || self.occupant_of(container));
+        }
         Ok(listed)
     }
 
@@ -157,6 +178,12 @@ impl berth_controllers::Engine for Provisioner {
         let kept = self
             .provide_claims(engine, &blueprint.settings, blueprint.role)
             .await?;
+        let occupant = Occupant {
+            conversation: blueprint.settings.name.clone(),
+            identity: blueprint.settings.identity.clone(),
+            role: blueprint.role,
+        };
+        self.links.introduce(&blueprint.name, occupant);
         engine
             .start(blueprint, &kept, &self.runs_in_claim(&kept))
             .await

@@ -8,35 +8,30 @@ use berth_specs::{
     TerminalSize, Timestamp, json::to_json,
 };
 use berth_supervisor::protocol::{Control, Finish, KILL_GRACE};
-use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
 };
 
 use super::{
-    Live, Mode, Runs,
+    context::Context,
     ending::Ending,
-    live::{Order, Reply},
-    log,
+    host,
+    live::{Live, Order, Reply},
+    logger,
+    note::{Mode, Note},
     site::Site,
 };
-use crate::state::Body;
+use crate::{
+    state::{Body, Resource},
+    work::threads::Routed,
+};
 
 /// How long a killed run gets to report its status. A client that has stopped reading would hold it back.
-const KILL_PATIENCE: Duration = KILL_GRACE.saturating_add(Duration::from_secs(3));
-
-/// What the supervisor keeps for the daemon, so that a warm turn need not be stored.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Note {
-    pub run: Arc<Run>,
-    pub mode: Mode,
-    /// A digest of the spec's variables, as the run got them.
-    pub env: String,
-}
+const KILL_TIMEOUT: Duration = KILL_GRACE.saturating_add(Duration::from_secs(3));
 
 pub(super) struct Driver {
-    runs: Arc<Runs>,
+    context: Arc<Context>,
     live: Arc<Live>,
     orders: mpsc::UnboundedReceiver<Order>,
     mode: Mode,
@@ -54,13 +49,11 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub fn new(runs: &Arc<Runs>, run: Arc<Run>, mode: Mode) -> Self {
-        let (live, orders) = Live::new(run.clone(), runs.links.clone());
-        runs.live
-            .lock()
-            .insert(run.metadata.name.clone(), live.clone());
+    pub fn new(context: &Arc<Context>, run: Arc<Run>, mode: Mode) -> Self {
+        let (live, orders) = Live::new(run, context.links.clone());
+        context.runs.insert(live.clone());
         Self {
-            runs: runs.clone(),
+            context: context.clone(),
             live,
             orders,
             mode,
@@ -74,42 +67,46 @@ impl Driver {
         }
     }
 
-    /// `thread` is the name of the run's thread, and where that sends it.
-    pub fn start(mut self, mut request: RunRequest, thread: Option<(Name, Place)>) {
-        let (thread, place) = thread.unzip();
-        self.place = place.unwrap_or_default();
-        let wait = request.wait_timeout.map(|span| span.0);
-        self.lease = Some(self.runs.controller.request(Request {
-            wait,
+    /// Queues the run. Its thread stays locked until then.
+    pub fn start(mut self, request: RunRequest, thread: Option<Routed>) -> Arc<Live> {
+        if let Some(thread) = &thread {
+            self.place = thread.place;
+        }
+        self.lease = Some(self.context.controller.request(Request {
+            wait: request.wait_timeout.map(|span| span.0),
             ..self.lease_request()
         }));
+        let live = self.live.clone();
+        let thread = thread.map(|thread| thread.name);
         tokio::spawn(async move {
-            let launched = async {
-                let site = match self.queue(&mut request).await? {
-                    Some(blueprint) => Site::in_container(&blueprint),
-                    None => self
-                        .on_host(thread.as_ref())
-                        .await
-                        .map_err(Ending::refused)?,
-                };
-                self.launch(site, request).await
-            };
-            let ending = match launched.await {
-                Ok(()) => {
-                    thread
-                        .iter()
-                        .for_each(|thread| self.runs.thread_has_run(thread));
-                    self.follow().await
-                }
+            let ending = match self.queue_and_launch(request, thread.as_ref()).await {
+                Ok(()) => self.follow().await,
                 Err(ending) => ending,
             };
             self.conclude(ending).await;
         });
+        live
+    }
+
+    async fn queue_and_launch(
+        &mut self,
+        mut request: RunRequest,
+        thread: Option<&Name>,
+    ) -> Result<(), Ending> {
+        let site = match self.queue(&mut request).await? {
+            Some(blueprint) => Site::in_container(&blueprint),
+            None => self.on_host(thread).await.map_err(Ending::refused)?,
+        };
+        self.launch(site, request).await?;
+        if let Some(thread) = thread {
+            self.context.threads.note_run(thread);
+        }
+        Ok(())
     }
 
     async fn on_host(&self, thread: Option<&Name>) -> Result<Site, Refusal> {
         let (policy, claim) = (
-            self.runs.store.catalog().policy(),
+            self.context.store.catalog().policy(),
             self.lease_request().claim,
         );
         let (admin, thread) = claim
@@ -117,23 +114,18 @@ impl Driver {
             .and_then(|claim| policy.sudoer(claim))
             .zip(thread)
             .ok_or_else(not_an_admin)?;
-        self.runs.host_site(admin, &self.live.run(), thread).await
+        host::site(&self.context, admin, &self.live.run(), thread).await
     }
 
     /// Takes over a run that an earlier daemon launched.
     pub fn adopt(mut self, env: String) -> Arc<Live> {
         let live = self.live.clone();
-        (self.env, self.place) = (
-            env,
-            live.run()
-                .status
-                .access
-                .as_ref()
-                .map(|it| it.runtime)
-                .unwrap_or_default(),
-        );
+        self.env = env;
+        if let Some(access) = &live.run().status.access {
+            self.place = access.runtime;
+        }
         if live.run().status.parked.is_none() {
-            self.lease = Some(self.runs.controller.adopt(
+            self.lease = Some(self.context.controller.adopt(
                 self.lease_request(),
                 self.container().filter(|it| !it.is_on_host()),
             ));
@@ -148,10 +140,10 @@ impl Driver {
 
     fn lease_request(&self) -> Request {
         let Run { metadata, spec, .. } = &*self.live.run();
-        let hold = if self.place == Place::Host {
-            Hold::Host
-        } else {
-            self.mode.hold()
+        let hold = match (self.place, self.mode) {
+            (Place::Host, _) => Hold::Host,
+            (_, Mode::Service) => Hold::Pin,
+            _ => Hold::Run,
         };
         Request {
             claim: Claim::of(spec.sender.as_ref(), &spec.owner),
@@ -176,7 +168,7 @@ impl Driver {
     fn send(&self, control: Control) {
         if let Some(link) = self
             .container()
-            .and_then(|container| self.runs.links.link(&container))
+            .and_then(|container| self.context.links.link(&container))
         {
             link.send(control);
         }
@@ -189,7 +181,7 @@ impl Driver {
     }
 
     fn show(&self, run: Arc<Run>) {
-        self.runs.store.history.show(Body::Run(run.clone()));
+        self.context.store.history.show(Body::Run(run.clone()));
         self.live.state.send_replace(run);
     }
 
@@ -241,7 +233,7 @@ impl Driver {
             };
         });
         if self.mode == Mode::Detached {
-            self.runs
+            self.context
                 .store
                 .history
                 .put_durably(Body::Run(run.clone()))
@@ -249,7 +241,7 @@ impl Driver {
                 .map_err(Ending::refused)?;
         }
         let link = self
-            .runs
+            .context
             .links
             .link(&site.supervisor)
             .ok_or_else(|| Ending::lost("its container stopped"))?;
@@ -265,8 +257,8 @@ impl Driver {
 
     fn keep_log(&self) {
         if self.mode == Mode::Detached && self.live.claim() {
-            tokio::spawn(log::keep(
-                self.runs.layout.run_log(&self.live.run().metadata.name),
+            tokio::spawn(logger::keep(
+                self.context.layout.run_log(&self.live.run().metadata.name),
                 self.live.clone(),
             ));
         }
@@ -283,16 +275,16 @@ impl Driver {
         let returning = if self.live.is_claimed() {
             Duration::ZERO
         } else {
-            self.runs.grace
+            self.context.grace
         };
-        Instant::now().checked_add(left.max(returning).checked_add(KILL_PATIENCE)?)
+        Instant::now().checked_add(left.max(returning).checked_add(KILL_TIMEOUT)?)
     }
 
     async fn follow(&mut self) -> Ending {
         let overdue = self.overdue_at();
         loop {
             let parked = self.live.run().status.parked.is_some();
-            let container_gone = container_gone(self.runs.clone(), self.container());
+            let container_gone = container_gone(self.context.clone(), self.container());
             tokio::select! {
                 biased;
                 Some(order) = self.orders.recv() => match order {
@@ -334,7 +326,7 @@ impl Driver {
         match order {
             Order::Kill(signal) => {
                 self.send(Control::End { run, signal });
-                self.give_up.get_or_insert(Instant::now() + KILL_PATIENCE);
+                self.give_up.get_or_insert(Instant::now() + KILL_TIMEOUT);
             }
             Order::Signal { signal, tree } => self.send(Control::Signal { run, signal, tree }),
             Order::Resize(TerminalSize { columns, rows }) => {
@@ -371,7 +363,7 @@ impl Driver {
                     request.hold = Hold::Pin;
                 }
                 (self.renewal, self.resumer) =
-                    (Some(self.runs.controller.request(request)), Some(reply));
+                    (Some(self.context.controller.request(request)), Some(reply));
             }
             Order::Finished(..) => {}
         }
@@ -391,7 +383,7 @@ impl Driver {
             )
             .remedy("Start a new run")
         };
-        let resumed = admitted.and_then(|site| fits(site).then_some(()).ok_or_else(outdated));
+        let resumed = admitted.and_then(|site| if fits(site) { Ok(()) } else { Err(outdated()) });
         if resumed.is_ok() && !reply.is_closed() {
             self.lease = self.lease.take().or(renewal);
         }
@@ -412,42 +404,17 @@ impl Driver {
 
     /// Records the end, and only then lets the supervisor and the container go.
     async fn conclude(mut self, ending: Ending) {
-        let run = ending.close(
-            &self.live.run(),
-            self.output.as_ref().map(|(size, _)| *size),
-        );
-        let RunStatus {
-            phase,
-            exit_code: code,
-            reason,
-            message,
-            ..
-        } = &run.status;
-        if self.place == Place::Host && reason.as_deref() == Some(Reason::Forbidden.as_str()) {
-            let refusal = Refusal::new(Reason::Forbidden, message.as_deref().unwrap_or_default());
-            self.runs
-                .store
-                .audit
-                .add_refusal(Audited::of(&run, "", String::new()), refusal)
-                .await;
-        }
-        let body = Body::Run(run.clone());
-        if self.mode != Mode::Detached
-            || self
-                .runs
-                .store
-                .history
-                .put_durably(body.clone())
-                .await
-                .is_err()
-        {
-            self.runs.store.history.put(body);
-        }
-        tracing::debug!(run = %run.metadata.name, %phase, code, "ended");
+        let output_bytes = self.output.as_ref().map(|(size, _)| *size);
+        let run = ending.close(&self.live.run(), output_bytes);
+        let (name, status) = (&run.metadata.name, &run.status);
+        self.audit_if_forbidden(&run).await;
+        self.store_end(&run).await;
+        tracing::debug!(run = %name, phase = %status.phase, code = status.exit_code, "ended");
+        // In this order, so that whoever hears of the end finds the run no longer live.
+        self.context.runs.remove(name);
         self.live.state.send_replace(run.clone());
-        self.runs.live.lock().remove(&run.metadata.name);
         match self.output.take() {
-            Some((_, passed_on)) => drop(tokio::time::timeout(KILL_PATIENCE, passed_on).await),
+            Some((_, passed_on)) => drop(tokio::time::timeout(KILL_TIMEOUT, passed_on).await),
             // No exit was seen, and the order to end may have fallen into a gap in the link.
             None => self.send(Control::End {
                 run: self.name(),
@@ -456,8 +423,32 @@ impl Driver {
         }
         self.send(Control::Release { run: self.name() });
         if self.place == Place::Host {
-            self.runs
-                .dismiss_host_supervisor(&ContainerName::on_host(&run.metadata.name));
+            host::dismiss(&self.context, &ContainerName::on_host(name));
+        }
+    }
+
+    async fn audit_if_forbidden(&self, run: &Run) {
+        let RunStatus {
+            reason, message, ..
+        } = &run.status;
+        if self.place == Place::Host && reason.as_deref() == Some(Reason::Forbidden.as_str()) {
+            let refusal = Refusal::new(Reason::Forbidden, message.as_deref().unwrap_or_default());
+            let entry = Audited::of(run, "", String::new());
+            self.context.store.audit.add_refusal(entry, refusal).await;
+        }
+    }
+
+    async fn store_end(&self, run: &Arc<Run>) {
+        let history = &self.context.store.history;
+        let body = Body::Run(run.clone());
+        match self.mode {
+            Mode::Service => history.forget(Resource::Runs, &run.metadata.name),
+            Mode::Attached | Mode::Collected => history.put(body),
+            Mode::Detached => {
+                if history.put_durably(body.clone()).await.is_err() {
+                    history.put(body);
+                }
+            }
         }
     }
 }
@@ -477,8 +468,8 @@ async fn standing(lease: &mut Option<Held>) -> Standing {
 }
 
 /// Waits until the container's supervisor is not connected. No lease tells a parked or a host run so.
-async fn container_gone(runs: Arc<Runs>, container: Option<ContainerName>) {
+async fn container_gone(context: Arc<Context>, container: Option<ContainerName>) {
     if let Some(container) = container {
-        runs.links.gone(&container).await;
+        context.links.gone(&container).await;
     }
 }

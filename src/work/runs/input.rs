@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use berth_supervisor::protocol::{Chunk, Finish, Message, Outbox, Purpose, Stream};
 
-use super::Live;
+use super::live::Live;
 
 /// Input waits here while its run is queued or parked.
 pub struct Input {
@@ -51,16 +51,15 @@ impl Input {
         loop {
             if self.stream.is_none() {
                 let run = self.live.run().metadata.name.to_string();
-                (self.stream, self.is_in_step) = (
-                    Some(self.live.link().await?.open(Purpose::Input { run })),
-                    false,
-                );
+                self.stream = Some(self.live.link().await?.open(Purpose::Input { run }));
+                self.is_in_step = false;
             }
             let stream = self.stream.as_mut()?;
             if self.is_in_step {
                 self.live.until(|run| run.status.parked.is_none()).await;
-                std::iter::from_fn(|| self.outbox.next_unsent())
-                    .for_each(|chunk| stream.send(Message::Data(chunk)));
+                while let Some(chunk) = self.outbox.next_unsent() {
+                    stream.send(Message::Data(chunk));
+                }
                 if self.closing {
                     stream.send(Message::Finish(Finish::Done));
                 }

@@ -6,13 +6,12 @@ use std::sync::{
 };
 
 use berth_controllers::ContainerName;
-use berth_engines::Presence;
 use berth_specs::{Refusal, Run, RunPhase, Sender, TerminalSize, unknown};
 use berth_supervisor::protocol::{Finish, Link};
 use rustix::process::Signal;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::RunError;
+use super::error::RunError;
 use crate::links::Links;
 
 pub(super) type Reply = oneshot::Sender<Result<(), Refusal>>;
@@ -84,17 +83,13 @@ impl Live {
         let run = self
             .until(|run| run.status.phase == RunPhase::Running)
             .await;
-        let container = ContainerName(
-            run.status
-                .container
-                .as_deref()
-                .filter(|_| !run.status.phase.is_final())?
-                .into(),
-        );
-        let mut presence = self.links.presence(&container);
+        if run.status.phase.is_final() {
+            return None;
+        }
+        let container = ContainerName(run.status.container.as_deref()?.into());
         tokio::select! {
             biased;
-            Ok(()) = async { presence.wait_for(|it| matches!(it, Presence::Connected(_))).await.map(drop) } => self.links.link(&container),
+            Some(link) = self.links.connected(&container) => Some(link),
             _ = self.ended() => None,
         }
     }

@@ -4,12 +4,12 @@
 //! chunks, each behind its length as a big-endian `u32`. The oldest segment goes when a new one is needed.
 
 use std::{
+    collections::VecDeque,
     fs::{self, File},
     io::{self, IoSlice, Write},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use berth_host::{
@@ -18,12 +18,14 @@ use berth_host::{
 };
 use berth_supervisor::protocol::Chunk;
 
-use super::{Expired, Live, Output, Piece, RunError};
+use super::error::{Expired, RunError};
 
 const SEGMENT_SIZE: u64 = 4 << 20;
 /// At least the last 64 MiB are kept.
 const SEGMENTS: usize = 17;
 const PREFIX: u64 = 4;
+/// How much a reader takes from the disk at once.
+const BATCH: u64 = 1 << 20;
 
 /// The offset at which each segment starts, in order.
 fn segments(folder: &Path) -> Vec<u64> {
@@ -52,8 +54,9 @@ pub fn start_of_tail(folder: &Path, bytes: u64) -> Result<u64, RunError> {
     Ok(newest.saturating_sub(bytes).max(oldest))
 }
 
+#[derive(Clone)]
 struct Segment {
-    file: File,
+    file: Arc<File>,
     /// Where the next chunk lies in the file, and the offset of its first byte.
     position: u64,
     offset: u64,
@@ -67,7 +70,7 @@ impl Segment {
             .create(write)
             .open(folder.join(start.to_string()))?;
         Ok(Self {
-            file,
+            file: Arc::new(file),
             position: 0,
             offset: start,
         })
@@ -88,6 +91,10 @@ impl Segment {
             .filter(|length| *length > 0 && self.position + PREFIX + length <= size)
     }
 
+    fn is_full(&self) -> bool {
+        self.position >= SEGMENT_SIZE
+    }
+
     fn step(&mut self, length: u64) {
         self.position += PREFIX + length;
         self.offset += length - 1;
@@ -106,14 +113,14 @@ impl Segment {
     }
 }
 
-struct Writer {
+pub struct Writer {
     folder: PathBuf,
     segment: Segment,
 }
 
 impl Writer {
     /// Opens the log at its end, less any chunk that a crash cut short.
-    fn open(folder: PathBuf) -> io::Result<Self> {
+    pub fn open(folder: PathBuf) -> io::Result<Self> {
         private_folder(&folder)?;
         let mut segment = Segment::open(&folder, segments(&folder).pop().unwrap_or(0), true)?;
         segment.skip_to(u64::MAX)?;
@@ -121,8 +128,13 @@ impl Writer {
         Ok(Self { folder, segment })
     }
 
-    fn append(&mut self, chunk: &Chunk) -> io::Result<()> {
-        if self.segment.position >= SEGMENT_SIZE {
+    /// The offset at which the log ends.
+    pub fn end(&self) -> u64 {
+        self.segment.offset
+    }
+
+    pub fn append(&mut self, chunk: &Chunk) -> io::Result<()> {
+        if self.segment.is_full() {
             self.segment = Segment::open(&self.folder, self.segment.offset, true)?;
             let starts = segments(&self.folder);
             for start in &starts[..starts.len().saturating_sub(SEGMENTS)] {
@@ -150,71 +162,53 @@ impl Writer {
     }
 }
 
-/// Copies a run's output to its log. While the disk refuses it, the run waits and nothing is lost.
-pub async fn keep(folder: PathBuf, live: Arc<Live>) {
-    let open = || {
-        let folder = folder.clone();
-        blocking(|| Writer::open(folder))
-    };
-    let mut writer = loop {
-        match open().await {
-            Ok(writer) => break writer,
-            Err(error) if has_ended_since(&error, &live).await => return,
-            Err(_) => {}
-        }
-    };
-    let mut output = Output::from_supervisor(live.clone(), writer.segment.offset);
-    loop {
-        let piece = match output.next().await {
-            Ok(Piece::Data(chunk)) => chunk,
-            Ok(Piece::End(_)) => return,
-            Err(error) => {
-                tracing::warn!(run = %live.run().metadata.name, "its log was damaged, and ends here: {error}");
-                return output.discard().await;
-            }
-        };
-        loop {
-            let chunk = piece.clone();
-            let result;
-            (result, writer) = blocking(move || (writer.append(&chunk), writer)).await;
-            match result {
-                Ok(()) => break,
-                Err(error) if has_ended_since(&error, &live).await => return,
-                Err(_) => {}
-            }
-        }
-        live.logged.send_replace(writer.segment.offset);
-    }
-}
-
-/// Waits a little after a failed write, and says whether the run has ended meanwhile.
-async fn has_ended_since(error: &io::Error, live: &Live) -> bool {
-    tracing::warn!(run = %live.run().metadata.name, "cannot write its log: {error}");
-    tokio::time::timeout(Duration::from_secs(5), live.ended())
-        .await
-        .is_ok()
-}
-
+/// Reads a log from one offset on, many chunks at a time and off the async thread.
 pub struct Reader {
-    folder: PathBuf,
-    segment: Option<Segment>,
+    cursor: Cursor,
+    read: VecDeque<Chunk>,
 }
 
 impl Reader {
     /// A reader that stands at `offset`, or at the oldest byte that is kept.
-    pub fn open(folder: PathBuf, offset: Option<u64>) -> Result<(Self, u64), RunError> {
-        let offset = offset.unwrap_or_else(|| segments(&folder).first().copied().unwrap_or(0));
-        let mut reader = Self {
-            folder,
-            segment: None,
-        };
-        reader.seek(offset)?;
-        Ok((reader, offset))
+    pub async fn open(folder: PathBuf, offset: Option<u64>) -> Result<Self, RunError> {
+        let cursor = blocking(move || {
+            let oldest = || segments(&folder).first().copied().unwrap_or(0);
+            let offset = offset.unwrap_or_else(oldest);
+            Cursor::at(folder.into(), offset)
+        });
+        Ok(Self {
+            cursor: cursor.await?,
+            read: VecDeque::new(),
+        })
     }
 
-    fn seek(&mut self, offset: u64) -> Result<(), RunError> {
-        let starts = segments(&self.folder);
-        let (oldest, newest) = extent(&self.folder, &starts)?;
+    /// Where the next chunk starts.
+    pub fn offset(&self) -> u64 {
+        self.cursor.offset - self.read.iter().map(Chunk::size).sum::<u64>()
+    }
+
+    /// The next chunk, if it has been written. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<Chunk>, RunError> {
+        if self.read.is_empty() {
+            let cursor = self.cursor.clone();
+            (self.cursor, self.read) = blocking(move || cursor.read_on()).await?;
+        }
+        Ok(self.read.pop_front())
+    }
+}
+
+#[derive(Clone)]
+struct Cursor {
+    folder: Arc<Path>,
+    /// It stands at the chunk that holds `offset`. `None` while the log is empty.
+    segment: Option<Segment>,
+    offset: u64,
+}
+
+impl Cursor {
+    fn at(folder: Arc<Path>, offset: u64) -> Result<Self, RunError> {
+        let starts = segments(&folder);
+        let (oldest, newest) = extent(&folder, &starts)?;
         if !(oldest..=newest).contains(&offset) {
             return Err(Expired {
                 offset,
@@ -223,38 +217,42 @@ impl Reader {
             }
             .into());
         }
-        self.segment = starts
-            .iter()
-            .rfind(|start| **start <= offset)
-            .map(|start| Segment::open_at(&self.folder, *start, offset))
-            .transpose()
-            .map_err(storage_failed)?;
-        Ok(())
+        let segment = match starts.iter().rfind(|start| **start <= offset) {
+            Some(start) => Some(Segment::open_at(&folder, *start, offset).map_err(storage_failed)?),
+            None => None,
+        };
+        Ok(Self {
+            folder,
+            segment,
+            offset,
+        })
     }
 
-    /// The chunk that starts at `offset`, if it has been written.
-    pub fn next(&mut self, offset: u64) -> Result<Option<Chunk>, RunError> {
-        if self
-            .segment
-            .as_ref()
-            .is_none_or(|segment| segment.position >= SEGMENT_SIZE)
-        {
-            self.seek(offset)?;
+    /// Reads up to [`BATCH`] bytes of whole chunks, and moves past them.
+    fn read_on(mut self) -> Result<(Self, VecDeque<Chunk>), RunError> {
+        if self.segment.as_ref().is_none_or(Segment::is_full) {
+            self = Self::at(self.folder, self.offset)?;
         }
+        let mut chunks = VecDeque::new();
         let Some(segment) = &mut self.segment else {
-            return Ok(None);
+            return Ok((self, chunks));
         };
-        let Some(length) = segment.peek(segment.file.metadata().map_err(storage_failed)?.len())
-        else {
-            return Ok(None);
-        };
-        let mut tagged = vec![0; length as usize];
-        segment
-            .file
-            .read_exact_at(&mut tagged, segment.position + PREFIX)
-            .map_err(storage_failed)?;
-        tagged.drain(1..1 + (offset - segment.offset) as usize);
-        segment.step(length);
-        Ok(Chunk::from_tagged(tagged.into()))
+        let size = segment.file.metadata().map_err(storage_failed)?.len();
+        let end = segment.position + BATCH;
+        while segment.position < end
+            && let Some(length) = segment.peek(size)
+        {
+            let mut tagged = vec![0; length as usize];
+            segment
+                .file
+                .read_exact_at(&mut tagged, segment.position + PREFIX)
+                .map_err(storage_failed)?;
+            // The first byte names the channel. After it may come some that lie before the offset.
+            tagged.drain(1..1 + (self.offset - segment.offset) as usize);
+            segment.step(length);
+            self.offset = segment.offset;
+            chunks.extend(Chunk::from_tagged(tagged.into()));
+        }
+        Ok((self, chunks))
     }
 }

@@ -6,20 +6,16 @@ use berth_specs::Run;
 use berth_supervisor::protocol::{Chunk, Finish, Message, Purpose, Stream};
 use tokio::sync::oneshot;
 
-use super::{Live, RunError, live::Order, log};
+use super::{
+    error::{Expired, RunError},
+    live::{Live, Order},
+    log,
+};
 
 #[derive(Debug)]
 pub enum Piece {
     Data(Chunk),
     End(Arc<Run>),
-}
-
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-#[error("offset {offset} is not among the output that is kept, which is from {oldest} to {newest}")]
-pub struct Expired {
-    pub offset: u64,
-    pub oldest: u64,
-    pub newest: u64,
 }
 
 pub struct Output {
@@ -48,15 +44,15 @@ impl Output {
         }
     }
 
-    pub(super) fn from_log(
+    pub(super) async fn from_log(
         folder: PathBuf,
         run: Arc<Run>,
         live: Option<Arc<Live>>,
         offset: Option<u64>,
     ) -> Result<Self, RunError> {
-        let (reader, offset) = log::Reader::open(folder, offset)?;
+        let reader = log::Reader::open(folder, offset).await?;
         Ok(Self {
-            offset,
+            offset: reader.offset(),
             source: Source::Log(reader, live, run),
         })
     }
@@ -122,16 +118,14 @@ async fn follow(
     live: Option<&Live>,
     run: &Arc<Run>,
 ) -> Result<Piece, RunError> {
+    // Subscribed first, so that no write after the look at the log is missed.
+    let mut logged = live.map(|live| live.logged.subscribe());
     loop {
-        // Looked at first: a log is complete once its run has ended.
+        // Looked at first too: a log is complete once its run has ended.
         let now = live.map_or_else(|| run.clone(), Live::run);
-        match (reader.next(offset)?, live) {
-            (Some(chunk), _) => {
-                tokio::task::coop::consume_budget().await;
-                return Ok(Piece::Data(chunk));
-            }
-            (None, Some(live)) if !now.status.phase.is_final() => {
-                let mut logged = live.logged.subscribe();
+        match (reader.next().await?, live.zip(logged.as_mut())) {
+            (Some(chunk), _) => return Ok(Piece::Data(chunk)),
+            (None, Some((live, logged))) if !now.status.phase.is_final() => {
                 tokio::select! {
                     _ = logged.changed() => {}
                     _ = live.ended() => {}
@@ -171,11 +165,9 @@ impl Tap {
                     break;
                 };
                 let run = self.live.run().metadata.name.to_string();
-                (self.stream, self.acknowledged, self.expired) = (
-                    Some(link.open(Purpose::Output { run, offset })),
-                    offset,
-                    false,
-                );
+                self.stream = Some(link.open(Purpose::Output { run, offset }));
+                self.acknowledged = offset;
+                self.expired = false;
                 continue;
             };
             if std::mem::replace(&mut self.acknowledged, offset) != offset {
@@ -218,7 +210,10 @@ impl Drop for Tap {
             self.live.unclaim();
         } else if self.finished.is_none() && !self.live.run().status.phase.is_final() {
             self.live.kill(None);
-            tokio::spawn(Output::from_supervisor(self.live.clone(), self.acknowledged).discard());
+            // The next reader is made inside the task. A runtime that is shutting down drops the task unstarted,
+            // and dropping a reader there would lead back here without end.
+            let (live, offset) = (self.live.clone(), self.acknowledged);
+            tokio::spawn(async move { Output::from_supervisor(live, offset).discard().await });
         }
     }
 }

@@ -1,80 +1,67 @@
-//! Runs of the supervisor's own tools.
+//! The input and output of one of the supervisor's tools.
 
-use berth_engines::BINARY;
-use berth_specs::{Run, RunPhase, RunRequest, Sender};
-use berth_supervisor::{
-    protocol::{Channel, Chunk},
-    tools,
-};
+use std::sync::Arc;
+
+use berth_specs::{Run, RunPhase};
+use berth_supervisor::protocol::{Channel, Chunk};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 
-use super::{Input, Output, Piece, RunError, Runs};
+use super::{
+    error::RunError,
+    input::Input,
+    live::Live,
+    output::{Output, Piece},
+};
 
-impl Runs {
-    /// A request to run one of [`tools`].
-    pub fn tool_request(
-        &self,
-        arguments: &[&str],
-        sender: Option<Sender>,
-        stdin: bool,
-    ) -> Result<RunRequest, RunError> {
-        let program = self.supervisor.command(BINARY);
-        let words = program
-            .iter()
-            .map(String::as_str)
-            .chain([tools::COMMAND])
-            .chain(arguments.iter().copied());
-        let command = words
-            .map(str::parse)
-            .collect::<Result<_, _>>()
-            .map_err(|why| RunError::Tool { why, code: None })?;
-        Ok(RunRequest {
-            sender,
-            stdin: Some(stdin),
-            ..RunRequest::new(command)
-        })
-    }
+/// How much of what a tool writes to stderr is kept as its error.
+const MAX_ERRORS: usize = 4096;
 
-    /// The streams of a tool's run that has just been started.
-    pub fn tool(&self, run: std::sync::Arc<Run>) -> Result<Tool, RunError> {
-        let input = Input::new(self.live(&run.metadata.name)?);
-        Ok(Tool {
-            input,
-            output: ToolOutput {
-                output: self.output(run, None)?,
-                errors: Vec::new(),
-            },
-        })
-    }
+/// A tool that has been started. Dropping this ends it.
+pub struct ToolCall {
+    pub live: Arc<Live>,
+    pub output: Output,
 }
 
-pub struct Tool {
-    input: Input,
-    pub output: ToolOutput,
-}
+impl ToolCall {
+    pub(super) fn new(live: Arc<Live>) -> Self {
+        live.claim();
+        Self {
+            output: Output::from_supervisor(live.clone(), 0),
+            live,
+        }
+    }
 
-impl Tool {
+    pub fn into_output(self) -> ToolOutput {
+        ToolOutput {
+            output: self.output,
+            errors: Vec::new(),
+        }
+    }
+
     /// Gives the tool all of `source` and waits for it to succeed. If `source` fails, it sees no end of input.
     pub async fn feed<E: ToString>(
-        mut self,
+        self,
         source: impl Stream<Item = Result<Bytes, E>>,
     ) -> Result<u64, RunError> {
-        let (mut source, mut size, mut open) = (std::pin::pin!(source.fuse()), 0, true);
+        let mut input = Input::new(self.live.clone());
+        let mut output = self.into_output();
+        let mut source = std::pin::pin!(source.fuse());
+        let (mut size, mut open) = (0, true);
         loop {
-            let wants_more = open && self.input.has_room() && !source.is_done();
+            let wants_more = open && input.has_room() && !source.is_done();
             tokio::select! {
-                done = self.output.next() => if done?.is_none() {
+                done = output.next() => if done?.is_none() {
                     return Ok(size);
                 },
-                progress = self.input.progress(), if open => open = progress.is_some(),
+                progress = input.progress(), if open => open = progress.is_some(),
                 data = source.next(), if wants_more => match data {
                     Some(Ok(data)) => {
                         size += data.len() as u64;
-                        self.input.push(Chunk::new(Channel::Stdin, &data));
+                        input.push(Chunk::new(Channel::Stdin, &data));
                     }
                     Some(Err(error)) => return Err(RunError::Tool { why: error.to_string(), code: None }),
-                    None => self.input.close(),
+                    None => input.close(),
                 },
             }
         }
@@ -95,29 +82,28 @@ impl ToolOutput {
                 Piece::Data(chunk) if chunk.channel() == Channel::Stdout => {
                     return Ok(Some(chunk.into_tagged().slice(1..)));
                 }
-                Piece::Data(chunk) => self.errors.extend(
-                    chunk
-                        .data()
-                        .iter()
-                        .take(4096usize.saturating_sub(self.errors.len())),
-                ),
+                Piece::Data(chunk) => {
+                    let room = MAX_ERRORS - self.errors.len();
+                    self.errors.extend(chunk.data().iter().take(room));
+                }
                 Piece::End(run) if run.status.exit_code == Some(0) => return Ok(None),
-                Piece::End(run)
-                    if matches!(run.status.phase, RunPhase::Refused | RunPhase::Lost) =>
-                {
-                    return Err(RunError::Failed(run));
-                }
-                Piece::End(run) => {
-                    let said = String::from_utf8_lossy(&self.errors);
-                    let why = Some(said.trim().trim_start_matches("berth: "))
-                        .filter(|why| !why.is_empty())
-                        .unwrap_or("it was ended");
-                    return Err(RunError::Tool {
-                        why: why.into(),
-                        code: run.status.exit_code,
-                    });
-                }
+                Piece::End(run) => return Err(self.failure(run)),
             }
+        }
+    }
+
+    fn failure(&self, run: Arc<Run>) -> RunError {
+        if matches!(run.status.phase, RunPhase::Refused | RunPhase::Lost) {
+            return RunError::Failed(run);
+        }
+        let errors = String::from_utf8_lossy(&self.errors);
+        let why = match errors.trim().trim_start_matches("berth: ") {
+            "" => "it was ended",
+            said => said,
+        };
+        RunError::Tool {
+            why: why.into(),
+            code: run.status.exit_code,
         }
     }
 }

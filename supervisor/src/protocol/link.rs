@@ -278,7 +278,9 @@ mod tests {
         let (peer, _peer_incoming) = Connection::from(theirs).speak(true);
         let flood = peer.open(Purpose::Input { run: "one".into() });
         let chunk = Chunk::new(Channel::Stdout, &vec![0; MAX_CHUNK]);
-        (0..64).for_each(|_| flood.send(Message::Data(chunk.clone())));
+        for _ in (0..64) {
+            flood.send(Message::Data(chunk.clone()));
+        }
 
         let _unread = incoming.next().await.unwrap();
         assert_eq!(

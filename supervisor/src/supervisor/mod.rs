@@ -1,15 +1,15 @@
 //! PID 1 of every container.
 //!
 //! One thread runs the loop below, which talks to the daemon and reaps children, and one task for each
-//! run. Runs share the supervisor's uid, so it first puts itself out of their reach: see [`shield`].
+//! run. Runs share the supervisor's uid, so it first puts itself out of their reach: see [`hardening`].
 
 mod freeze;
+mod hardening;
 mod kernel;
 mod landlock;
 mod pipe;
 mod ports;
 mod run;
-mod shield;
 mod spawn;
 mod tree;
 
@@ -68,10 +68,10 @@ pub fn main(folder: &Path) -> io::Result<()> {
     let _alive = fs::File::open(folder).and_then(|folder| folder.lock_shared().map(|()| folder));
     let mut landlock_failure = None;
     if ticket.on_host {
-        // It outlives the daemon, and its run may use sudo, which the shield would rule out.
+        // It outlives the daemon, and its run may use sudo, which the hardening would rule out.
         rustix::process::setsid()?;
     } else {
-        shield::raise()?;
+        hardening::apply()?;
         if ticket.no_unix_sockets {
             let mounts = ticket.mounts.iter().map(|mount| &*mount.target);
             landlock_failure = landlock::forbid_writing_in(mounts)
@@ -79,11 +79,9 @@ pub fn main(folder: &Path) -> io::Result<()> {
                 .map(|error| error.to_string());
         }
         kernel::allow_files(OPEN_FILES);
-        ticket
-            .limits
-            .nproc
-            .into_iter()
-            .for_each(kernel::limit_processes);
+        if let Some(most) = ticket.limits.nproc {
+            kernel::limit_processes(most);
+        }
     }
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -129,7 +127,7 @@ struct Supervisor {
     hello: Hello,
     /// `None` on the host.
     zone: Option<String>,
-    filter: Option<shield::Filter>,
+    filter: Option<hardening::Filter>,
     runs: HashMap<String, Run>,
     link: watch::Sender<Option<Link>>,
     frozen: Option<Frozen>,
@@ -179,7 +177,7 @@ impl Supervisor {
             key: ticket.key,
             hello,
             zone: Some(zone).filter(|_| !ticket.on_host),
-            filter: ticket.no_unix_sockets.then(shield::without_unix_sockets),
+            filter: ticket.no_unix_sockets.then(hardening::without_unix_sockets),
             runs: HashMap::new(),
             link,
             frozen: None,
@@ -264,12 +262,12 @@ impl Supervisor {
     fn obey(&mut self, control: Control) {
         match control {
             Control::Launch(mut launch) => {
-                self.zone.iter().for_each(|zone| {
-                    _ = launch
+                if let Some(zone) = &self.zone {
+                    launch
                         .env
                         .entry("TZ".into())
-                        .or_insert_with(|| zone.clone())
-                });
+                        .or_insert_with(|| zone.clone());
+                }
                 self.runs
                     .entry(launch.run.clone())
                     .or_insert_with(|| Run::start(*launch, self.filter.clone()));
@@ -282,11 +280,11 @@ impl Supervisor {
             Control::Resize { run, columns, rows } => {
                 self.order(&run, Order::Resize(columns, rows))
             }
-            Control::Annotate { run, note } => self
-                .runs
-                .get_mut(&run)
-                .into_iter()
-                .for_each(|run| run.note.clone_from(&note)),
+            Control::Annotate { run, note } => {
+                if let Some(run) = self.runs.get_mut(&run) {
+                    run.note = note;
+                }
+            }
             Control::Release { run } => {
                 self.runs.remove(&run);
                 self.count_soon(CENSUS_DELAY);
@@ -297,10 +295,9 @@ impl Supervisor {
     }
 
     fn order(&self, run: &str, order: Order) {
-        self.runs
-            .get(run)
-            .into_iter()
-            .for_each(|run| run.order(order));
+        if let Some(run) = self.runs.get(run) {
+            run.order(order);
+        }
     }
 
     fn attach(&self, purpose: Purpose, stream: Stream) {
@@ -360,11 +357,10 @@ impl Supervisor {
             Census::default()
         };
         self.census_due = (census.leftovers > 0).then(|| Instant::now() + CENSUS_PERIOD);
-        if census != std::mem::replace(&mut self.hello.census, census) {
-            self.link
-                .borrow()
-                .iter()
-                .for_each(|link| link.send(Control::Census(census)));
+        if census != std::mem::replace(&mut self.hello.census, census)
+            && let Some(link) = &*self.link.borrow()
+        {
+            link.send(Control::Census(census));
         }
     }
 

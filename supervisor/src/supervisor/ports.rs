@@ -17,7 +17,7 @@ use tokio::{
 use crate::protocol::{Link, MAX_TUNNELS, Purpose, Tunnel};
 
 /// How long a new connection waits for a daemon that is restarting.
-const PATIENCE: Duration = Duration::from_secs(5);
+const DAEMON_TIMEOUT: Duration = Duration::from_secs(5);
 const AWAY: &[u8] =
     b"HTTP/1.1 503 Berth's daemon is away\r\nConnection: close\r\nContent-Length: 0\r\n\r\n";
 const BUFFER: usize = 64 << 10;
@@ -35,7 +35,7 @@ pub async fn to_proxy(listener: TcpListener, link: watch::Receiver<Option<Link>>
         let mut link = link.clone();
         async move {
             let connected = async { link.wait_for(Option::is_some).await.ok()?.clone() };
-            match tokio::time::timeout(PATIENCE, connected).await {
+            match tokio::time::timeout(DAEMON_TIMEOUT, connected).await {
                 Ok(Some(link)) => join(socket, Tunnel::new(link.open(Purpose::Proxy))).await,
                 _ => drop(socket.write_all(AWAY).await),
             }

@@ -9,9 +9,10 @@ use tokio::{
 };
 
 use super::{
-    freeze, kernel,
+    freeze,
+    hardening::Filter,
+    kernel,
     pipe::{self, Reader, Writer},
-    shield::Filter,
     spawn::{self, Ends},
     tree::Tree,
 };
@@ -85,13 +86,17 @@ impl Run {
         let (artifacts, terminal) = (launch.artifacts, launch.terminal.is_some());
         let exited = async move {
             let exit = exited.await.ok();
-            context.map(fs::remove_file);
+            if let Some(context) = context {
+                fs::remove_file(context).ok();
+            }
             exit
         };
         tokio::spawn(async move {
             pump_output([ends.stdout, ends.stderr], outbox, output_streams, exited).await;
             // Only an empty folder goes, and only now, so that no turn waits for that.
-            artifacts.map(fs::remove_dir);
+            if let Some(artifacts) = artifacts {
+                fs::remove_dir(artifacts).ok();
+            }
         });
         tokio::spawn(pump_input(ends.stdin, terminal, input_streams));
         Self {
@@ -169,7 +174,7 @@ impl Life {
             };
             // The first process may have changed its mark, but it is still the run.
             if !self.tree.signal(signal) || signal == Some(Signal::KILL) {
-                signal.map(|signal| rustix::process::kill_process(self.pid, signal));
+                self.signal_first(signal);
             }
             if !freeze::is_frozen() {
                 self.tree.signal(Some(Signal::CONT));
@@ -201,6 +206,12 @@ impl Life {
         })
     }
 
+    fn signal_first(&self, signal: Option<Signal>) {
+        if let Some(signal) = signal {
+            rustix::process::kill_process(self.pid, signal).ok();
+        }
+    }
+
     fn follow(&self, order: Order) {
         match order {
             Order::Signal { signal, tree: true } => {
@@ -210,14 +221,13 @@ impl Life {
                 signal,
                 tree: false,
             } => {
-                Signal::from_named_raw(signal)
-                    .map(|signal| rustix::process::kill_process(self.pid, signal));
+                self.signal_first(Signal::from_named_raw(signal));
             }
-            Order::Resize(columns, rows) => drop(
-                self.terminal
-                    .as_ref()
-                    .map(|it| pipe::resize(it, (columns, rows))),
-            ),
+            Order::Resize(columns, rows) => {
+                if let Some(terminal) = &self.terminal {
+                    pipe::resize(terminal, (columns, rows)).ok();
+                }
+            }
             Order::End(_) | Order::Exited(_) => {}
         }
     }
@@ -250,15 +260,16 @@ async fn pump_output(
     let mut stream: Option<Stream> = None;
     loop {
         if let Some(attached) = &stream {
-            std::iter::from_fn(|| outbox.next_unsent())
-                .for_each(|chunk| attached.send(Message::Data(chunk)));
+            while let Some(chunk) = outbox.next_unsent() {
+                attached.send(Message::Data(chunk));
+            }
         }
         let open = stdout.is_some() || stderr.is_some();
-        if let Some(exit) = exit.as_ref().filter(|_| !open) {
-            stream
-                .take()
-                .into_iter()
-                .for_each(|done| done.send(Message::Finish(Finish::Exit(Exit::clone(exit)))));
+        if let Some(exit) = &exit
+            && !open
+            && let Some(done) = stream.take()
+        {
+            done.send(Message::Finish(Finish::Exit(Exit::clone(exit))));
         }
         let room = outbox.has_room();
         tokio::select! {
@@ -272,15 +283,21 @@ async fn pump_output(
             message = Stream::recv_from(&mut stream) => if let Message::Ack(offset) = message {
                 outbox.acknowledge(offset);
             },
-            chunk = read(&mut stdout), if room && stdout.is_some() => chunk.into_iter().for_each(|it| outbox.push(it)),
-            chunk = read(&mut stderr), if room && stderr.is_some() => chunk.into_iter().for_each(|it| outbox.push(it)),
+            chunk = read(&mut stdout), if room && stdout.is_some() => if let Some(chunk) = chunk {
+                outbox.push(chunk);
+            },
+            chunk = read(&mut stderr), if room && stderr.is_some() => if let Some(chunk) = chunk {
+                outbox.push(chunk);
+            },
             status = &mut exited, if exit.is_none() => {
                 let Some(status) = status else { return };
                 (exit, linger_until) = (Some(status), Instant::now() + LINGER);
             }
             () = sleep_until(linger_until), if exit.is_some() && open => {
                 for mut pipe in [stdout.take(), stderr.take()].into_iter().flatten() {
-                    pipe.read_rest().into_iter().for_each(|chunk| outbox.push(chunk));
+                    for chunk in pipe.read_rest() {
+                        outbox.push(chunk);
+                    }
                     // Leftover processes would die of SIGPIPE if nobody read what they write.
                     tokio::spawn(async move { while pipe.read().await.is_some() {} });
                 }

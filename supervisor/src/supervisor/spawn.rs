@@ -21,8 +21,8 @@ use rustix::{
 };
 
 use super::{
+    hardening::{self, Filter},
     pipe::{self, Reader, Writer},
-    shield::{self, Filter},
     tree::Tree,
 };
 use crate::protocol::{Channel, Launch};
@@ -155,7 +155,7 @@ fn set_apart(command: &mut Command, tree: Tree, terminal: bool, filter: Option<F
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
         tree.enter()?;
-        filter.as_deref().map_or(Ok(()), shield::install)
+        filter.as_deref().map_or(Ok(()), hardening::install)
     };
     // SAFETY: `prepare` makes system calls and nothing else: it neither allocates nor takes a lock.
     unsafe { command.pre_exec(prepare) };

@@ -35,9 +35,9 @@ impl Tree {
             .filter(|&pid| tree_of(pid) == Some(self) && threads(pid).is_some())
             .collect();
         if let Some(signal) = signal {
-            members
-                .iter()
-                .for_each(|&pid| _ = kill_process(pid, signal));
+            for &pid in members.iter() {
+                kill_process(pid, signal).ok();
+            }
         }
         !members.is_empty()
     }

@@ -509,16 +509,6 @@ impl<'a> Berth<'a> {
             .map(|home| home.display().to_string())
             .collect()
     }
-
-    /// Ticks of processor time that the daemon has used.
-    pub fn cpu_ticks(&self) -> u64 {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
-        stat.split(' ')
-            .skip(13)
-            .take(2)
-            .map(|ticks| ticks.parse::<u64>().unwrap())
-            .sum()
-    }
 }
 
 impl Drop for Berth<'_> {

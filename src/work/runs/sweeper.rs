@@ -5,28 +5,37 @@ use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duratio
 use berth_host::{
     blocking,
     files::{storage_failed, unless_missing},
+    layout::Layout,
 };
 use berth_specs::{Kind, Reason, Refusal, Run, Timestamp};
 use berth_supervisor::files;
 use tokio::time::{sleep, timeout};
 
-use super::Runs;
-use crate::state::{Body, Resource};
+use super::registry::Runs;
+use crate::state::{Body, Resource, Store};
 
 /// How often the disk is searched for logs and artifacts that belong to no run.
 const SEARCH_PERIOD: Duration = Duration::from_secs(3600);
 /// Runs that expire this close together go in one pass.
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 
-impl Runs {
+#[derive(Clone)]
+pub struct Sweeper {
+    pub layout: Layout,
+    pub store: Arc<Store>,
+    pub runs: Arc<Runs>,
+}
+
+impl Sweeper {
     /// Removes a finished run's log, its artifacts, the events that name it, and its record. All of that is off
     /// the disk when this returns, but for artifacts on a cluster, which the conversation's next Pod removes.
     pub async fn erase(&self, run: &Run) -> Result<(), Refusal> {
         let name = &run.metadata.name;
         // A retry with the run's key must not start a run of the same name meanwhile.
-        let _keying = self.keying.lock().await;
-        if self.live(name).is_ok()
+        let _naming = self.runs.naming.lock().await;
+        if self.runs.live(name).is_ok()
             || self
+                .runs
                 .get(name)
                 .is_some_and(|run| !run.status.phase.is_final())
         {
@@ -36,7 +45,7 @@ impl Runs {
             );
         }
         // The record goes last, so that a failure leaves a run that can be erased again.
-        self.remove_files_of(run).await?;
+        remove_files_of(&self.layout, &self.store, run).await?;
         for object in self.store.view.all(Resource::Events) {
             // A run's name ends in a random suffix, so no other text holds it by chance.
             if let Body::Event(record) = &object.body
@@ -51,28 +60,8 @@ impl Runs {
         self.store.history.flush().await
     }
 
-    /// Removes a run's log and its artifacts on this host.
-    pub(super) async fn remove_files_of(&self, run: &Run) -> Result<(), Refusal> {
-        let name = &run.metadata.name;
-        let mut folders = vec![self.layout.run_log(name)];
-        folders.extend(
-            self.layout
-                .every_artifacts(&self.store.kept.folder_of(&run.spec.conversation))
-                .map(|all| all.join(&**name)),
-        );
-        blocking(move || {
-            for folder in folders {
-                unless_missing(files::remove(&folder)).map_err(|error| {
-                    storage_failed(format_args!("{}: {error}", folder.display()))
-                })?;
-            }
-            Ok(())
-        })
-        .await
-    }
-
     /// Removes each run when it expires, and now and then the files that no run claims. Never returns.
-    pub async fn keep_sweeping(self: &Arc<Self>) {
+    pub async fn keep_sweeping(&self) {
         let expire = async {
             loop {
                 let kept = self.kept_for();
@@ -86,9 +75,9 @@ impl Runs {
         };
         let search = async {
             loop {
-                let runs = self.clone();
+                let Self { layout, store, .. } = self.clone();
                 blocking(move || {
-                    for path in runs.expired_files() {
+                    for path in unclaimed_files(&layout, &store) {
                         files::remove(&path).ok();
                     }
                 })
@@ -112,10 +101,7 @@ impl Runs {
     async fn remove_expired(&self, kept: Duration) -> Timestamp {
         let now = Timestamp::now();
         let mut next = now + kept;
-        for object in self.store.view.all(Resource::Runs) {
-            let Body::Run(run) = &object.body else {
-                continue;
-            };
+        for run in &self.runs.all() {
             let Some(finished_at) = run.status.finished_at else {
                 continue;
             };
@@ -123,47 +109,61 @@ impl Runs {
                 next = next.min(finished_at + kept);
                 continue;
             }
-            let (name, _keying) = (&run.metadata.name, self.keying.lock().await);
+            let name = &run.metadata.name;
+            let _naming = self.runs.naming.lock().await;
             // Since the listing, its key may have started another run of this name.
-            if self.get(name).as_ref() != Some(run) {
+            if self.runs.get(name).as_ref() != Some(run) {
                 continue;
             }
-            if let Err(refusal) = self.remove_files_of(run).await {
+            if let Err(refusal) = remove_files_of(&self.layout, &self.store, run).await {
                 tracing::warn!(run = %name, "its files are left for a later search: {refusal}");
             }
             self.store.history.forget(Resource::Runs, name);
         }
         next
     }
+}
 
-    /// The logs and artifacts that no kept run needs.
-    pub fn expired_files(&self) -> Vec<PathBuf> {
-        let kept = self.kept_for();
-        let is_old = |time: Timestamp| Timestamp::now().since(time) > kept;
-        let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
-        let is_forgotten = |entry: &fs::DirEntry| {
-            entry
-                .file_name()
-                .to_string_lossy()
-                .parse()
-                .ok()
-                .and_then(|name| self.get(&name))
-                .is_none()
-        };
-        let is_stale = |entry: &fs::DirEntry| {
+/// Removes a run's log and its artifacts on this host.
+pub async fn remove_files_of(layout: &Layout, store: &Store, run: &Run) -> Result<(), Refusal> {
+    let name = &run.metadata.name;
+    let mut folders = vec![layout.run_log(name)];
+    folders.extend(
+        layout
+            .every_artifacts(&store.kept.folder_of(&run.spec.conversation))
+            .map(|all| all.join(&**name)),
+    );
+    blocking(move || {
+        for folder in folders {
+            unless_missing(files::remove(&folder))
+                .map_err(|error| storage_failed(format_args!("{}: {error}", folder.display())))?;
+        }
+        Ok(())
+    })
+    .await
+}
+
+/// The logs and artifacts that no kept run needs. This reads the disk.
+pub fn unclaimed_files(layout: &Layout, store: &Store) -> Vec<PathBuf> {
+    let kept = store.catalog().policy().keep_runs.0;
+    let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
+    let has_record = |entry: &fs::DirEntry| {
+        let name = entry.file_name().to_string_lossy().parse();
+        name.is_ok_and(|name| store.view.get(Resource::Runs, &name).is_some())
+    };
+    let is_old = |entry: &fs::DirEntry| {
+        entry.metadata().is_ok_and(|metadata| {
             // A run can set a folder's mtime to any date, but not its ctime.
-            let touched = entry
-                .metadata()
-                .map(|it| it.mtime().min(it.ctime()).max(0) as u64);
-            touched.is_ok_and(|seconds| is_old(Timestamp::EPOCH + Duration::from_secs(seconds)))
-        };
-        let artifacts = entries(self.layout.all_artifacts())
-            .flat_map(|conversation| entries(conversation.path()))
-            .filter(is_stale);
-        entries(self.layout.run_logs())
-            .chain(artifacts)
-            .filter(is_forgotten)
-            .map(|entry| entry.path())
-            .collect()
-    }
+            let seconds = metadata.mtime().min(metadata.ctime()).max(0) as u64;
+            Timestamp::now().since(Timestamp::EPOCH + Duration::from_secs(seconds)) > kept
+        })
+    };
+    let old_artifacts = entries(layout.all_artifacts())
+        .flat_map(|conversation| entries(conversation.path()))
+        .filter(is_old);
+    entries(layout.run_logs())
+        .chain(old_artifacts)
+        .filter(|entry| !has_record(entry))
+        .map(|entry| entry.path())
+        .collect()
 }

@@ -12,13 +12,20 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use super::{
-    Live, Mode, Output, Runs,
-    driver::{Driver, Note},
+    context::Context,
+    driver::Driver,
     ending::Ending,
+    host,
+    live::Live,
+    note::{Mode, Note},
+    output::Output,
 };
-use crate::state::{Body, Resource};
+use crate::state::Body;
 
-impl Runs {
+#[derive(Clone)]
+pub struct Recovery(pub Arc<Context>);
+
+impl Recovery {
     /// Refuses the stored runs that were queued. Those that were running wait for their supervisor.
     pub fn refuse_queued(&self) {
         for run in self
@@ -29,7 +36,8 @@ impl Runs {
                 Reason::Restarted,
                 "the daemon restarted while the run was queued",
             );
-            self.store
+            self.0
+                .store
                 .history
                 .put(Body::Run(Ending::refused(refusal).close(&run, None)));
         }
@@ -39,41 +47,32 @@ impl Runs {
     pub fn lose_unclaimed(&self) {
         for run in self
             .unfinished()
-            .filter(|run| self.live(&run.metadata.name).is_err())
+            .filter(|run| self.0.runs.live(&run.metadata.name).is_err())
         {
-            self.store.history.put(Body::Run(
+            self.0.store.history.put(Body::Run(
                 Ending::lost("its supervisor went while the daemon was away").close(&run, None),
             ));
         }
     }
 
     fn unfinished(&self) -> impl Iterator<Item = Arc<Run>> {
-        let runs = self
-            .store
-            .view
-            .all(Resource::Runs)
-            .into_iter()
-            .filter_map(|object| self.get(&object.body.metadata().name));
+        let runs = self.0.runs.all().into_iter();
         runs.filter(|run| !run.status.phase.is_final())
     }
 
     /// Takes over the runs that a supervisor reports, so that their leases stand before anything is planned.
-    pub fn adopt(self: &Arc<Self>, container: &ContainerName, notes: BTreeMap<String, String>) {
-        if container.is_on_host()
-            && notes.is_empty()
-            && self
-                .live
-                .lock()
-                .keys()
-                .all(|run| ContainerName::on_host(run) != *container)
-        {
-            self.dismiss_host_supervisor(container);
+    pub fn adopt(&self, container: &ContainerName, notes: BTreeMap<String, String>) {
+        if container.is_on_host() && notes.is_empty() {
+            let is_its_run = |run: &Run| ContainerName::on_host(&run.metadata.name) == *container;
+            if self.0.runs.live_where(is_its_run).is_empty() {
+                host::dismiss(&self.0, container);
+            }
         }
         for (name, note) in notes {
             let is_adopted = name
                 .parse()
                 .is_ok_and(|name| self.adopt_run(container, &name, &note));
-            if !is_adopted && let Some(link) = self.links.link(container) {
+            if !is_adopted && let Some(link) = self.0.links.link(container) {
                 link.send(Control::End {
                     run: name.clone(),
                     signal: 9,
@@ -84,11 +83,11 @@ impl Runs {
     }
 
     /// Returns `false` if the run must not go on: its end is on record, or was ordered and never confirmed.
-    fn adopt_run(self: &Arc<Self>, container: &ContainerName, name: &Name, note: &str) -> bool {
-        if self.live(name).is_ok() {
+    fn adopt_run(&self, container: &ContainerName, name: &Name, note: &str) -> bool {
+        if self.0.runs.live(name).is_ok() {
             return true;
         }
-        let known = self.get(name);
+        let known = self.0.runs.get(name);
         let phase = known.as_ref().map(|known| known.status.phase);
         if phase.is_some_and(|phase| phase.is_final() && phase != RunPhase::Lost) {
             return false;
@@ -111,15 +110,15 @@ impl Runs {
             let message =
                 format!("cannot read what {container} kept about run/{name}; the run goes on");
             let conversation = Key::new(Kind::Conversation, &run.spec.conversation);
-            self.store.history.record(Event::new(
+            self.0.store.history.record(Event::new(
                 Severity::Warning,
                 &conversation,
                 "NoteUnreadable",
                 message,
             ));
         }
-        self.store.history.show(Body::Run(run.clone()));
-        let live = Driver::new(self, run, mode).adopt(env);
+        self.0.store.history.show(Body::Run(run.clone()));
+        let live = Driver::new(&self.0, run, mode).adopt(env);
         match mode {
             Mode::Detached => {}
             Mode::Collected => drop(tokio::spawn(discard_unless_claimed(
@@ -129,7 +128,7 @@ impl Runs {
             ))),
             // Without its note, nothing says that the run was to end with its client.
             Mode::Attached | Mode::Service => {
-                tokio::spawn(discard_unless_claimed(live, self.grace, is_readable));
+                tokio::spawn(discard_unless_claimed(live, self.0.grace, is_readable));
             }
         }
         true
@@ -143,7 +142,7 @@ impl Runs {
             .conversation()
             .or_else(from_name)
             .unwrap_or_else(|| name.clone());
-        let platform = match self.store.catalog().conversation(&conversation) {
+        let platform = match self.0.store.catalog().conversation(&conversation) {
             Some(spec) => spec.platform.clone(),
             None => Name::with_suffix("unknown", "platform"),
         };
@@ -187,11 +186,6 @@ impl Runs {
                 ..RunStatus::new(RunPhase::Running)
             },
         }
-    }
-
-    /// A supervisor on the host exits once its folder has gone and its run has ended.
-    pub(super) fn dismiss_host_supervisor(&self, supervisor: &ContainerName) {
-        self.links.close(supervisor).ok();
     }
 }
 

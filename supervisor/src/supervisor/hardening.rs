@@ -32,7 +32,7 @@ const X32: u32 = 0x4000_0000;
 
 pub type Filter = Vec<sock_filter>;
 
-pub fn raise() -> io::Result<()> {
+pub fn apply() -> io::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     drop_fault_handlers();
     rustix::thread::set_no_new_privs(true)?;

@@ -19,21 +19,21 @@ use tokio::{
 /// How many callers may be waited on for a key. The one who has kept it waiting longest makes room.
 const MAX_CALLERS: usize = 32;
 
-pub struct Door {
+pub struct Listener {
     folder: PathBuf,
     key_digest: String,
-    listener: Option<UnixListener>,
+    socket: Option<UnixListener>,
 }
 
-impl Door {
+impl Listener {
     pub fn open(folder: PathBuf, key: String) -> io::Result<Self> {
-        let mut door = Self {
+        let mut listener = Self {
             folder,
             key_digest: digest(&[&key]),
-            listener: None,
+            socket: None,
         };
-        door.listener = Some(door.bind()?);
-        Ok(door)
+        listener.socket = Some(listener.bind()?);
+        Ok(listener)
     }
 
     fn bind(&self) -> io::Result<UnixListener> {
@@ -48,7 +48,10 @@ impl Door {
 
     /// Waits for the supervisor, and stops listening until this is called again.
     pub async fn admit(&mut self) -> io::Result<UnixStream> {
-        let listener = self.listener.take().map_or_else(|| self.bind(), Ok)?;
+        let listener = match self.socket.take() {
+            Some(bound) => bound,
+            None => self.bind()?,
+        };
         let (mut callers, mut order) = (JoinSet::new(), VecDeque::new());
         loop {
             tokio::select! {
@@ -58,8 +61,8 @@ impl Door {
                 },
                 accepted = listener.accept() => {
                     order.push_back(callers.spawn(check_key(accepted?.0, self.key_digest.clone())));
-                    if order.len() > MAX_CALLERS {
-                        order.pop_front().iter().for_each(|oldest| oldest.abort());
+                    if order.len() > MAX_CALLERS && let Some(oldest) = order.pop_front() {
+                        oldest.abort();
                     }
                     tokio::task::yield_now().await;
                 }

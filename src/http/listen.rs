@@ -23,8 +23,9 @@ pub async fn bind(api: Api, listen: Option<Listen>) -> Result<impl Future<Output
     let router = api
         .listening
         .router
-        .get_or_init(|| routes::router(api.clone()))
-        .clone();
+        .get_or_init(routes::router)
+        .clone()
+        .with_state(api.clone());
     let remote = match listen {
         Some(listen) => Some(tls::bind(&api, listen).await?),
         None => None,

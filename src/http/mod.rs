@@ -71,7 +71,7 @@ pub struct Api {
 pub struct Listening {
     address: OnceLock<Address>,
     /// The page serves the same routes on a port of its own.
-    router: OnceLock<axum::Router>,
+    router: OnceLock<axum::Router<Arc<Api>>>,
     page: page::Page,
     /// What is left of each caller's share of open watches.
     watches: parking_lot::Mutex<std::collections::HashMap<berth_specs::Principal, Arc<Semaphore>>>,

@@ -10,7 +10,7 @@ use std::{
 };
 
 use axum::{
-    Json, Router,
+    Json,
     extract::Request,
     http::{HeaderMap, HeaderValue, header},
     middleware::{self, Next},
@@ -109,23 +109,22 @@ pub async fn link(
 }
 
 fn serve(listener: TcpListener, api: Arc<Api>) {
-    let add = |router: Router, &(name, text): &(&'static str, &'static str)| {
-        let kind = [(".html", "text/html"), (".css", "text/css")]
-            .iter()
-            .find(|(ending, _)| name.ends_with(ending));
-        let kind = format!(
-            "{}; charset=utf-8",
-            kind.map_or("text/javascript", |(_, kind)| kind)
-        );
-        router.route(
-            &format!("/{}", name.trim_start_matches("index.html")),
+    let mut router = api.listening.router.get().cloned().unwrap_or_default();
+    for &(name, text) in FILES {
+        let kind = match name.rsplit_once('.') {
+            Some((_, "html")) => "text/html; charset=utf-8",
+            Some((_, "css")) => "text/css; charset=utf-8",
+            _ => "text/javascript; charset=utf-8",
+        };
+        let path = format!("/{}", name.trim_start_matches("index.html"));
+        router = router.route(
+            &path,
             get(async move || ([(header::CONTENT_TYPE, kind)], text)),
-        )
-    };
-    let router = FILES
-        .iter()
-        .fold(api.listening.router.get().cloned().unwrap_or_default(), add)
-        .layer(middleware::from_fn(same_origin_only));
+        );
+    }
+    let router = router
+        .layer(middleware::from_fn(same_origin_only))
+        .with_state(api.clone());
     let identify = move |token: &str| {
         let token = api
             .listening

@@ -211,20 +211,22 @@ pub fn all() -> Vec<Route> {
 }
 
 /// Serves requests that carry a [`Caller`], and refuses all others.
-pub fn router(api: Arc<Api>) -> Router {
-    let add = |router: Router<Arc<Api>>,
-               Route {
-                   path,
-                   handler,
-                   operator_only,
-                   has_dry_run,
-                   ..
-               }: Route| {
+pub fn router() -> Router<Arc<Api>> {
+    let mut router = Router::new();
+    for route in all() {
+        let Route {
+            operator_only,
+            has_dry_run,
+            ..
+        } = route;
         let guard =
             move |caller, request, next| guard(caller, operator_only, has_dry_run, request, next);
-        router.route(&path, handler.route_layer(middleware::from_fn(guard)))
-    };
-    (all().into_iter().fold(Router::new(), add))
+        router = router.route(
+            &route.path,
+            route.handler.route_layer(middleware::from_fn(guard)),
+        );
+    }
+    router
         .fallback(async |_: Caller| {
             ApiError::new(
                 404,
@@ -235,7 +237,6 @@ pub fn router(api: Arc<Api>) -> Router {
         .method_not_allowed_fallback(async |_: Caller| {
             ApiError::new(405, "MethodNotAllowed", "the route has no such method")
         })
-        .with_state(api)
 }
 
 /// Keeps connectors off the operator's routes, lets no dry run do real work, and ends whatever is open when

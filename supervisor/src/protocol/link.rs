@@ -278,7 +278,7 @@ mod tests {
         let (peer, _peer_incoming) = Connection::from(theirs).speak(true);
         let flood = peer.open(Purpose::Input { run: "one".into() });
         let chunk = Chunk::new(Channel::Stdout, &vec![0; MAX_CHUNK]);
-        for _ in (0..64) {
+        for _ in 0..64 {
             flood.send(Message::Data(chunk.clone()));
         }
 

@@ -39,10 +39,12 @@ fn a_backup_restores_on_another_install() {
     );
     let (code, archive) = from.bytes("GET", "backup", Vec::new());
     assert_eq!(code, 200);
+    to.declare("two", json!({}));
+    to.sh("two", "touch ~/older");
     assert_eq!(
         to.bytes("POST", "restore", archive.clone()).0,
         409,
-        "it would overwrite records"
+        "it would overwrite files"
     );
     assert_eq!(to.bytes("POST", "restore?overwrite=true", archive).0, 200);
     assert_eq!(

@@ -121,6 +121,12 @@ impl Containers for Fake {
             timeout,
             ..
         } = &self.context;
+        // As a real engine does, it looks at the folders once more.
+        mount_policy(&self.context, &self.context.catalog()).check(
+            &blueprint.settings,
+            blueprint.role,
+            kept,
+        )?;
         let ticket = Ticket {
             on_host: true,
             ..Ticket::default()

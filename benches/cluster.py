@@ -74,7 +74,7 @@ def warm(bench: Bench) -> Iterator[Figure]:
     theirs = partial(timed, bench.program("kubectl"), "exec", "bare", "--", "true")
     with install(bench, conversation("one")) as berth:
         ours = partial(timed, berth.inside("one"), "true")
-        yield from compare_warm(bench, "Warm turn, CLI", ours, theirs, "kubectl exec", 10)
+        yield from compare_warm(bench, "Warm turn, CLI", ours, theirs, "kubectl exec", (10, 10))
 
 
 def wake(bench: Bench) -> Iterator[Figure]:

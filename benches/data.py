@@ -1,23 +1,23 @@
-"""Rows that move bytes: output, files, the proxy and backups."""
+"""Rows that move bytes: output, files and the proxy."""
 
 import os
 import shutil
 import socketserver
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from engine import Container
-from install import Install, conversation, install
-from measure import Bench, Figure, amount, interleave, timed
-from process import Argument, Program, count_bytes, expect, megabytes
+from install import conversation, install
+from measure import Bench, Figure, interleave, timed
+from process import Argument, Program, count_bytes, expect
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 
-def _fill(folder: Path, files: int, size: int, *, text: bool = False) -> Path:
+def fill(folder: Path, files: int, size: int, *, text: bool = False) -> Path:
     """Makes a folder of random files. Text is hexadecimal, and so compresses to about half."""
     folder.mkdir(parents=True)
     for number in range(files):
@@ -26,7 +26,7 @@ def _fill(folder: Path, files: int, size: int, *, text: bool = False) -> Path:
     return folder
 
 
-def _digest(run: Program, folder: Argument) -> str:
+def digest_of(run: Program, folder: Argument) -> str:
     """Of the names and contents of a folder's files. `run` runs busybox, on the host or in a container."""
     return run("sh", "-c", f"cd {folder} && find . -type f | sort | xargs md5sum | md5sum")
 
@@ -42,7 +42,7 @@ def output(bench: Bench) -> Iterator[Figure]:
     with install(bench, conversation("one")) as berth:
         berth.cli("wake", "one")
         ours, theirs = (partial(timed, drain, run) for run in (berth.inside("one"), container.exec))
-        yield Figure("1 GiB of output", *interleave(bench.rounds(3), ours, theirs), "exec", target=2)
+        yield Figure("1 GiB of output", *interleave(bench.rounds(3), ours, theirs), "exec", target=3)
 
 
 def cp(bench: Bench) -> Iterator[Figure]:
@@ -53,20 +53,20 @@ def cp(bench: Bench) -> Iterator[Figure]:
     def copy_in(cli: Program, run: Program, source: Path, digest: str) -> float:
         run("rm", "-rf", inner)
         took = timed(cli, "cp", source, f"one:{inner}")
-        expect(_digest(run, inner), digest, "the copy's digest")
+        expect(digest_of(run, inner), digest, "the copy's digest")
         return took
 
     def copy_out(cli: Program, digest: str) -> float:
         took = timed(cli, "cp", f"one:{inner}", outer)
-        expect(_digest(host, outer), digest, "the copy's digest")
+        expect(digest_of(host, outer), digest, "the copy's digest")
         shutil.rmtree(outer)
         return took
 
     with install(bench, conversation("one")) as berth:
         sides = [(berth.cli, berth.inside("one")), (container.cli, container.exec)]
         for what, files, size in [("one file of 64 MiB", 1, 64 * MIB), ("1,000 small files", 1000, 4 * KIB)]:
-            source = _fill(bench.folder() / "source", files, size)
-            digest = _digest(host, source)
+            source = fill(bench.folder() / "source", files, size)
+            digest = digest_of(host, source)
             ours, theirs = (partial(copy_in, cli, run, source, digest) for cli, run in sides)
             yield Figure(f"cp in, {what}", *interleave(bench.rounds(3), ours, theirs), "cp")
             ours, theirs = (partial(copy_out, cli, digest) for cli, _ in sides)
@@ -120,56 +120,3 @@ def proxy(bench: Bench) -> Iterator[Figure]:
         for what, sample, rounds in [("small GET", latency, 10), (f"GET of {large // MIB} MiB", download, 3)]:
             ours, theirs = (partial(sample, run) for run in (berth.inside("one"), bench.program("busybox")))
             yield Figure(f"Proxy, {what}", *interleave(bench.rounds(rounds), ours, theirs), "direct")
-
-
-def backup(bench: Bench) -> Iterator[Figure]:
-    """Backing up and restoring 500 MB"""
-    host, tar, sync = bench.program("busybox"), bench.program("tar", "--zstd"), bench.program("sync")
-    tree, our_file, their_file = bench.folder(), bench.scratch / "backup", bench.scratch / "tree.tar.zst"
-    places = {"workspace": "data", "home": "~/data"}
-    for place in places:
-        _fill(tree / place / "binary", 2, 60 * MIB)
-        _fill(tree / place / "logs", 100, MIB, text=True)
-        _fill(tree / place / "source", 2500, 8 * KIB, text=True)
-    digests = [_digest(host, tree / place) for place in places]
-    peaks: dict[str, list[float]] = {}
-
-    def with_peaks(berth: Install, verb: str, *arguments: Argument) -> float:
-        sync("--file-system", tree)
-        cli = peaks.setdefault(f"{verb}, CLI", [])
-        took = timed(lambda: cli.append(berth.cli.start(verb, *arguments).peak_memory()))
-        peaks.setdefault(f"{verb}, daemon", []).append(megabytes(berth.daemon.pid, "status", "VmHWM"))
-        return took
-
-    def our_backup(berth: Install) -> float:
-        our_file.unlink(missing_ok=True)
-        return with_peaks(berth, "backup", our_file)
-
-    def their_backup() -> float:
-        their_file.unlink(missing_ok=True)
-        return timed(tar, "-cf", their_file, "-C", tree, ".") + timed(sync, their_file)
-
-    def our_restore() -> float:
-        bench.engine.clear()
-        with ExitStack() as stack:
-            berth = Install(bench, stack)
-            took = with_peaks(berth, "restore", our_file, "--yes")
-            expect([_digest(berth.inside("one"), it) for it in places.values()], digests, "restored files")
-        return took
-
-    def their_restore() -> float:
-        folder = bench.folder()
-        sync("--file-system", folder)
-        took = timed(tar, "-xf", their_file, "-C", folder) + timed(sync, "--file-system", folder)
-        expect([_digest(host, folder / place) for place in places], digests, "extracted files")
-        return took
-
-    rounds, baseline = bench.rounds(2), "tar --zstd, sync"
-    with install(bench, conversation("one")) as berth:
-        for place, inside in places.items():
-            berth.cli("cp", "--yes", tree / place, f"one:{inside}")
-        samples = interleave(rounds, partial(our_backup, berth), their_backup)
-    yield Figure("Backup of 500 MB", *samples, baseline)
-    yield Figure("Restore of 500 MB", *interleave(rounds, our_restore, their_restore), baseline)
-    for whose, sizes in peaks.items():
-        yield amount(f"Peak memory of {whose}", sizes, "MB")

@@ -80,11 +80,12 @@ def private_engine(name: str) -> Iterator[Engine]:
 class Container:
     """A long-lived container, driven through the engine's CLI as gateways do without Berth."""
 
-    def __init__(self, engine: Engine, name: str = "baseline") -> None:
+    def __init__(self, engine: Engine, name: str = "baseline", *options: str) -> None:
         self.name = name
         self.cli = Program(engine.env, engine.name)
         self.exec = self.cli.then("exec", name)
-        self.cli("run", "--detach", "--pull=never", "--network=none", f"--name={name}", IMAGE, *IDLE_COMMAND)
+        run = self.cli.then("run", "--detach", "--pull=never", "--network=none", f"--name={name}")
+        run(*options, IMAGE, *IDLE_COMMAND)
 
     def inspect(self, *, running: bool) -> None:
         found = self.cli("container", "inspect", "--format={{.State.Running}}", self.name)

@@ -3,7 +3,7 @@
 import json
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from client import Client
 from engine import IMAGE
 from measure import Bench
-from process import Argument, Failure, Program
+from process import Argument, Failure, Program, expect
 
 Record = dict[str, Any]
 
@@ -32,18 +32,38 @@ class Install:
         self.home = bench.folder()
         env = {**bench.engine.env, "HOME": str(self.home), "CONTAINER_HOST": f"unix://{bench.engine.socket}"}
         self.cli = Program(env, bench.berth)
+        self.serve = self.cli.then("serve", *arguments)
+        self.homes = self.home / ".berth/homes"
+        self.start()
+
+    def start(self) -> None:
+        """Returns once the daemon has answered a request."""
         log = self.home / "daemon.log"
         with log.open("w") as stderr:
-            self.daemon = subprocess.Popen(self.cli.then("serve", *arguments).argv, env=env, stderr=stderr)
-        stack.enter_context(self.daemon)
-        stack.callback(self.daemon.kill)
+            self.daemon = subprocess.Popen(self.serve.argv, env=self.serve.env, stderr=stderr)
+        self.stack.enter_context(self.daemon)
+        self.stack.callback(self.daemon.kill)
         while self.daemon.poll() is None:
             try:
                 self.api = self.connect()
+                self.api("GET", "conversations?limit=1")
                 return
             except (FileNotFoundError, ConnectionRefusedError):
-                time.sleep(0.01)
+                time.sleep(0.0005)
         raise Failure(f"the daemon exited: {log.read_text()}")
+
+    def stop(self) -> None:
+        self.daemon.terminate()
+        expect(self.daemon.wait(), 0, "the daemon's exit status")
+
+    def give_homes(self, names: Iterable[str]) -> None:
+        """Lays out a HOME and a workspace for each conversation. The daemon adopts them when it starts."""
+        self.stop()
+        for name in names:
+            (self.homes / name / "home").mkdir(mode=0o700, parents=True)
+            (self.homes / name / "owner.json").write_text(json.dumps({"platform": "slack", "id": name}))
+            (self.home / "Berth/slack" / name).mkdir(parents=True)
+        self.start()
 
     def connect(self) -> Client:
         return self.stack.enter_context(Client(self.home / ".berth/berth.sock", "/apis/berth/v1/"))

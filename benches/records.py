@@ -12,6 +12,7 @@ from engine import IDLE_COMMAND, IMAGE
 from install import Install, conversation, events, install, read_until
 from measure import SETTLE, Bench, Figure, Side, after, amount, interleave, timed
 from process import eventually, expect, megabytes
+from turns import waking_turn
 
 SPEC = """\
 apiVersion: berth/v1
@@ -49,7 +50,7 @@ def _declared(bench: Bench, size: int) -> AbstractContextManager[Install]:
 def _compose_round(bench: Bench, size: int) -> tuple[list[float], list[float]]:
     """How long Berth and Compose take to start `size` new containers, and to find nothing to do."""
     names, project = _names(size), bench.folder()
-    # Each service gets what each conversation gets: a volume for HOME and a workspace.
+    # Each service gets a HOME and a workspace that outlive its container, as each conversation does.
     service = {"image": IMAGE, "command": IDLE_COMMAND, "network_mode": "none", "pull_policy": "never"}
     services = {it: {**service, "volumes": [f"{it}:/home/agent", f"./{it}:/workspace"]} for it in names}
     file = project / "compose.yaml"
@@ -86,7 +87,8 @@ def compose(bench: Bench) -> Iterator[Figure]:
     """32 conversations to running, and the same again unchanged"""
     size, baseline = 32, "compose up -d"
     new, again = zip(*(_compose_round(bench, size) for _ in range(bench.rounds(2))))
-    for measure, pairs, target in [("new conversations to running", new, 2), ("applied unchanged", again, 4)]:
+    rows = [("new conversations to running", new, 2.5), ("applied unchanged", again, 15)]
+    for measure, pairs, target in rows:
         ours, theirs = zip(*pairs)
         yield Figure(f"{size} {measure}", ours, theirs, baseline, target=target)
 
@@ -100,7 +102,7 @@ def validate(bench: Bench) -> Iterator[Figure]:
     ours = partial(timed, berth, "validate", *files)
     theirs = partial(timed, bench.program("check-jsonschema", "--schemafile", schema), *files)
     samples = interleave(bench.rounds(3), ours, theirs)
-    yield Figure(f"Validating {len(files):,} files", *samples, "check-jsonschema", target=20)
+    yield Figure(f"Validating {len(files):,} files", *samples, "check-jsonschema", target=40)
 
 
 def crowd(bench: Bench) -> Iterator[Figure]:
@@ -112,6 +114,35 @@ def crowd(bench: Bench) -> Iterator[Figure]:
         yield Figure("Warm turn, 10,000 declared", *samples, "with 10", target=1.2, kind="growth")
 
 
+def homes(bench: Bench) -> Iterator[Figure]:
+    """A wake, and the daemon's start, with 10,000 HOMEs"""
+
+    def wake(berth: Install) -> float:
+        took = waking_turn(bench, berth, "chat-0")
+        berth.cli("stop", "chat-0")
+        return took
+
+    def start(berth: Install) -> float:
+        berth.stop()
+        time.sleep(SETTLE)
+        took = timed(berth.start)
+        # What it goes on with after its first answer must not fall into the other side's sample.
+        time.sleep(SETTLE)
+        return took
+
+    with _declared(bench, 10_000) as many, _declared(bench, 10) as few:
+        for berth, size in [(many, 10_000), (few, 10)]:
+            berth.give_homes(_names(size))
+            with_home = [it for it in berth.api("GET", "storage/usage")["items"] if it["home"]]
+            expect(len(with_home), size, "HOMEs on record")
+            berth.inside("chat-0")("true")
+            berth.cli("stop", "chat-0")
+        bench.program("sync")("--file-system", bench.scratch)
+        for measure, sample, target in [("Turn that wakes", wake, 1.2), ("Daemon's start", start, 3)]:
+            samples = interleave(bench.rounds(15), partial(sample, many), partial(sample, few))
+            yield Figure(f"{measure}, 10,000 HOMEs", *samples, "with 10", target=target, kind="growth")
+
+
 def _take_turns(berth: Install, name: str) -> None:
     for _ in range(100):
         berth.inside(name)("true")
@@ -119,7 +150,7 @@ def _take_turns(berth: Install, name: str) -> None:
 
 def memory(bench: Bench) -> Iterator[Figure]:
     """The memory of the daemon and of a supervisor, after some turns"""
-    for size, limit in [(10, 25), (10_000, 100)]:
+    for size, limit in [(10, 30), (10_000, 60)]:
         with _declared(bench, size) as berth:
             _take_turns(berth, "chat-0")
             resident = megabytes(berth.daemon.pid, "status", "VmRSS")

@@ -12,6 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import backups
 import chart
 import cluster
 import commands
@@ -26,9 +27,10 @@ from process import Failure
 Row = Callable[[Bench], Iterator[Figure]]
 
 HOST_ROWS: list[Row] = [
-    *(turns.warm, turns.api, turns.wake, turns.evict, turns.concurrent),
-    *(records.compose, records.validate, records.crowd, records.memory, records.specs, records.watch),
-    *(data.output, data.cp, data.proxy, data.backup, commands.commands),
+    *(turns.warm, turns.api, turns.wake, turns.evict, turns.first, turns.concurrent),
+    *(records.compose, records.validate, records.crowd, records.homes),
+    *(records.memory, records.specs, records.watch),
+    *(data.output, data.cp, data.proxy, backups.backup, backups.small, backups.restore, commands.commands),
 ]
 ENGINES: dict[str, list[Row]] = {
     "docker": HOST_ROWS,

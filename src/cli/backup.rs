@@ -19,14 +19,21 @@ use berth_supervisor::files::{ArchiveReader, BUFFER};
 use clap::Args;
 use hyper::Method;
 use indicatif::{ProgressBar, ProgressStyle};
+use rustix::fs::{Advice, fadvise};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::io::SyncIoBridge;
+use zstd::stream::raw::CParameter;
 
 use super::{
     client::local_client,
     output::{INCOMPLETE, confirm},
 };
 use crate::data::archive::{self, Manifest, Part};
+
+/// How many bytes one thread compresses at a time. zstd's default takes twice the memory, to save about 1%.
+const COMPRESSION_JOB: u32 = 4 << 20;
+/// How many bytes of an archive gather in memory before the disk is told to take them.
+const WRITE_BEHIND: usize = 4 << 20;
 
 /// Shows only on a terminal.
 fn progress() -> Result<ProgressBar> {
@@ -152,13 +159,42 @@ impl Backup {
     }
 }
 
+/// Has the disk take a file while it is still being written, so that the final sync has little left to wait for.
+struct WriteBehind {
+    file: File,
+    /// How many bytes have been written since the disk was last told to start.
+    pending: usize,
+}
+
+impl Write for WriteBehind {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let count = self.file.write(data)?;
+        self.pending += count;
+        if self.pending >= WRITE_BEHIND {
+            self.pending = 0;
+            // This starts the writing and does not wait for it. A pipe refuses it, which does no harm.
+            fadvise(&self.file, 0, None, Advice::DontNeed).ok();
+        }
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
 /// Returns how many conversations the archive holds, and its notes.
 fn compress(from: impl Read, to: File, bar: &ProgressBar) -> io::Result<(usize, Vec<String>)> {
+    let to = WriteBehind {
+        file: to,
+        pending: 0,
+    };
     let mut encoder = zstd::Encoder::new(to, zstd::DEFAULT_COMPRESSION_LEVEL)?;
     encoder.include_checksum(true)?;
     encoder.multithread(
         std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4) as u32),
     )?;
+    encoder.set_parameter(CParameter::JobSize(COMPRESSION_JOB))?;
     let mut passing = ArchiveReader::new(BufReader::with_capacity(
         BUFFER,
         Tee(bar.wrap_read(from), &mut encoder),

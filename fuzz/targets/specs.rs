@@ -7,10 +7,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut loaded = Loaded::default();
     loaded.add_bytes("file.yaml", bytes, Some("/specs".as_ref()));
     let catalog = loaded.validate();
-    loaded
-        .problems
-        .iter()
-        .for_each(|problem| drop(problem.to_string()));
+    for problem in &loaded.problems {
+        drop(problem.to_string());
+    }
     for record in catalog.iter() {
         assert_eq!(
             Record::from_value(serde_json::to_value(record).unwrap(), None).unwrap(),

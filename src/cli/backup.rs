@@ -20,6 +20,7 @@ use clap::Args;
 use hyper::Method;
 use indicatif::{ProgressBar, ProgressStyle};
 use rustix::fs::{Advice, fadvise};
+use tempfile::NamedTempFile;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::io::SyncIoBridge;
 use zstd::stream::raw::CParameter;
@@ -76,37 +77,9 @@ pub struct Backup {
 
 impl Backup {
     pub async fn run(self) -> Result<u8> {
-        let (client, is_piped) = (local_client()?, self.file == Path::new("-"));
-        ensure!(
-            !(is_piped && io::stdout().is_terminal()),
-            "an archive is not for a terminal; redirect it"
-        );
-        if !is_piped && self.file.exists() {
-            ensure!(
-                self.file.is_file(),
-                "{} is not a plain file; use - and redirect",
-                self.file.display()
-            );
-            confirm(
-                &format!("{} will be replaced.", self.file.display()),
-                self.yes,
-            )?;
-        }
-        // The file takes its name only once it is whole, so a failure leaves an earlier backup as it was.
-        let folder = std::path::absolute(&self.file)?.with_file_name("");
-        let partial = (!is_piped)
-            .then(|| {
-                tempfile::Builder::new()
-                    .prefix(".berth-backup.")
-                    .tempfile_in(&folder)
-            })
-            .transpose();
-        let partial = partial.with_context(|| format!("cannot write in {}", folder.display()))?;
-        let to = File::from(partial.as_ref().map_or_else(
-            || io::stdout().as_fd().try_clone_to_owned(),
-            |it| it.as_fd().try_clone_to_owned(),
-        )?);
-
+        let client = local_client()?;
+        let output = self.open_output()?;
+        let to = output.file()?;
         let query = [
             (
                 "conversation",
@@ -114,15 +87,11 @@ impl Backup {
             ),
             ("wait", self.wait.map(|wait| wait.to_string())),
         ];
-        let (from, bar) = (
-            SyncIoBridge::new(client.stream(&path("backup", &query), "*/*").await?),
-            progress()?,
-        );
+        let from = SyncIoBridge::new(client.stream(&path("backup", &query), "*/*").await?);
+        let bar = progress()?;
         let shown = bar.clone();
-        let (mut interrupt, mut terminate) = (
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-        );
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
         let compressed = tokio::select! {
             compressed = blocking(move || compress(from, to, &shown)) => compressed,
             // Returning removes the partial file.
@@ -130,7 +99,7 @@ impl Backup {
             _ = terminate.recv() => return Ok(143),
         };
         bar.finish_and_clear();
-        let (conversations, notes) = match compressed {
+        let (conversations, lacks) = match compressed {
             Ok(summary) => summary,
             Err(error) if error.raw_os_error().is_some() => {
                 return Err(anyhow!("cannot write {}: {error}", self.file.display()));
@@ -142,21 +111,77 @@ impl Backup {
                 return Err(cause).context("the backup failed");
             }
         };
-        if let Some(partial) = partial {
-            partial.as_file().sync_all()?;
-            partial.persist(&self.file)?;
-            File::open(folder)?.sync_all()?;
-        }
-        notes
-            .iter()
-            .for_each(|note| eprintln!("berth: {}", printable(note)));
+        output.finish(&self.file)?;
+        print_notes(&lacks);
         eprintln!(
             "Backed up {} ({} before compression).",
             counted(conversations, "conversation"),
             human_size(bar.position())
         );
-        Ok(if notes.is_empty() { 0 } else { INCOMPLETE })
+        Ok(exit_status(&lacks))
     }
+
+    fn open_output(&self) -> Result<Output> {
+        if self.file == Path::new("-") {
+            ensure!(
+                !io::stdout().is_terminal(),
+                "an archive is not for a terminal; redirect it"
+            );
+            return Ok(Output::Stdout);
+        }
+        let shown = self.file.display();
+        if self.file.exists() {
+            ensure!(
+                self.file.is_file(),
+                "{shown} is not a plain file; use - and redirect"
+            );
+            confirm(&format!("{shown} will be replaced."), self.yes)?;
+        }
+        let folder = std::path::absolute(&self.file)?.with_file_name("");
+        let partial = tempfile::Builder::new()
+            .prefix(".berth-backup.")
+            .tempfile_in(&folder)
+            .with_context(|| format!("cannot write in {}", folder.display()))?;
+        Ok(Output::File { partial, folder })
+    }
+}
+
+/// Where an archive goes.
+enum Output {
+    Stdout,
+    /// The file takes its name only once it is whole, so a failure leaves an earlier backup as it was.
+    File {
+        partial: NamedTempFile,
+        folder: PathBuf,
+    },
+}
+
+impl Output {
+    fn file(&self) -> io::Result<File> {
+        match self {
+            Self::Stdout => Ok(io::stdout().as_fd().try_clone_to_owned()?.into()),
+            Self::File { partial, .. } => partial.as_file().try_clone(),
+        }
+    }
+
+    fn finish(self, name: &Path) -> Result<()> {
+        if let Self::File { partial, folder } = self {
+            partial.as_file().sync_all()?;
+            partial.persist(name)?;
+            File::open(folder)?.sync_all()?;
+        }
+        Ok(())
+    }
+}
+
+fn print_notes(notes: &[String]) {
+    for note in notes {
+        eprintln!("berth: {}", printable(note));
+    }
+}
+
+fn exit_status(lacks: &[String]) -> u8 {
+    if lacks.is_empty() { 0 } else { INCOMPLETE }
 }
 
 /// Has the disk take a file while it is still being written, so that the final sync has little left to wait for.
@@ -199,7 +224,9 @@ fn compress(from: impl Read, to: File, bar: &ProgressBar) -> io::Result<(usize, 
         BUFFER,
         Tee(bar.wrap_read(from), &mut encoder),
     ));
-    let (manifest, mut notes, mut current) = (Manifest::read(&mut passing)?, Vec::new(), None);
+    let manifest = Manifest::read(&mut passing)?;
+    let mut notes = Vec::new();
+    let mut current = None;
     while let Some(entry) = passing.next_entry()? {
         match Part::of(&entry.path) {
             Some((name, ..)) if current.as_ref() != Some(&name) => {
@@ -212,9 +239,8 @@ fn compress(from: impl Read, to: File, bar: &ProgressBar) -> io::Result<(usize, 
         }
     }
     io::copy(passing.get_mut(), &mut io::sink())?;
-    encoder
-        .finish()
-        .map(|_| (manifest.conversations.len(), notes))
+    encoder.finish()?;
+    Ok((manifest.conversations.len(), notes))
 }
 
 #[derive(Args)]
@@ -243,20 +269,26 @@ impl Restore {
             .restore()
             .await
             .with_context(|| format!("{} was not restored", self.file.display()))?;
-        restored
-            .notes
-            .iter()
-            .chain(&restored.lacks)
-            .for_each(|note| eprintln!("berth: {}", printable(note)));
+        print_notes(&restored.notes);
+        print_notes(&restored.lacks);
         super::output::line(format_args!(
             "Restored {}.",
             counted(restored.conversations.len(), "conversation")
         ))?;
-        Ok(if restored.lacks.is_empty() {
-            0
-        } else {
-            INCOMPLETE
-        })
+        Ok(exit_status(&restored.lacks))
+    }
+
+    fn confirm_overwriting(&self, overwrites: &[String]) -> Result<()> {
+        const MOST_NAMED: usize = 20;
+        if overwrites.is_empty() {
+            return Ok(());
+        }
+        let (named, others) = overwrites.split_at(overwrites.len().min(MOST_NAMED));
+        let mut list = named.join(", ");
+        if !others.is_empty() {
+            list += &format!(" and {} more", others.len());
+        }
+        confirm(&format!("This overwrites {list}."), self.yes)
     }
 
     async fn restore(&self) -> Result<Restored> {
@@ -279,19 +311,10 @@ impl Restore {
                 &manifest,
             )
             .await?;
-        if let Some(first) = overwrites.chunks(20).next() {
-            let more = if overwrites.len() > first.len() {
-                format!(" and {} more", overwrites.len() - first.len())
-            } else {
-                String::new()
-            };
-            confirm(
-                &format!("This overwrites {}{more}.", first.join(", ")),
-                self.yes,
-            )?;
-        }
+        self.confirm_overwriting(&overwrites)?;
 
-        let (bar, (failed, mut failure)) = (progress()?, tokio::sync::oneshot::channel());
+        let bar = progress()?;
+        let (failed, mut failure) = tokio::sync::oneshot::channel();
         let mut archive = BufReader::with_capacity(
             BUFFER,
             bar.wrap_read(io::Cursor::new(start.1).chain(start.0)),
@@ -301,20 +324,13 @@ impl Restore {
                 .map(drop)
                 .inspect_err(|error| _ = failed.send((error.kind(), error.to_string())))
         });
+        let query = [
+            conversation,
+            ("overwrite", flag(!overwrites.is_empty())),
+            ("allowIncomplete", flag(self.allow_incomplete)),
+        ];
         let answer = client
-            .send(
-                Method::POST,
-                &path(
-                    "restore",
-                    &[
-                        conversation,
-                        ("overwrite", flag(!overwrites.is_empty())),
-                        ("allowIncomplete", flag(self.allow_incomplete)),
-                    ],
-                ),
-                "*/*",
-                body,
-            )
+            .send(Method::POST, &path("restore", &query), "*/*", body)
             .await;
         bar.finish_and_clear();
         match failure.try_recv() {

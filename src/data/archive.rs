@@ -19,6 +19,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use berth_engines::Holds;
 use berth_specs::{Audited, Identity, Name, Thread, Timestamp, at_most};
 use berth_supervisor::files::ArchiveReader;
 use serde::{Deserialize, Serialize};
@@ -96,6 +97,14 @@ impl Part {
         Self::Workspace,
         Self::SharedWorkspace,
     ];
+
+    pub fn holds(self) -> Holds {
+        match self {
+            Self::Home => Holds::Home,
+            Self::AdminHome => Holds::AdminHome,
+            Self::Workspace | Self::SharedWorkspace => Holds::Workspace,
+        }
+    }
 
     pub fn word(self) -> &'static str {
         match self {

@@ -1,6 +1,7 @@
 //! Writes a backup. It runs on a thread of its own, and asks the daemon for each conversation in turn.
 
 use std::{
+    collections::BTreeMap,
     io::{self, BufWriter, Write},
     path::PathBuf,
     sync::Arc,
@@ -14,6 +15,7 @@ use berth_specs::{
     json::{json_size, raw_json},
 };
 use berth_supervisor::files::{ArchiveWriter, BUFFER, Pass};
+use serde_json::value::RawValue;
 use tokio::runtime::Handle;
 
 use super::{
@@ -50,21 +52,6 @@ impl Storage {
                 [(name.clone(), self.conversation(name)?.ok_or_else(nothing)?)].into()
             }
         };
-        let catalog = self.store.catalog();
-        let needed = only.map(|name| catalog.needed_by(name));
-        let records = catalog.iter().filter(|record| {
-            needed
-                .as_ref()
-                .is_none_or(|keys| keys.contains(&record.key()))
-        });
-        let mut threads = Vec::new();
-        for object in self.store.view.all(Resource::Threads) {
-            if let Body::Thread(thread) = &object.body
-                && all.contains_key(&thread.spec.conversation)
-            {
-                threads.push(Thread::clone(thread));
-            }
-        }
         let mut audit = self.store.audit.entries(0, u32::MAX).await?;
         audit.retain(|entry| only.is_none_or(|only| all[only].goes_by(&entry.conversation)));
         let renamed = all.iter().filter(|(name, kept)| kept.folder != **name);
@@ -78,8 +65,8 @@ impl Storage {
             folders: renamed
                 .map(|(name, kept)| (name.clone(), kept.folder.clone()))
                 .collect(),
-            records: records.map(raw_json).collect(),
-            threads,
+            records: self.records_to_back_up(only),
+            threads: self.threads_of(&all),
             audit,
         };
         if manifest.records.len() > MAX_RECORDS || json_size(&manifest) > MAX_MANIFEST {
@@ -91,6 +78,34 @@ impl Storage {
                 .remedy("Back up conversations one by one, with --conversation"));
         }
         Ok(manifest)
+    }
+
+    /// Every record, or those that `only` one conversation needs.
+    fn records_to_back_up(&self, only: Option<&Name>) -> Vec<Box<RawValue>> {
+        let catalog = self.store.catalog();
+        let needed = only.map(|name| catalog.needed_by(name));
+        let mut records = Vec::new();
+        for record in catalog.iter() {
+            if needed
+                .as_ref()
+                .is_none_or(|keys| keys.contains(&record.key()))
+            {
+                records.push(raw_json(record));
+            }
+        }
+        records
+    }
+
+    fn threads_of(&self, conversations: &BTreeMap<Name, Arc<Kept>>) -> Vec<Thread> {
+        let mut threads = Vec::new();
+        for object in self.store.view.all(Resource::Threads) {
+            if let Body::Thread(thread) = &object.body
+                && conversations.contains_key(&thread.spec.conversation)
+            {
+                threads.push(Thread::clone(thread));
+            }
+        }
+        threads
     }
 
     /// Live work gets `wait` to end, and is paused if it has not. Only a failure to write is an error: whatever
@@ -127,7 +142,7 @@ impl Storage {
         let daemon = Handle::current();
         let _in_use = daemon.block_on(self.in_use.of(&kept.folder).lock_owned());
         let kept = self.current(kept);
-        let (mut trees, mut lacks) = self.open_trees(name, &kept);
+        let (trees, mut lacks) = self.open_trees(name, &kept);
         if trees.is_empty() {
             return Ok(lacks);
         }
@@ -136,7 +151,7 @@ impl Storage {
         };
         let mut archive = ArchiveWriter::new(&mut *to);
         let mut readable = Vec::new();
-        for (top, mut tree) in trees.drain(..) {
+        for (top, mut tree) in trees {
             // An early pass lacks something only if a helper has failed.
             match &tree.read(&top, early, &mut archive)?[..] {
                 [] => readable.push((top, tree)),
@@ -180,10 +195,7 @@ impl Storage {
             };
             add(part, self.open_tree(kept, tree));
         }
-        let (own, is_shared) = (
-            self.folder(kept, Holds::Workspace),
-            self.shared_workspace(&kept.name).is_some(),
-        );
+        let own = self.folder(kept, Holds::Workspace);
         if kept.place(Holds::Workspace).is_none() {
             match self.must_see_workspace(&own) {
                 Ok(()) if own.is_dir() => add(Part::Workspace, Ok(OpenTree::at(own))),
@@ -191,7 +203,7 @@ impl Storage {
                 _ => {}
             }
         }
-        if is_shared {
+        if self.shared_workspace(&kept.name).is_some() {
             add(
                 Part::SharedWorkspace,
                 self.provisioner

@@ -33,9 +33,9 @@ fn a_backup_restores_identically_on_the_other_engine(engine: &Engine) {
         );
         berth.cli("sudo on one --thread t --as slack:ADMIN").ok();
     }
-    ["deleted", "unused"]
-        .iter()
-        .for_each(|name| berth.declare(name, json!({})));
+    for name in ["deleted", "unused"] {
+        berth.declare(name, json!({}));
+    }
     berth.sh("one", FILL).ok();
     berth.sh("deleted", "echo kept > ~/note").ok();
     berth.cli("delete conversation deleted").ok();
@@ -162,9 +162,9 @@ fn every_path_of_an_archive_is_confined() {
                 archive.append(&header, content.as_bytes()).unwrap();
             };
             add("manifest.json", "", &manifest.to_string());
-            entries.iter().for_each(|(path, link)| {
-                add(&format!("conversations/one/{part}/{path}"), link, "")
-            });
+            for (path, link) in entries {
+                add(&format!("conversations/one/{part}/{path}"), link, "");
+            }
             let (code, answer) =
                 berth
                     .api()
@@ -228,9 +228,9 @@ fn restore_overwrites_only_when_told_and_only_what_it_is_told(engine: &Engine) {
         ("new old new note old".into(), 2)
     );
 
-    ["new", "note", "old"]
-        .iter()
-        .for_each(|file| fs::remove_file(berth.shared("project").join(file)).unwrap());
+    for file in ["new", "note", "old"] {
+        fs::remove_file(berth.shared("project").join(file)).unwrap();
+    }
     berth.cli("restore single --yes").ok();
     assert_eq!(read("two"), "old old note old");
 }

@@ -112,7 +112,9 @@ fn each_network_mode_has_its_policy() {
         berth.declare(name, json!({"network": {"mode": mode}}));
         Job::spawn(&mut berth.sh(name, "nc -ll -p 7000 -e true >/dev/null 2>&1 &"))
     });
-    woken.into_iter().for_each(|mut job| drop(job.ok()));
+    for mut job in woken {
+        job.ok();
+    }
     let (hub, other) = (
         cluster.registry.replace(':', " "),
         text(&pod(&berth, "other")["status"]["podIP"]),

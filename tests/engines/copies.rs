@@ -55,7 +55,9 @@ fn fill_awkwardly(berth: &Berth, usual_seed: u64) -> [Listing; 2] {
     make_awkward(&workspace, !seed);
     let listings = [home, workspace].map(|tree| Listing::of(&tree, None));
     if chosen.is_none() {
-        listings.iter().for_each(Listing::assert_awkward);
+        for listing in &listings {
+            listing.assert_awkward();
+        }
     }
     listings
 }

@@ -154,18 +154,12 @@ impl Volumes for Cluster {
 fn bytes(quantity: &str) -> Option<u64> {
     let (number, unit) =
         quantity.split_at(quantity.find(char::is_alphabetic).unwrap_or(quantity.len()));
-    let power = unit.chars().next().map_or(Some(0), |prefix| {
-        Some("KMGTPE".find(prefix.to_ascii_uppercase())? as i32 + 1)
-    })?;
-    Some(
-        (number.parse::<f64>().ok()?
-            * if unit.ends_with('i') {
-                1024f64
-            } else {
-                1000f64
-            }
-            .powi(power)) as u64,
-    )
+    let power = match unit.chars().next() {
+        Some(prefix) => "KMGTPE".find(prefix.to_ascii_uppercase())? as i32 + 1,
+        None => 0,
+    };
+    let base: f64 = if unit.ends_with('i') { 1024.0 } else { 1000.0 };
+    Some((number.parse::<f64>().ok()? * base.powi(power)) as u64)
 }
 
 #[cfg(test)]

@@ -20,30 +20,27 @@ use crate::label;
 impl Cluster {
     /// Removes those that a crash or a failed call left behind.
     pub(super) async fn remove_helpers(&self, client: &ClusterClient) -> Result<(), Refusal> {
-        for helper in client
-            .list(
-                Kind::Pod,
-                &format!(
-                    "{}={},!{}",
-                    label::INSTALL,
-                    self.context.install,
-                    label::OWNER
-                ),
-            )
-            .await?
-        {
-            if !self
-                .helpers
-                .lock()
-                .iter()
-                .filter_map(Weak::upgrade)
-                .any(|name| *name == helper.metadata.name)
-            {
+        let selector = format!(
+            "{}={},!{}",
+            label::INSTALL,
+            self.context.install,
+            label::OWNER
+        );
+        for helper in client.list(Kind::Pod, &selector).await? {
+            if !self.is_helper_in_use(&helper.metadata.name) {
                 client.delete(Kind::Pod, &helper, true).await?;
             }
         }
         self.helpers.lock().retain(|name| name.strong_count() > 0);
         Ok(())
+    }
+
+    fn is_helper_in_use(&self, name: &str) -> bool {
+        let helpers = self.helpers.lock();
+        helpers
+            .iter()
+            .filter_map(Weak::upgrade)
+            .any(|helper| *helper == name)
     }
 
     /// Does `work` with a new helper that has `more` than every Pod has, and then deletes it.
@@ -81,7 +78,8 @@ impl Cluster {
             .zip(0..)
             .map(|(claim, index)| claim_volume(&format!("claim-{index}"), claim))
             .collect();
-        let container = self.errand("serve-claim", vec![mounted("claim-0", mount::CLAIM)])?;
+        let container =
+            self.berth_container("serve-claim", vec![mounted("claim-0", mount::CLAIM)])?;
         Ok(merged(
             json!({"spec": {"containers": [container], "volumes": volumes}}),
             self.beside_its_claims(group),
@@ -106,7 +104,7 @@ impl Cluster {
             }
         });
         tokio::select! {
-            called = called => called.map(tls::patient),
+            called = called => called.map(tls::without_send_timeout),
             failed = self.follow(helper, |_| Ok(None)) => failed,
         }
     }

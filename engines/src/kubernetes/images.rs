@@ -196,8 +196,8 @@ impl Cluster {
     /// Has a node pull the image and run Berth's binary in it.
     async fn inspect(&self, source: &ImageRef) -> Result<(ImageId, Description), Refusal> {
         let spec = json!({
-            "initContainers": [self.errand("install", vec![mounted("bin", mount::BINARY)])?],
-            "containers": [merged(self.guest(source, [pod::COMMAND, "describe"], Vec::new()), json!({"imagePullPolicy": "Always", "resources": self.modest_resources()}))],
+            "initContainers": [self.berth_container("install", vec![mounted("bin", mount::BINARY)])?],
+            "containers": [merged(self.agent_container(source, [pod::COMMAND, "describe"], Vec::new()), json!({"imagePullPolicy": "Always", "resources": self.helper_resources()}))],
             "volumes": [{"name": "bin", "emptyDir": {}}],
         });
         let read = |(message, id): (&str, &str)| {

@@ -178,7 +178,7 @@ impl Cluster {
 
     /// For what Berth itself runs, since a ResourceQuota admits no container without. Testing the process
     /// limit takes memory for each thread.
-    pub(super) fn modest_resources(&self) -> Value {
+    pub(super) fn helper_resources(&self) -> Value {
         let threads = self
             .context
             .catalog()
@@ -190,14 +190,18 @@ impl Cluster {
     }
 
     /// A container of Berth's own image. Only these are given the secret.
-    pub(super) fn errand(&self, errand: &str, mounts: Vec<Value>) -> Result<Value, Refusal> {
+    pub(super) fn berth_container(
+        &self,
+        subcommand: &str,
+        mounts: Vec<Value>,
+    ) -> Result<Value, Refusal> {
         let field = |name, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
         Ok(hardened(json!({
             "name": "berth",
             "image": own_image()?,
             "imagePullPolicy": "IfNotPresent",
-            "command": ["berth", pod::COMMAND, errand],
-            "resources": self.modest_resources(),
+            "command": ["berth", pod::COMMAND, subcommand],
+            "resources": self.helper_resources(),
             "env": [
                 {"name": variable::SECRET, "valueFrom": {"secretKeyRef": {"name": self.own_name("keys"), "key": "secret"}}},
                 field(variable::NAME, "metadata.name"),
@@ -209,8 +213,13 @@ impl Cluster {
         })))
     }
 
-    /// A container of a user's image, which runs the binary that an [errand](Self::errand) has left for it.
-    pub(super) fn guest(&self, image: &str, arguments: [&str; 2], mounts: Vec<Value>) -> Value {
+    /// A container of a user's image, which runs the binary that a [`Self::berth_container`] has left for it.
+    pub(super) fn agent_container(
+        &self,
+        image: &str,
+        arguments: [&str; 2],
+        mounts: Vec<Value>,
+    ) -> Value {
         hardened(json!({
             "name": "agent",
             "image": image,
@@ -246,7 +255,7 @@ impl Cluster {
         );
         let Limits { memory, cpus, .. } = settings.limits;
         let limits = json!({"memory": memory.map(|it| it.0.0.to_string()), "cpu": cpus.map(|it| format!("{}m", it.0))});
-        let agent = self.guest(
+        let agent = self.agent_container(
             &image.0,
             [berth_supervisor::supervisor::COMMAND, LINK],
             mounts,
@@ -363,7 +372,7 @@ impl Cluster {
             ("workspace", mount::WORKSPACE),
         ];
         let mut spec = self.shape(settings, &fingerprint.image, kept);
-        spec["initContainers"] = json!([self.errand(
+        spec["initContainers"] = json!([self.berth_container(
             "prepare",
             mounts.map(|(volume, at)| mounted(volume, at)).into()
         )?]);

@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use self::{
     client::{ClusterClient, Kind},
     images::Pins,
-    pods::Sighting,
+    pods::Observation,
 };
 use crate::{Changed, Containers, Context, Kept, images::Hasher};
 
@@ -37,7 +37,7 @@ pub struct Cluster {
     hasher: Arc<Hasher>,
     pins: Pins,
     /// Each Pod whose labels have been checked. A delete names its uid, and so never hits a namesake.
-    seen: Mutex<HashMap<ContainerName, Sighting>>,
+    seen: Mutex<HashMap<ContainerName, Observation>>,
     /// The names of the helper Pods that are in use.
     helpers: Mutex<Vec<std::sync::Weak<String>>>,
 }

@@ -6,7 +6,10 @@ use berth_controllers::{Blueprint, ContainerName, Listed};
 use berth_host::files::storage_failed;
 use berth_specs::{Name, NetworkMode, Reason, Refusal, Span};
 use futures_util::{StreamExt, TryStreamExt};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until, timeout},
+};
 
 use super::{
     Cluster, Kind,
@@ -19,7 +22,7 @@ use crate::{Changed, Kept, Presence, label};
 pub const POLICY_DELAY: Duration = Duration::from_secs(5);
 
 /// What is known of one Pod. A listing that was asked for before `at` knows no better.
-pub struct Sighting {
+pub struct Observation {
     at: Instant,
     /// `None` once Berth has deleted it.
     pod: Option<Pod>,
@@ -52,7 +55,7 @@ impl Cluster {
     }
 
     /// Notes how a Pod was `at` some time, and keeps a connection to it for as long as it has an address.
-    fn sight(&self, name: &ContainerName, pod: Option<Pod>, at: Instant) -> Result<(), Refusal> {
+    fn observe(&self, name: &ContainerName, pod: Option<Pod>, at: Instant) -> Result<(), Refusal> {
         let mut seen = self.seen.lock();
         if seen.get(name).is_some_and(|newer| newer.at > at) {
             return Ok(());
@@ -64,7 +67,7 @@ impl Cluster {
             Some((None, true)) if self.context.supervisors.is_connected(name) => Ok(()),
             Some((None, true)) | None => self.context.supervisors.close(name),
         };
-        seen.insert(name.clone(), Sighting { at, pod });
+        seen.insert(name.clone(), Observation { at, pod });
         linked.map_err(storage_failed)
     }
 
@@ -80,7 +83,7 @@ impl Cluster {
             .lock()
             .retain(|_, it| it.pod.is_some() || it.at > asked);
         for pod in &pods {
-            if let Err(refusal) = self.sight(&pod.name(), Some(pod.clone()), asked) {
+            if let Err(refusal) = self.observe(&pod.name(), Some(pod.clone()), asked) {
                 tracing::warn!(pod = %pod.name(), "cannot call the supervisor: {}", refusal.message);
             }
         }
@@ -104,7 +107,7 @@ impl Cluster {
             .seen
             .lock()
             .get_mut(&now.name())
-            .map(|sighting| &mut sighting.pod)
+            .map(|observation| &mut observation.pod)
         {
             Some(Some(known)) if known.is(&now) => {
                 let is_news = is_gone || gist(known) != gist(&now);
@@ -198,7 +201,9 @@ impl Cluster {
             if let Some(found) = look(&pod)? {
                 return Ok(found);
             }
-            pod.failure().map_or(Ok(()), Err)?;
+            if let Some(refusal) = pod.failure() {
+                return Err(refusal);
+            }
             // A node may have to pull the image, and attach the volumes.
             let limit = self.context.timeout * if pod.unschedulable().is_some() { 1 } else { 10 };
             tokio::select! {
@@ -236,28 +241,9 @@ impl Cluster {
                 self.conversation_pod(blueprint, kept, kept_runs, beside)?,
             )
             .await?;
-        let mut presence = self.context.supervisors.presence(name);
-        let arrived = async {
-            presence
-                .wait_for(|it| !matches!(it, Presence::Absent))
-                .await
-                .ok();
-            let is_isolated = presence.wait_for(|it| !matches!(it, Presence::Exposed));
-            match timeout(POLICY_DELAY, is_isolated)
-                .await
-                .map(|it| it.map(|it| it.clone()))
-            {
-                Ok(Ok(Presence::Rejected(refusal))) => Err(refusal),
-                Ok(Ok(Presence::Connected(_))) => Ok(()),
-                Ok(_) => Err(
-                    Refusal::new(Reason::StartFailed, "its Pod ended as it started")
-                        .remedy("Run: kubectl get events"),
-                ),
-                Err(_) => Err(not_isolated()),
-            }
-        };
+        let arrived = wait_for_supervisor(self.context.supervisors.presence(name));
         let failed = self.follow(&pod, |pod| {
-            self.sight(name, Some(pod.clone()), Instant::now())
+            self.observe(name, Some(pod.clone()), Instant::now())
                 .map(|()| None)
         });
         let outcome = tokio::select! {
@@ -286,9 +272,29 @@ impl Cluster {
                 .await
                 .map_err(|_| pod.node_lost())?;
         } else if let Some(pod) = pod {
-            self.sight(name, None, Instant::now())?;
+            self.observe(name, None, Instant::now())?;
             client.delete(Kind::Pod, &pod, true).await?;
         }
-        self.sight(name, None, Instant::now())
+        self.observe(name, None, Instant::now())
+    }
+}
+
+/// Waits until a new Pod's supervisor has connected, and its NetworkPolicy is seen to hold.
+async fn wait_for_supervisor(mut presence: watch::Receiver<Presence>) -> Result<(), Refusal> {
+    presence
+        .wait_for(|it| !matches!(it, Presence::Absent))
+        .await
+        .ok();
+    let isolated = presence.wait_for(|it| !matches!(it, Presence::Exposed));
+    let Ok(outcome) = timeout(POLICY_DELAY, isolated).await else {
+        return Err(not_isolated());
+    };
+    match outcome.as_deref() {
+        Ok(Presence::Connected(_)) => Ok(()),
+        Ok(Presence::Rejected(refusal)) => Err(refusal.clone()),
+        _ => Err(
+            Refusal::new(Reason::StartFailed, "its Pod ended as it started")
+                .remedy("Run: kubectl get events"),
+        ),
     }
 }

@@ -1,6 +1,6 @@
 //! Puts what has been unpacked in place. Restoring again finishes it if it is cut short.
 
-use std::{fs, path::Path, sync::Arc};
+use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
 use berth_client::api::Restored;
@@ -10,11 +10,7 @@ use berth_specs::{Event, History, Key, Kind, Severity, Thread, ThreadSpec, Threa
 use berth_supervisor::files::{self, Owner, Pass, TreeReader, TreeWriter};
 use tokio::runtime::Handle;
 
-use super::{
-    has_content, restored_folder,
-    stage::{Staged, StagedTree, holds},
-    survey::Survey,
-};
+use super::{has_content, restored_folder, stage::Staged, survey::Survey, unpack::StagedTree};
 use crate::{
     data::{
         Storage,
@@ -42,38 +38,47 @@ impl Storage {
         // What is about to be removed must not be the only copy that a power cut would leave.
         self.sync_disks()?;
         daemon.block_on(self.write_records(records, false))?;
-        for (name, mut trees) in staged.conversations {
-            let kept = daemon.block_on(self.store.kept.update(&targets[&name], |_| {}))?;
-            // A shared workspace may go into the conversation's own.
-            trees.sort_by_key(|(part, _)| *part);
-            for (part, tree) in trees {
-                match (part, tree) {
-                    (Part::SharedWorkspace, StagedTree::Folder(folder)) => {
-                        restored.notes.extend(self.place_shared(&kept, &folder)?);
-                    }
-                    (_, tree) => self.place(&kept, holds(part), tree)?,
-                }
-            }
-            let message = format!("from a backup of {}", manifest.created);
+        for (name, trees) in staged.conversations {
+            let kept = self.put_on_record(&targets[&name])?;
+            restored.notes.extend(self.place_trees(&kept, trees)?);
             self.store.history.record(Event::new(
                 Severity::Normal,
                 &Key::new(Kind::Conversation, &kept.name),
                 "Restored",
-                message,
+                format!("from a backup of {}", manifest.created),
             ));
         }
         for thread in manifest.threads {
-            let kept = daemon.block_on(
-                self.store
-                    .kept
-                    .update(&targets[&thread.spec.conversation], |_| {}),
-            )?;
+            let kept = self.put_on_record(&targets[&thread.spec.conversation])?;
             restored.notes.extend(self.put_thread(&kept, thread));
         }
         daemon.block_on(self.store.audit.merge(manifest.audit))?;
         daemon.block_on(self.store.history.flush())?;
         self.sync_disks()?;
         Ok(restored)
+    }
+
+    /// Has the database know of the storage, if it does not yet, and returns what it now says.
+    fn put_on_record(&self, kept: &Arc<Kept>) -> Result<Arc<Kept>> {
+        Ok(Handle::current().block_on(self.store.kept.update(kept, |_| {}))?)
+    }
+
+    /// A shared workspace comes last, since it may go into the conversation's own. Returns a note if it has.
+    fn place_trees(
+        &self,
+        kept: &Arc<Kept>,
+        trees: BTreeMap<Part, StagedTree>,
+    ) -> Result<Option<String>> {
+        let mut note = None;
+        for (part, tree) in trees {
+            match (part, tree) {
+                (Part::SharedWorkspace, StagedTree::Folder(folder)) => {
+                    note = self.place_shared(kept, &folder)?
+                }
+                (_, tree) => self.place(kept, part.holds(), tree)?,
+            }
+        }
+        Ok(note)
     }
 
     fn sync_disks(&self) -> Result<()> {
@@ -90,7 +95,8 @@ impl Storage {
     }
 
     fn place(&self, kept: &Arc<Kept>, holds: Holds, tree: StagedTree) -> Result<()> {
-        let (daemon, folder) = (Handle::current(), self.folder(kept, holds));
+        let daemon = Handle::current();
+        let folder = self.folder(kept, holds);
         match tree {
             StagedTree::Claim(claim) => {
                 let was_folder = kept.place(holds) == Some(&Place::Folder);

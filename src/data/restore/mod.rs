@@ -4,28 +4,31 @@
 mod commit;
 mod stage;
 mod survey;
+mod unpack;
 
 use std::{
     fs,
     io::{self, BufReader, Read},
     path::Path,
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use berth_client::api::Restored;
 use berth_controllers::Hold;
+use berth_engines::Kept;
 use berth_host::{
     files::unless_missing,
     hashing::{Hashed, secret},
 };
 use berth_specs::Name;
 use berth_supervisor::files::{self, ArchiveReader, BUFFER};
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, sync::OwnedMutexGuard};
 
 use self::{stage::Staged, survey::Survey};
 use super::{
-    Storage,
+    Holding, Storage,
     archive::{CHECKSUM, Manifest},
 };
 use crate::state::Discarded;
@@ -66,20 +69,13 @@ impl Storage {
         check_the_end(archive)?;
         must_allow_lacks(&staged, &survey, options)?;
 
-        let targets = staged
+        let targets: Vec<_> = staged
             .conversations
             .keys()
-            .map(|name| &survey.targets[name]);
-        let _in_use: Vec<_> = targets
-            .clone()
-            .map(|kept| self.in_use.of(&kept.folder).blocking_lock_owned())
+            .map(|name| &survey.targets[name])
             .collect();
-        let mut leases: Vec<_> = targets
-            .map(|kept| self.hold(kept, Hold::Exclusive, "restore", WORK_TIMEOUT))
-            .collect();
-        for leases in &mut leases {
-            Handle::current().block_on(leases.granted())?;
-        }
+        let _in_use = self.lock_storage(&targets);
+        let _leases = self.stop_work(&targets)?;
         // Unpacking takes a while, so what is there is looked at again.
         let latest = self.allowed_survey(&mut manifest, options)?;
         must_allow_lacks(&staged, &latest, options)?;
@@ -90,6 +86,26 @@ impl Storage {
         );
         self.commit(manifest, latest, staged)
             .context("it was cut short while it put things in place; restore again")
+    }
+
+    /// Keeps other operations away from the storage of `targets`.
+    fn lock_storage(&self, targets: &[&Arc<Kept>]) -> Vec<OwnedMutexGuard<()>> {
+        targets
+            .iter()
+            .map(|kept| self.in_use.of(&kept.folder).blocking_lock_owned())
+            .collect()
+    }
+
+    /// Asks for all leases before it waits for any, so that the conversations wind down together.
+    fn stop_work(&self, targets: &[&Arc<Kept>]) -> Result<Vec<Holding>> {
+        let mut leases = Vec::new();
+        for kept in targets {
+            leases.push(self.hold(kept, Hold::Exclusive, "restore", WORK_TIMEOUT));
+        }
+        for lease in &mut leases {
+            Handle::current().block_on(lease.granted())?;
+        }
+        Ok(leases)
     }
 
     fn allowed_survey(&self, manifest: &mut Manifest, options: &RestoreOptions) -> Result<Survey> {

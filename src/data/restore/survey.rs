@@ -23,25 +23,51 @@ pub struct Survey {
     pub(super) replaces_files: bool,
 }
 
+impl Survey {
+    /// Decides whether one of the backup's records is written. `is_partial` says that the backup, or what is
+    /// restored of it, is not a whole install.
+    fn add_record(&mut self, mut record: Record, current: &Catalog, is_partial: bool) {
+        let notes = &mut self.restored.notes;
+        if let Spec::Runtime(spec) = &mut record.spec {
+            notes.extend(keep_this_engine(spec, current));
+        }
+        let key = record.key();
+        if let Some(identity) = record.identity()
+            && let Some(name_here) = current.with_identity(&identity)
+            && *name_here != record.metadata.name
+        {
+            notes.push(format!(
+                "{key} is called {name_here} here, and that record stays as it is"
+            ));
+            return;
+        }
+        if let Some(old) = current.get(&key) {
+            // One conversation's backup must not change the others.
+            let is_shared_with_others = is_partial && record.kind() == Kind::Profile;
+            if is_shared_with_others || old.says_the_same(&record) {
+                return;
+            }
+            if Manager::Folder.manages(old) {
+                notes.push(format!("{key} is left as the spec folder has it"));
+                return;
+            }
+            self.restored.overwrites.push(key.to_string());
+        }
+        self.records.push(record);
+    }
+}
+
 impl Storage {
     /// Narrows a manifest to `only` one conversation, and says what restoring it would write and overwrite.
     /// It blocks.
     pub fn survey(&self, manifest: &mut Manifest, only: Option<&Name>) -> Result<Survey> {
+        if let Some(only) = only {
+            narrow_to(manifest, only)?;
+        }
+        let conversations = &manifest.conversations;
         manifest
-            .conversations
-            .retain(|name, _| only.is_none_or(|only| only == name));
-        ensure!(
-            only.is_none() || !manifest.conversations.is_empty(),
-            "the backup does not hold that conversation"
-        );
-        manifest.threads.retain(|thread| {
-            manifest
-                .conversations
-                .contains_key(&thread.spec.conversation)
-        });
-        manifest
-            .audit
-            .retain(|entry| only.is_none_or(|only| *only == entry.conversation));
+            .threads
+            .retain(|thread| conversations.contains_key(&thread.spec.conversation));
 
         let mut survey = Survey::default();
         survey.restored.conversations = manifest.conversations.keys().cloned().collect();
@@ -57,52 +83,16 @@ impl Storage {
         only: Option<&Name>,
         survey: &mut Survey,
     ) -> Result<()> {
-        let read = |raw: &serde_json::value::RawValue| {
-            Ok(Record::from_value(serde_json::from_str(raw.get())?, None)?.into_declared())
-        };
-        let archived: Catalog = manifest
-            .records
-            .iter()
-            .map(|raw| read(raw))
-            .collect::<Result<_>>()?;
-        let (current, needed) = (
-            self.store.catalog(),
-            only.map(|name| archived.needed_by(name)),
-        );
+        let archived = archived_records(manifest)?;
+        let current = self.store.catalog();
+        let needed = only.map(|name| archived.needed_by(name));
         let is_partial = only.is_some() || archived.runtime().is_none();
-        let Restored {
-            overwrites, notes, ..
-        } = &mut survey.restored;
-        for record in archived
-            .iter()
-            .filter(|it| needed.as_ref().is_none_or(|keys| keys.contains(&it.key())))
-        {
-            let mut record = Record::clone(record);
-            if let Spec::Runtime(spec) = &mut record.spec {
-                notes.extend(keep_this_engine(spec, &current));
-            }
-            let name_here = record
-                .identity()
-                .and_then(|identity| current.with_identity(&identity));
-            if let Some(name_here) = name_here.filter(|name| **name != record.metadata.name) {
-                notes.push(format!(
-                    "{} is called {name_here} here, and that record stays as it is",
-                    record.key()
-                ));
-                continue;
-            }
-            match current.get(&record.key()) {
-                // One conversation's backup must not change the others.
-                Some(old)
-                    if old.says_the_same(&record)
-                        || (is_partial && record.kind() == Kind::Profile) => {}
-                Some(old) if Manager::Folder.manages(old) => {
-                    notes.push(format!("{} is left as the spec folder has it", old.key()));
-                }
-                old => {
-                    overwrites.extend(old.map(|old| old.key().to_string()));
-                    survey.records.push(record);
-                }
+        for record in archived.iter() {
+            if needed
+                .as_ref()
+                .is_none_or(|keys| keys.contains(&record.key()))
+            {
+                survey.add_record(Record::clone(record), &current, is_partial);
             }
         }
         Ok(())
@@ -129,15 +119,14 @@ impl Storage {
                 "a shared folder, or another disk, lies in {}",
                 own.display()
             );
-            let is_there = |holds: &Holds| {
-                kept.place(*holds).is_some() || has_content(&self.folder(&kept, *holds))
-            };
-            for holds in Holds::ALL.into_iter().filter(is_there) {
-                survey
-                    .restored
-                    .overwrites
-                    .push(format!("the {holds} of {}", kept.name));
-                survey.replaces_files = true;
+            for holds in Holds::ALL {
+                if kept.place(holds).is_some() || has_content(&self.folder(&kept, holds)) {
+                    survey
+                        .restored
+                        .overwrites
+                        .push(format!("the {holds} of {}", kept.name));
+                    survey.replaces_files = true;
+                }
             }
             survey.targets.insert(name.clone(), kept);
         }
@@ -146,10 +135,8 @@ impl Storage {
 
     /// The storage that has the platform and id here, under whatever name.
     fn target(&self, manifest: &Manifest, name: &Name, identity: &Identity) -> Arc<Kept> {
-        let (catalog, folder) = (
-            self.store.catalog(),
-            manifest.folders.get(name).unwrap_or(name),
-        );
+        let catalog = self.store.catalog();
+        let folder = manifest.folders.get(name).unwrap_or(name);
         let namesake = self
             .store
             .kept
@@ -187,6 +174,25 @@ impl Storage {
             .await
             .map(drop)
     }
+}
+
+fn narrow_to(manifest: &mut Manifest, only: &Name) -> Result<()> {
+    manifest.conversations.retain(|name, _| name == only);
+    ensure!(
+        !manifest.conversations.is_empty(),
+        "the backup does not hold that conversation"
+    );
+    manifest.audit.retain(|entry| entry.conversation == *only);
+    Ok(())
+}
+
+fn archived_records(manifest: &Manifest) -> Result<Catalog> {
+    let mut records = Vec::new();
+    for raw in &manifest.records {
+        let value = serde_json::from_str(raw.get())?;
+        records.push(Record::from_value(value, None)?.into_declared());
+    }
+    Ok(records.into_iter().collect())
 }
 
 /// This host's engine stays, whichever the backup was taken from. Returns a note for each field that it rules out.

@@ -24,6 +24,14 @@ const MAX_EXTENSIONS: u64 = 4 * MAX_ATTRIBUTES as u64;
 /// The most bytes of names in one dumpdir.
 const MAX_DUMPDIR: u64 = 128 << 20;
 
+/// Entries that only say more about the next one.
+const EXTENSION_KINDS: [EntryType; 4] = [
+    EntryType::GNULongName,
+    EntryType::GNULongLink,
+    EntryType::XHeader,
+    EntryType::XGlobalHeader,
+];
+
 /// Reading from it gives the content of the entry that it last gave.
 pub struct ArchiveReader<R> {
     from: R,
@@ -84,30 +92,13 @@ impl<R: Read> ArchiveReader<R> {
                 return Ok(None);
             };
             let kind = header.entry_type();
-            let is_extension = [
-                EntryType::GNULongName,
-                EntryType::GNULongLink,
-                EntryType::XHeader,
-            ];
-            if !is_extension.contains(&kind) && kind != EntryType::XGlobalHeader {
+            if !EXTENSION_KINDS.contains(&kind) {
                 return self.entry(&header, extensions).map(Some);
             }
             self.begin_content(header.entry_size()?)?;
-            let mut data = self.read_content(room)?;
+            let data = self.read_content(room)?;
             room -= data.len() as u64;
-            if kind == EntryType::XHeader {
-                extensions
-                    .add_pax_records(&data)
-                    .ok_or_else(|| damaged("a pax record cannot be read"))?;
-            } else if kind != EntryType::XGlobalHeader {
-                data.pop_if(|last| *last == 0);
-                let is_name = kind == EntryType::GNULongName;
-                *(if is_name {
-                    &mut extensions.path
-                } else {
-                    &mut extensions.target
-                }) = Some(data);
-            }
+            extensions.add(kind, data)?;
         }
     }
 
@@ -279,6 +270,21 @@ fn add_extents(
 }
 
 impl Extensions {
+    fn add(&mut self, kind: EntryType, mut data: Vec<u8>) -> io::Result<()> {
+        if kind == EntryType::XHeader {
+            return self
+                .add_pax_records(&data)
+                .ok_or_else(|| damaged("a pax record cannot be read"));
+        }
+        data.pop_if(|last| *last == 0);
+        match kind {
+            EntryType::GNULongName => self.path = Some(data),
+            EntryType::GNULongLink => self.target = Some(data),
+            _ => {}
+        }
+        Ok(())
+    }
+
     /// `None` if they are not well formed.
     fn add_pax_records(&mut self, mut records: &[u8]) -> Option<()> {
         while !records.is_empty() {

@@ -21,7 +21,7 @@ pub fn serve() -> io::Result<()> {
             let call =
                 tokio::time::timeout(CALL_TIMEOUT, tls::Listener::bind(address, &key)?.answer())
                     .await?;
-            let call = SyncIoBridge::new(tls::patient(call));
+            let call = SyncIoBridge::new(tls::without_send_timeout(call));
             tokio::task::spawn_blocking(move || files::serve(&tree, call)).await?
         })
 }

@@ -61,7 +61,7 @@ pub fn main(arguments: &[String]) -> io::Result<()> {
         "prepare" => prepare::prepare(serde_json::from_str(&read(variable::SETUP)?)?),
         "describe" => describe(),
         "serve-claim" => helper::serve(),
-        _ => Err(io::Error::other("no such errand")),
+        _ => Err(io::Error::other("no such subcommand")),
     }
 }
 

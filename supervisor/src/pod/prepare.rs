@@ -66,8 +66,9 @@ pub fn prepare(
 ) -> io::Result<()> {
     let (binary, workspace) = (Path::new(mount::BINARY), Path::new(mount::WORKSPACE));
     Installed::copy_to(binary)?;
-    etc.iter()
-        .try_for_each(|(file, text)| fs::write(binary.join(file), text))?;
+    for (file, text) in &etc {
+        fs::write(binary.join(file), text)?;
+    }
 
     let is_alone = tmp.len() == 1;
     clear_artifacts(&workspace.join(ARTIFACTS), &kept_runs, is_alone);
@@ -76,11 +77,12 @@ pub fn prepare(
     });
 
     folder(&Path::new(mount::HOME).join(FILES), 0o700)?;
-    [FILES, ARTIFACTS, TMP]
-        .iter()
-        .try_for_each(|name| folder(&workspace.join(name), 0o755))?;
-    tmp.iter()
-        .try_for_each(|name| folder(&workspace.join(TMP).join(name), 0o1777))?;
+    for name in [FILES, ARTIFACTS, TMP] {
+        folder(&workspace.join(name), 0o755)?;
+    }
+    for name in &tmp {
+        folder(&workspace.join(TMP).join(name), 0o1777)?;
+    }
 
     let (address, key) = identity()?;
     let pod_pids = pod_pids_limit.and_then(process_limit);

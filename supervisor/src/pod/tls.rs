@@ -33,9 +33,9 @@ pub const PORT: u16 = 3130;
 const CANARY_PORT: u16 = 3131;
 
 const NAME: &str = "berth";
-const HANDSHAKE: Duration = Duration::from_secs(5);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long the other end may be silent before the connection counts as lost, as with a lost node.
-const SILENCE: Duration = Duration::from_secs(15);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
 /// What makes 32 bytes an Ed25519 key in PKCS #8 (RFC 8410).
 const ED25519: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
@@ -86,14 +86,14 @@ fn trusting(roots: Arc<RootCertStore>) -> io::Result<ConfigBuilder<ClientConfig,
 fn tune(socket: TcpStream) -> io::Result<TcpStream> {
     socket.set_nodelay(true)?;
     sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, SILENCE / 3)?;
-    sockopt::set_tcp_keepintvl(&socket, SILENCE / 3)?;
-    sockopt::set_tcp_user_timeout(&socket, SILENCE.as_millis() as u32)?;
+    sockopt::set_tcp_keepidle(&socket, SILENCE_TIMEOUT / 3)?;
+    sockopt::set_tcp_keepintvl(&socket, SILENCE_TIMEOUT / 3)?;
+    sockopt::set_tcp_user_timeout(&socket, SILENCE_TIMEOUT.as_millis() as u32)?;
     Ok(socket)
 }
 
 /// Lets the other end stop reading for as long as it still answers. A supervisor's link is always read.
-pub fn patient(call: Call) -> Call {
+pub fn without_send_timeout(call: Call) -> Call {
     sockopt::set_tcp_user_timeout(call.get_ref().0, 0).ok();
     call
 }
@@ -145,7 +145,7 @@ impl Listener {
     }
 
     async fn shake_hands(&self, socket: TcpStream) -> io::Result<Call> {
-        timeout(HANDSHAKE, self.acceptor.accept(tune(socket)?))
+        timeout(HANDSHAKE_TIMEOUT, self.acceptor.accept(tune(socket)?))
             .await?
             .map(Into::into)
     }
@@ -155,7 +155,7 @@ impl Listener {
 pub async fn call(address: IpAddr, key: &str) -> Option<Call> {
     let began = Instant::now();
     loop {
-        match timeout(HANDSHAKE, call_once(address, key)).await {
+        match timeout(HANDSHAKE_TIMEOUT, call_once(address, key)).await {
             Ok(Ok(call)) => return call,
             _ => {
                 sleep(
@@ -170,9 +170,10 @@ pub async fn call(address: IpAddr, key: &str) -> Option<Call> {
 async fn call_once(address: IpAddr, key: &str) -> io::Result<Option<Call>> {
     let began = Instant::now();
     let socket = tune(TcpStream::connect((address, PORT)).await?)?;
-    let patience = (3 * began.elapsed()).clamp(Duration::from_millis(5), Duration::from_secs(1));
+    let canary_timeout =
+        (3 * began.elapsed()).clamp(Duration::from_millis(5), Duration::from_secs(1));
     if matches!(
-        timeout(patience, TcpStream::connect((address, CANARY_PORT))).await,
+        timeout(canary_timeout, TcpStream::connect((address, CANARY_PORT))).await,
         Ok(Ok(_))
     ) {
         return Ok(None);

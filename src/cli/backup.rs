@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use berth_client::{
+    ApiClient,
     api::{BACKUP_FAILED, Restored},
     body_from, flag, path,
 };
@@ -78,6 +79,18 @@ pub struct Backup {
 impl Backup {
     pub async fn run(self) -> Result<u8> {
         let client = local_client()?;
+        self.check_destination()?;
+        // Signals are caught from before there is a partial file, which dropping the work removes.
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        tokio::select! {
+            status = self.write(&client) => status,
+            _ = interrupt.recv() => Ok(130),
+            _ = terminate.recv() => Ok(143),
+        }
+    }
+
+    async fn write(&self, client: &ApiClient) -> Result<u8> {
         let output = self.open_output()?;
         let to = output.file()?;
         let query = [
@@ -90,14 +103,7 @@ impl Backup {
         let from = SyncIoBridge::new(client.stream(&path("backup", &query), "*/*").await?);
         let bar = progress()?;
         let shown = bar.clone();
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut terminate = signal(SignalKind::terminate())?;
-        let compressed = tokio::select! {
-            compressed = blocking(move || compress(from, to, &shown)) => compressed,
-            // Returning removes the partial file.
-            _ = interrupt.recv() => return Ok(130),
-            _ = terminate.recv() => return Ok(143),
-        };
+        let compressed = blocking(move || compress(from, to, &shown)).await;
         bar.finish_and_clear();
         let (conversations, lacks) = match compressed {
             Ok(summary) => summary,
@@ -121,21 +127,30 @@ impl Backup {
         Ok(exit_status(&lacks))
     }
 
-    fn open_output(&self) -> Result<Output> {
-        if self.file == Path::new("-") {
+    fn is_piped(&self) -> bool {
+        self.file == Path::new("-")
+    }
+
+    fn check_destination(&self) -> Result<()> {
+        let shown = self.file.display();
+        if self.is_piped() {
             ensure!(
                 !io::stdout().is_terminal(),
                 "an archive is not for a terminal; redirect it"
             );
-            return Ok(Output::Stdout);
-        }
-        let shown = self.file.display();
-        if self.file.exists() {
+        } else if self.file.exists() {
             ensure!(
                 self.file.is_file(),
                 "{shown} is not a plain file; use - and redirect"
             );
             confirm(&format!("{shown} will be replaced."), self.yes)?;
+        }
+        Ok(())
+    }
+
+    fn open_output(&self) -> Result<Output> {
+        if self.is_piped() {
+            return Ok(Output::Stdout);
         }
         let folder = std::path::absolute(&self.file)?.with_file_name("");
         let partial = tempfile::Builder::new()

@@ -132,7 +132,9 @@ impl Storage {
         for name in kept.names() {
             self.provisioner.engine()?.remove_network(name).await?;
         }
-        *self.largest.lock().await = None;
+        // A measuring that is under way holds this lock, and may be waiting for `_in_use`.
+        let storage = self.clone();
+        tokio::spawn(async move { *storage.largest.lock().await = None });
         Ok(removals)
     }
 

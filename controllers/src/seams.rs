@@ -133,7 +133,74 @@ pub enum Halted {
     Removed,
 }
 
+/// A call to an engine that failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EngineError {
+    pub kind: EngineErrorKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EngineErrorKind {
+    /// No answer came, so the call may still take effect.
+    Unreachable,
+    /// The engine is overloaded, or reports a fault of its own.
+    Unhealthy,
+    /// The daemon's account may not make the call.
+    Denied,
+    /// A name is taken, or an object is in use or in the wrong state.
+    Conflict,
+    /// The engine works, and will not take this request.
+    Rejected,
+}
+
+impl EngineError {
+    pub fn unreachable(message: impl fmt::Display) -> Self {
+        Self {
+            kind: EngineErrorKind::Unreachable,
+            message: message.to_string(),
+        }
+    }
+
+    /// An answer with this HTTP status, which every engine uses in the same sense.
+    pub fn answered(status: u16, message: impl fmt::Display) -> Self {
+        let kind = match status {
+            401 | 403 => EngineErrorKind::Denied,
+            409 => EngineErrorKind::Conflict,
+            408 | 429 => EngineErrorKind::Unhealthy,
+            400..500 => EngineErrorKind::Rejected,
+            _ => EngineErrorKind::Unhealthy,
+        };
+        Self {
+            kind,
+            message: message.to_string(),
+        }
+    }
+}
+
+/// Only `EngineUnavailable` clears once the engine answers again. The other reasons concern one conversation,
+/// and show until a start succeeds.
+impl From<EngineError> for Refusal {
+    fn from(error: EngineError) -> Self {
+        let (reason, remedy) = match error.kind {
+            EngineErrorKind::Unreachable | EngineErrorKind::Unhealthy => (
+                Reason::EngineUnavailable,
+                "See that the engine is running. Run: berth doctor",
+            ),
+            EngineErrorKind::Denied => (Reason::EngineUnavailable, "Run: berth doctor"),
+            EngineErrorKind::Conflict => (
+                Reason::EngineConflict,
+                "Try again. If it persists, remove or rename what is in the way",
+            ),
+            EngineErrorKind::Rejected => (Reason::EngineRejected, "Run: berth doctor"),
+        };
+        Self::new(reason, error.message).remedy(remedy)
+    }
+}
+
 /// A container engine. Every call ends in bounded time, and may be repeated after a crash.
+///
+/// A call fails with Berth's own refusal, such as `ImageMissing`, or with one made from an [`EngineError`].
 pub trait Engine: Send + Sync + 'static {
     /// Every container of this install that belongs to a conversation.
     fn list(&self) -> impl Future<Output = Result<Vec<Listed>, Refusal>> + Send;
@@ -205,4 +272,34 @@ pub enum Measure {
     Refused(Reason),
     Waited(Priority, Duration),
     Woke(Duration),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_engine_that_cannot_serve_is_unavailable() {
+        let reason = |error: EngineError| Refusal::from(error).reason;
+        assert_eq!(
+            reason(EngineError::unreachable("timed out")),
+            Reason::EngineUnavailable
+        );
+        for (status, expected) in [
+            (400, Reason::EngineRejected),
+            (403, Reason::EngineUnavailable),
+            (404, Reason::EngineRejected),
+            (409, Reason::EngineConflict),
+            (422, Reason::EngineRejected),
+            (429, Reason::EngineUnavailable),
+            (500, Reason::EngineUnavailable),
+            (503, Reason::EngineUnavailable),
+        ] {
+            assert_eq!(
+                reason(EngineError::answered(status, "no")),
+                expected,
+                "{status}"
+            );
+        }
+    }
 }

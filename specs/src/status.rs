@@ -38,6 +38,8 @@ keywords!(
         UnsafeMount = "UnsafeMount",
         HomeMissing = "HomeMissing",
         EngineUnavailable = "EngineUnavailable",
+        EngineConflict = "EngineConflict",
+        EngineRejected = "EngineRejected",
         NoCapacity = "NoCapacity",
         StartFailed = "StartFailed",
         Unschedulable = "Unschedulable",
@@ -54,6 +56,16 @@ keywords!(
         NewRunNeeded = "NewRunNeeded",
     }
 );
+
+impl Reason {
+    /// Whether a call to the engine failed, which says nothing about the image or the conversation.
+    pub fn is_engine_error(self) -> bool {
+        matches!(
+            self,
+            Self::EngineUnavailable | Self::EngineConflict | Self::EngineRejected
+        )
+    }
+}
 
 report! {
     /// Why work is refused, and what puts that right.

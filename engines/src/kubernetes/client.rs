@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use berth_controllers::EngineError;
 use berth_specs::{EngineChoice, EngineInfo, Reason, Refusal};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use k8s_openapi::api::{
@@ -120,10 +121,10 @@ impl ClusterClient {
                     "Raise the ResourceQuota, or give the conversation the limits that it asks for",
                 ))
             }
-            Ok(Err(kube::Error::Api(status))) => Err(unavailable(format!(
-                "the cluster would not {step}: {}",
-                status.message
-            ))),
+            Ok(Err(kube::Error::Api(status))) => {
+                let message = format!("the cluster would not {step}: {}", status.message);
+                Err(EngineError::answered(status.code, message).into())
+            }
             Ok(Err(error)) => Err(unreachable(
                 anyhow::Error::new(error).root_cause().to_string(),
             )),

@@ -117,7 +117,7 @@ impl Images for Cluster {
                 {
                     refusal = self.explain_missing_build(reference, inputs, refusal);
                 }
-                if refusal.reason != Reason::EngineUnavailable {
+                if !refusal.reason.is_engine_error() {
                     self.pins.note_failure(source, &refusal);
                 }
                 return Err(refusal);

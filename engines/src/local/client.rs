@@ -12,7 +12,8 @@ use std::{
     time::Duration,
 };
 
-use berth_specs::{EngineChoice, EngineInfo, Reason, Refusal};
+use berth_controllers::EngineError;
+use berth_specs::{EngineChoice, EngineInfo, Refusal};
 use bollard::{
     API_DEFAULT_VERSION, BollardRequest, Docker,
     errors::Error,
@@ -99,8 +100,11 @@ impl Failure {
 
 impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
-        Self::new(Reason::EngineUnavailable, failure.message)
-            .remedy("See that the engine is running. Run: berth doctor")
+        let error = match failure.status {
+            Some(status) => EngineError::answered(status, failure.message),
+            None => EngineError::unreachable(failure.message),
+        };
+        error.into()
     }
 }
 
@@ -224,8 +228,10 @@ impl EngineClient {
             message,
         } = error
         {
+            // Podman reports a name that is taken as a fault of its own.
+            let is_taken = message.contains("is already in use");
             return Failure {
-                status: Some(status_code),
+                status: Some(if is_taken { 409 } else { status_code }),
                 message: format!("the engine could not {step}: {}", message.trim()),
             };
         }

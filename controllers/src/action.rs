@@ -33,6 +33,9 @@ pub enum Action {
     Remove(Name, ContainerName, &'static str),
     /// Gives up replacing a container, because its slot has gone to other work.
     DropSuccessor(Name),
+    /// Has the supervisor stop every process in the container.
+    Freeze(ContainerName),
+    Thaw(ContainerName),
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -9,41 +9,14 @@ use berth_specs::{Catalog, Effects, Key, Name, Reason, Refusal};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
-    Blueprint, ContainerName, ContainerState, Engine, LeaseId, Leftovers, Request, Stage, Standing,
-    Store, Timing, World, reconciler::Reconciler,
+    Blueprint, ContainerName, ContainerState, LeaseId, Leftovers, Request, Stage, Standing, World,
+    mailbox::{Mailbox, Message},
 };
-
-pub(crate) type Condition = Box<dyn Fn(&World) -> bool + Send>;
-pub(crate) type StopReply = oneshot::Sender<Result<(), Refusal>>;
-
-pub(crate) enum Message {
-    Changed(Vec<Key>),
-    Lease(LeaseId, Request, Stage, watch::Sender<Standing>),
-    Release(LeaseId),
-    Supervisor(ContainerName, Option<Leftovers>),
-    ContainersChanged,
-    ImagesChanged,
-    Stop(Name, bool, StopReply),
-    /// Answers once the condition holds.
-    When(Condition, oneshot::Sender<()>),
-    Preview(Catalog, oneshot::Sender<Effects>),
-    Publish(oneshot::Sender<()>),
-}
 
 #[derive(Clone, Debug)]
 pub struct Controller {
     messages: mpsc::UnboundedSender<Message>,
     next_lease: Arc<AtomicU64>,
-}
-
-/// The loop's end of a [`Controller`].
-pub struct Mailbox(pub(crate) mpsc::UnboundedReceiver<Message>);
-
-impl Mailbox {
-    /// Runs the loop until every controller is dropped.
-    pub async fn reconcile(self, engine: Arc<impl Engine>, store: Arc<impl Store>, timing: Timing) {
-        Reconciler::new(engine, store, timing).run(self).await;
-    }
 }
 
 impl Controller {
@@ -94,8 +67,8 @@ impl Controller {
 
     fn lease(&self, request: Request, stage: Stage, standing: Standing) -> Held {
         let id = LeaseId(self.next_lease.fetch_add(1, Relaxed));
-        let (teller, standing) = watch::channel(standing);
-        self.send(Message::Lease(id, request, stage, teller));
+        let (notifier, standing) = watch::channel(standing);
+        self.send(Message::Lease(id, request, stage, notifier));
         Held {
             id,
             controller: self.clone(),

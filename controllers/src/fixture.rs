@@ -107,7 +107,7 @@ impl World {
                 settings: settings.clone(),
                 workspace: "/w".into(),
                 access: Arc::default(),
-                footing: None,
+                mount_inodes: None,
             })
         };
         let blueprints = roles(&settings).iter().map(blueprint).collect();

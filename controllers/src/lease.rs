@@ -19,7 +19,7 @@ pub enum Hold {
     Warm,
     /// Takes a run permit and no container. Only a current admin is granted it.
     Host,
-    /// Keeps new work out and the containers as they are, while its holder pauses them and copies the files.
+    /// Keeps new work out and the containers frozen, while its holder copies the files.
     /// It waits for live work only for the request's `wait`.
     Pause,
     /// Waits for live work, has the containers removed, and keeps new work out while the files are replaced.
@@ -90,6 +90,14 @@ pub enum Stage {
 impl Lease {
     /// Background work that has waited this long goes ahead of new interactive work.
     const HEAD_START: Duration = Duration::from_secs(60);
+
+    pub fn new(request: Request, arrived: Timestamp, stage: Stage) -> Self {
+        Self {
+            request,
+            arrived,
+            stage,
+        }
+    }
 
     pub fn is_granted(&self) -> bool {
         matches!(self.stage, Stage::Granted(_))

@@ -7,7 +7,7 @@
 //!                              └──statuses and events──▶ Store
 //! ```
 //!
-//! One task owns the [`World`]. Each message or outcome changes it, the pure [`plan`] says what to do
+//! One task owns the [`World`], through the executor. Each message or outcome changes it, the pure [`plan`] says what to do
 //! next, and the executor marks the world before anything else is looked at. That is why admitting work
 //! and stopping a container can never cross. Engine calls run beside the loop, conversations in parallel
 //! and one call at a time for each.
@@ -18,6 +18,7 @@ mod executor;
 #[cfg(test)]
 mod fixture;
 mod lease;
+mod mailbox;
 mod observe;
 mod planner;
 mod preview;
@@ -25,14 +26,22 @@ mod probe;
 mod reconciler;
 mod seams;
 mod status;
+mod timing;
 mod world;
 
 pub use action::{Action, Plan, StartReason, StopReason};
-pub use controller::{Controller, Held, Mailbox};
-pub use lease::*;
-pub use planner::{not_an_admin, plan};
+pub use controller::{Controller, Held};
+pub use lease::{Hold, Lease, LeaseId, Request, Stage, Standing};
+pub use mailbox::Mailbox;
+pub use planner::{is_below_minimum, is_refused_by_low_disk, not_an_admin, plan};
 pub use probe::{Probe, Seen};
-pub use reconciler::Timing;
-pub use seams::*;
+pub use seams::{
+    Blueprint, ContainerName, Engine, EngineError, EngineErrorKind, EngineState, Fingerprint,
+    Halted, ImageId, Listed, Measure, Store,
+};
 pub use status::{Active, Report};
-pub use world::*;
+pub use timing::Timing;
+pub use world::{
+    Container, ContainerState, Conversation, FRESH, Freeze, KEEP_STOPPED, Leftovers, Trouble,
+    World, roles,
+};

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use berth_specs::{Name, Refusal, Settings, Timestamp};
 
 use crate::{
-    Blueprint, Container, ContainerName, ContainerState, Conversation, EngineState, Hold, Lease,
-    LeaseId, Leftovers, Listed, Trouble, World,
+    Blueprint, Container, ContainerName, ContainerState, Conversation, EngineState, Freeze, Hold,
+    Lease, LeaseId, Leftovers, Listed, Trouble, World,
 };
 
 /// Failures further apart than this are not in a row.
@@ -156,9 +156,36 @@ impl World {
             (Some(_), None) => {}
         }
         match leftovers {
-            Some(leftovers) => self.supervisors.insert(name, leftovers),
-            None => self.supervisors.remove(&name),
-        };
+            Some(leftovers) => {
+                self.supervisors.insert(name, leftovers);
+            }
+            None => self.forget_supervisor(&name),
+        }
+    }
+
+    /// A supervisor that hangs up lets its processes go on.
+    pub(crate) fn forget_supervisor(&mut self, name: &ContainerName) {
+        self.supervisors.remove(name);
+        if let Some(Freeze::Asked | Freeze::Interrupted) = self.freezes.remove(name) {
+            self.freezes.insert(name.clone(), Freeze::Interrupted);
+        }
+    }
+
+    pub(crate) fn take_freeze(&mut self, name: ContainerName, is_confirmed: bool) {
+        let was_interrupted = self.freezes.get(&name) == Some(&Freeze::Interrupted);
+        if was_interrupted && !self.supervisors.contains_key(&name) {
+            self.freezes.remove(&name);
+        } else if is_confirmed && !was_interrupted {
+            self.freezes.insert(name, Freeze::Confirmed);
+        } else {
+            self.freezes.insert(name, Freeze::Unconfirmed);
+        }
+    }
+
+    pub(crate) fn invalidate_images(&mut self) {
+        for probe in self.images.values_mut() {
+            probe.invalidate();
+        }
     }
 
     /// Removes a lease. Idleness counts from here for the containers that it held.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use berth_specs::{Catalog, Effects, Name, Role, Settings, State, Timestamp};
+use berth_specs::{Catalog, Effects, Name, Settings, State, Timestamp};
 
 use crate::{
     Action, Blueprint, ContainerName, ContainerState, Conversation, Fingerprint, ImageId, Probe,
@@ -67,17 +67,10 @@ pub(crate) fn preview(world: &World, catalog: &Catalog, now: Timestamp) -> Effec
 /// The blueprints that `settings` would have, without asking the engine. A new one has no name.
 fn imagine(old: &[Arc<Blueprint>], settings: &Arc<Settings>) -> Vec<Arc<Blueprint>> {
     let imagined = |old: &Arc<Blueprint>| {
-        // Only an admin's container is made for a list of admins.
-        let admins = if old.role == Role::Admin {
-            &old.settings.admins
-        } else {
-            &settings.admins
-        };
-        let before = Settings {
-            admins: admins.clone(),
-            ..Settings::clone(&old.settings)
-        };
-        let is_same = before.container_differences(settings).is_empty();
+        let before = old.settings.container_spec(old.role);
+        let is_same = before
+            .differences(&settings.container_spec(old.role))
+            .is_empty();
         let name = if is_same {
             old.name.clone()
         } else {
@@ -121,7 +114,9 @@ fn stop_all(
         };
         if let Some(tally) = tally {
             tally.containers += 1;
-            tally.after_draining += usize::from(after_draining);
+            if after_draining {
+                tally.after_draining += 1;
+            }
         }
         world
             .conversations

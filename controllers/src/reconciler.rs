@@ -1,102 +1,74 @@
 //! The loop: take in what has happened, plan, act, and now and then publish.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use berth_specs::{Catalog, Key, Kind, Name, Reason, Refusal, State, Timestamp};
-use tokio::{
-    sync::{oneshot, watch},
-    task::JoinSet,
-    time::{Instant, sleep_until},
-};
+use berth_specs::{Name, Refusal, Timestamp};
+use tokio::sync::oneshot;
 
 use crate::{
-    Action, Conversation, Engine, Hold, Lease, LeaseId, Mailbox, Measure, Plan, Probe, Report,
-    Standing, Store, World,
-    controller::{Condition, Message, StopReply},
-    executor::Outcome,
+    Engine, Lease, LeaseId, Measure, Report, Standing, Store, World,
+    executor::Executor,
+    mailbox::{Condition, Mailbox, Message, Reply},
     plan,
     preview::preview,
+    timing::{Clock, Timing},
 };
 
-/// How much work may wait. More is refused at once.
-const MAX_QUEUE: usize = 4096;
 /// Status lags by at most this, so that a short turn pays nothing for it.
 const PUBLISH_DELAY: Duration = Duration::from_millis(25);
 /// Engine events that come this close together share one listing.
 const LISTING_DELAY: Duration = Duration::from_millis(250);
-/// How long status shows that a container has died, or has failed to start for a cause that may pass.
-const REMEMBERED: Duration = Duration::from_secs(600);
 /// How often an engine that is down is tried.
 const ENGINE_RETRY: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, Debug)]
-pub struct Timing {
-    /// How often everything is looked at, in case an event was lost.
-    pub resync: Duration,
-    /// How long a running container's supervisor gets to dial in.
-    pub grace: Duration,
-    /// The time of day at which the loop starts. From there it counts on a clock that never steps.
-    pub start: Timestamp,
+impl Mailbox {
+    /// Runs the loop until every controller is dropped.
+    pub async fn reconcile(self, engine: Arc<impl Engine>, store: Arc<impl Store>, timing: Timing) {
+        let clock = Clock::starting_at(timing.start);
+        let reconciler = Reconciler {
+            executor: Executor::new(engine, store.clone(), clock, timing.grace),
+            store,
+            clock,
+            timing,
+            list_at: None,
+            publish_at: None,
+            waiting: Vec::new(),
+            stops: Vec::new(),
+            watchers: Vec::new(),
+            readers: Vec::new(),
+        };
+        reconciler.run(self).await;
+    }
 }
 
-pub(crate) struct Reconciler<E, S> {
-    pub engine: Arc<E>,
-    pub store: Arc<S>,
-    pub world: World,
-    pub timing: Timing,
-    pub calls: JoinSet<Outcome>,
-    pub tellers: HashMap<LeaseId, watch::Sender<Standing>>,
-    started: Instant,
+struct Reconciler<E, S> {
+    executor: Executor<E, S>,
+    store: Arc<S>,
+    clock: Clock,
+    timing: Timing,
     list_at: Option<Timestamp>,
     publish_at: Option<Timestamp>,
+    /// The queue, as its leases were last told.
     waiting: Vec<LeaseId>,
-    stoppers: Vec<(Name, Timestamp, StopReply)>,
+    /// The requests to stop a conversation that await their answer, each with when it came.
+    stops: Vec<(Name, Timestamp, Reply)>,
     watchers: Vec<(Condition, oneshot::Sender<()>)>,
+    /// Those who wait for status to be published.
     readers: Vec<oneshot::Sender<()>>,
 }
 
 impl<E: Engine, S: Store> Reconciler<E, S> {
-    pub fn new(engine: Arc<E>, store: Arc<S>, timing: Timing) -> Self {
-        Self {
-            engine,
-            store,
-            world: World::default(),
-            timing,
-            calls: JoinSet::new(),
-            tellers: HashMap::new(),
-            started: Instant::now(),
-            list_at: None,
-            publish_at: None,
-            waiting: Vec::new(),
-            stoppers: Vec::new(),
-            watchers: Vec::new(),
-            readers: Vec::new(),
-        }
-    }
-
-    pub fn now(&self) -> Timestamp {
-        self.timing.start + self.started.elapsed()
-    }
-
-    pub async fn run(mut self, Mailbox(mut mailbox): Mailbox) {
-        let (mut resync_at, mut wake_at) = (self.now(), None);
+    async fn run(mut self, Mailbox(mut mailbox): Mailbox) {
+        let mut resync_at = self.clock.now();
+        let mut wake_at = None;
         loop {
-            let due = [wake_at, self.list_at, self.publish_at]
-                .into_iter()
-                .flatten()
-                .fold(resync_at, Timestamp::min);
+            let timers = [wake_at, self.list_at, self.publish_at];
+            let due = timers.into_iter().flatten().fold(resync_at, Timestamp::min);
             let mut changed = true;
             tokio::select! {
                 biased;
-                Some(outcome) = self.calls.join_next() => match outcome {
-                    Ok(outcome) => self.take_outcome(outcome),
-                    Err(error) => std::panic::resume_unwind(error.into_panic()),
-                },
-                () = sleep_until(self.started + due.since(self.timing.start)) => changed = self.publish_at != Some(due),
+                () = self.executor.finish_a_call() => {}
+                () = self.clock.sleep_until(due) => changed = self.publish_at != Some(due),
                 message = mailbox.recv() => match message {
                     Some(message) => self.take(message),
                     None => return,
@@ -106,297 +78,146 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                 self.take(message);
                 changed = true;
             }
-            let now = self.now();
+            let now = self.clock.now();
             if resync_at <= now {
-                self.resync();
+                self.executor.resync();
                 resync_at = now + self.timing.resync;
             }
             if self.list_at.take_if(|at| *at <= now).is_some() {
-                self.world.engine.invalidate();
+                self.executor.world.engine.invalidate();
             }
             wake_at = self.reconcile(now);
             self.answer_waiters();
-            if self.publish_at.take_if(|at| *at <= now).is_some() || !self.readers.is_empty() {
-                self.store.publish(Report::of(&self.world, &self.waiting));
-                self.readers
-                    .drain(..)
-                    .for_each(|reader| _ = reader.send(()));
-            } else if changed {
-                self.publish_at.get_or_insert(now + PUBLISH_DELAY);
+            self.publish_if_due(changed, now);
+        }
+    }
+
+    fn take(&mut self, message: Message) {
+        let now = self.clock.now();
+        let world = &mut self.executor.world;
+        match message {
+            Message::Changed(keys) => self.executor.reload(&keys),
+            Message::Lease(id, request, stage, notifier) => {
+                let lease = Lease::new(request, now, stage);
+                self.executor.add_lease(id, lease, notifier);
             }
+            Message::Release(id) => {
+                self.executor.end_lease(id);
+            }
+            Message::Supervisor(container, leftovers) => {
+                world.take_supervisor(container, leftovers, now + self.timing.grace);
+                if leftovers.is_none() && world.is_unsure() {
+                    world.engine.invalidate();
+                }
+            }
+            Message::ContainersChanged => self.list_within(LISTING_DELAY),
+            Message::ImagesChanged => world.invalidate_images(),
+            Message::Stop(name, force, reply) => match self.executor.dismiss(&name, force) {
+                Ok(()) => self.stops.push((name, now, reply)),
+                Err(refusal) => {
+                    reply.send(Err(refusal)).ok();
+                }
+            },
+            Message::When(condition, reply) => self.watchers.push((condition, reply)),
+            Message::Preview(catalog, reply) => {
+                reply.send(preview(world, &catalog, now)).ok();
+            }
+            Message::Publish(reply) => self.readers.push(reply),
         }
     }
 
     /// Plans and acts until the plan is empty, and says when to look again.
     fn reconcile(&mut self, now: Timestamp) -> Option<Timestamp> {
         self.store.measure(Measure::Reconciled);
-        let Plan {
-            waiting, wake_at, ..
-        } = loop {
-            let mut plan = plan(&self.world, now);
-            // Only the plan says who would have to wait. A warm turn gets through however long the queue is.
-            if plan.actions.is_empty() && plan.waiting.len() > MAX_QUEUE {
-                let refusal = Refusal::new(
-                    Reason::NoCapacity,
-                    format!("{MAX_QUEUE} requests are already waiting"),
-                )
-                .remedy("Try again later");
-                plan.waiting.sort();
-                let newest = &plan.waiting[MAX_QUEUE..];
-                plan.actions
-                    .extend(newest.iter().map(|id| Action::Refuse(*id, refusal.clone())));
-            } else if plan.actions.is_empty() {
-                break plan;
+        let mut next = plan(&self.executor.world, now);
+        while !next.actions.is_empty() {
+            for action in next.actions {
+                self.executor.execute(action, now);
             }
-            plan.actions
-                .drain(..)
-                .for_each(|action| self.execute(action, now));
-        };
-        if waiting != self.waiting {
-            let places: HashMap<_, _> = waiting.iter().zip(1..).collect();
-            for id in self
-                .waiting
-                .iter()
-                .chain(&waiting)
-                .filter(|id| self.world.leases.get(id).is_some_and(|it| !it.is_granted()))
-            {
-                self.tell(
-                    *id,
-                    places
-                        .get(id)
-                        .map_or(Standing::Pending, |place| Standing::Waiting(*place)),
-                );
-            }
-            self.waiting = waiting;
+            next = plan(&self.executor.world, now);
         }
-        if self.world.engine.refusal().is_none() && self.world.is_unsure() {
+        if next.waiting != self.waiting {
+            self.announce_places(next.waiting);
+        }
+        let world = &self.executor.world;
+        if world.engine.refusal().is_none() && world.is_unsure() {
             self.list_within(LISTING_DELAY);
-        } else if self.world.awaits_the_engine() {
+        } else if world.awaits_the_engine() {
             self.list_within(ENGINE_RETRY);
         }
-        wake_at
+        next.wake_at
     }
 
-    pub fn tell(&self, id: LeaseId, standing: Standing) {
-        if let Some(teller) = self
-            .tellers
-            .get(&id)
-            .filter(|teller| *teller.borrow() != standing)
-        {
-            teller.send_replace(standing);
-        }
-    }
-
-    pub fn end_lease(&mut self, id: LeaseId, standing: Option<Standing>) -> Option<Lease> {
-        standing
-            .into_iter()
-            .for_each(|standing| self.tell(id, standing));
-        self.tellers.remove(&id);
-        let lease = self.world.end_lease(id, self.now())?;
-        if lease.request.hold.is_for_storage() {
-            let name = &lease.request.conversation;
-            let has_leases = self
+    /// Tells each lease that waits, or has waited, where it now stands.
+    fn announce_places(&mut self, waiting: Vec<LeaseId>) {
+        let places: HashMap<&LeaseId, usize> = waiting.iter().zip(1..).collect();
+        for id in self.waiting.iter().chain(&waiting) {
+            if self
+                .executor
                 .world
                 .leases
-                .values()
-                .any(|other| other.request.conversation == *name);
-            // A backup goes through every conversation, and must not leave all of them in the world.
-            if !has_leases && self.activate(name).is_at_rest() {
-                self.world.conversations.remove(name);
-            } else if lease.request.hold == Hold::Exclusive {
-                // Its holder may have replaced the folders.
-                self.activate(name).blueprints.invalidate();
+                .get(id)
+                .is_none_or(Lease::is_granted)
+            {
+                continue;
             }
+            let standing = match places.get(id) {
+                Some(place) => Standing::Waiting(*place),
+                None => Standing::Pending,
+            };
+            self.executor.notify(*id, standing);
         }
-        Some(lease)
+        self.waiting = waiting;
     }
 
-    pub fn list_within(&mut self, delay: Duration) {
-        let due = self.now() + delay;
+    fn list_within(&mut self, delay: Duration) {
+        let due = self.clock.now() + delay;
         self.list_at = Some(self.list_at.map_or(due, |earlier| earlier.min(due)));
     }
 
-    /// The conversation's place in the world, which it takes if it had none.
-    pub fn activate(&mut self, name: &Name) -> &mut Conversation {
-        let settings = || self.store.catalog().settings(name).map(Arc::new);
-        let fresh = || Conversation {
-            settings: settings(),
-            ..Conversation::default()
-        };
-        self.world
-            .conversations
-            .entry(name.clone())
-            .or_insert_with(fresh)
-    }
-
-    fn take(&mut self, message: Message) {
-        let now = self.now();
-        match message {
-            Message::Changed(keys) => self.reload(&keys),
-            Message::Lease(id, request, stage, teller) => {
-                self.tellers.insert(id, teller);
-                self.activate(&request.conversation);
-                self.world.leases.insert(
-                    id,
-                    Lease {
-                        request,
-                        arrived: now,
-                        stage,
-                    },
-                );
-            }
-            Message::Release(id) => drop(self.end_lease(id, None)),
-            Message::Supervisor(container, leftovers) => {
-                self.world
-                    .take_supervisor(container, leftovers, now + self.timing.grace);
-                if leftovers.is_none() && self.world.is_unsure() {
-                    self.world.engine.invalidate();
-                }
-            }
-            Message::ContainersChanged => self.list_within(LISTING_DELAY),
-            Message::ImagesChanged => self.world.images.values_mut().for_each(Probe::invalidate),
-            Message::Stop(name, force, reply) => match self.dismiss(&name, force) {
-                Ok(()) => self.stoppers.push((name, now, reply)),
-                Err(error) => drop(reply.send(Err(error))),
-            },
-            Message::When(condition, reply) => self.watchers.push((condition, reply)),
-            Message::Preview(catalog, reply) => _ = reply.send(preview(&self.world, &catalog, now)),
-            Message::Publish(reply) => self.readers.push(reply),
-        }
-    }
-
-    /// Takes in written records. Writing one conversation costs the same however many are declared.
-    fn reload(&mut self, keys: &[Key]) {
-        let catalog = self.store.catalog();
-        if keys.iter().any(|key| key.kind != Kind::Conversation) {
-            return self.reload_all(&catalog);
-        }
-        for Key { name, .. } in keys {
-            let settings = catalog.settings(name);
-            if let Some(settings) = &settings {
-                self.world.images.entry(settings.image.clone()).or_default();
-            }
-            if self.world.conversations.contains_key(name)
-                || settings
-                    .as_ref()
-                    .is_some_and(|it| it.state == State::Running)
-            {
-                self.activate(name).set_settings(settings);
-            }
-        }
-    }
-
-    fn reload_all(&mut self, catalog: &Catalog) {
-        if std::mem::replace(&mut self.world.policy, catalog.policy()).engine
-            != self.world.policy.engine
-        {
-            self.world.engine.invalidate();
-        }
-        for name in catalog.always_running() {
-            self.activate(name);
-        }
-        for (name, conversation) in &mut self.world.conversations {
-            conversation.set_settings(catalog.settings(name));
-            conversation.blueprints.invalidate();
-        }
-        let mut known = std::mem::take(&mut self.world.images);
-        for reference in catalog.image_references() {
-            let probe = self
-                .world
-                .images
-                .entry(reference.clone())
-                .insert_entry(known.remove(&reference).unwrap_or_default());
-            probe.into_mut().invalidate();
-        }
-    }
-
-    fn resync(&mut self) {
-        let (now, world) = (self.now(), &mut self.world);
-        let leased: HashSet<&Name> = world
-            .leases
-            .values()
-            .map(|lease| &lease.request.conversation)
-            .collect();
-        world.conversations.retain(|name, it| {
-            it.trouble
-                .take_if(|trouble| !trouble.needs_mending() && now.since(trouble.at) > REMEMBERED);
-            leased.contains(name) || !it.is_at_rest()
-        });
-        world.engine.invalidate();
-        self.reload_all(&self.store.catalog());
-    }
-
-    fn dismiss(&mut self, name: &Name, force: bool) -> Result<(), Refusal> {
-        let leases: Vec<_> = self
-            .world
-            .leases
-            .iter()
-            .filter(|(_, lease)| {
-                lease.request.conversation == *name && !lease.request.hold.is_for_storage()
-            })
-            .collect();
-        if !force && !leases.is_empty() {
-            let names: Vec<&str> = leases
-                .iter()
-                .take(10)
-                .map(|(_, lease)| lease.request.name.as_str())
-                .collect();
-            let refusal = Refusal::new(
-                Reason::Busy,
-                format!("{name} has work ({})", names.join(", ")),
-            );
-            return Err(refusal.remedy(format!(
-                "Wait for it, or end it with: berth stop {name} --force"
-            )));
-        }
-        for (id, pins) in leases
-            .iter()
-            .map(|(id, lease)| (**id, lease.pins().is_some()))
-            .collect::<Vec<_>>()
-        {
-            match pins {
-                true => self.tell(id, Standing::Revoked),
-                false => drop(self.end_lease(id, Some(Standing::Revoked))),
-            }
-        }
-        if let Some(conversation) = self.world.conversations.get_mut(name) {
-            conversation.successor = None;
-            conversation
-                .containers
-                .iter_mut()
-                .for_each(|container| container.dismissed = container.state.holds_slot());
-        }
-        Ok(())
-    }
-
     fn answer_waiters(&mut self) {
-        let world = &self.world;
-        let outcome = |name: &Name, since: Timestamp| {
-            let pending = world
-                .conversations
-                .get(name)
-                .filter(|it| it.containers.iter().any(|container| container.dismissed));
-            let trouble = pending
-                .and_then(|it| it.trouble.as_ref())
-                .filter(|trouble| trouble.at > since);
-            match world
-                .engine
-                .refusal()
-                .or(trouble.map(|trouble| &trouble.refusal))
-            {
-                Some(refusal) => Some(Err(refusal.clone())),
-                None => pending.is_none().then_some(Ok(())),
-            }
-        };
-        for (name, since, reply) in std::mem::take(&mut self.stoppers) {
-            match outcome(&name, since) {
-                Some(outcome) => drop(reply.send(outcome)),
-                None if reply.is_closed() => {}
-                None => self.stoppers.push((name, since, reply)),
+        let world = &self.executor.world;
+        for (name, since, reply) in std::mem::take(&mut self.stops) {
+            if let Some(outcome) = outcome_of_stop(world, &name, since) {
+                reply.send(outcome).ok();
+            } else if !reply.is_closed() {
+                self.stops.push((name, since, reply));
             }
         }
-        self.watchers
-            .extract_if(.., |(holds, reply)| holds(world) || reply.is_closed())
-            .for_each(|(_, reply)| _ = reply.send(()));
+        for (holds, reply) in std::mem::take(&mut self.watchers) {
+            if holds(world) {
+                reply.send(()).ok();
+            } else if !reply.is_closed() {
+                self.watchers.push((holds, reply));
+            }
+        }
     }
+
+    fn publish_if_due(&mut self, changed: bool, now: Timestamp) {
+        let is_due = self.publish_at.take_if(|at| *at <= now).is_some();
+        if is_due || !self.readers.is_empty() {
+            self.store
+                .publish(Report::of(&self.executor.world, &self.waiting));
+            for reader in self.readers.drain(..) {
+                reader.send(()).ok();
+            }
+        } else if changed {
+            self.publish_at.get_or_insert(now + PUBLISH_DELAY);
+        }
+    }
+}
+
+/// What has become of a stop that was asked for at `since`. `None` while it is under way.
+fn outcome_of_stop(world: &World, name: &Name, since: Timestamp) -> Option<Result<(), Refusal>> {
+    if let Some(refusal) = world.engine.refusal() {
+        return Some(Err(refusal.clone()));
+    }
+    let Some(conversation) = world.conversations.get(name) else {
+        return Some(Ok(()));
+    };
+    if !conversation.containers.iter().any(|it| it.dismissed) {
+        return Some(Ok(()));
+    }
+    let trouble = conversation.trouble.as_ref()?;
+    (trouble.at > since).then(|| Err(trouble.refusal.clone()))
 }

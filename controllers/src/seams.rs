@@ -102,7 +102,7 @@ pub struct Blueprint {
     pub access: Arc<Access>,
     /// The host paths that it was designed from, each with the device and inode that it led to. `None` if
     /// more than those has to be looked at to tell that it still holds.
-    pub footing: Option<Vec<(PathBuf, (u64, u64))>>,
+    pub mount_inodes: Option<Vec<(PathBuf, (u64, u64))>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -219,7 +219,7 @@ pub trait Engine: Send + Sync + 'static {
         roles: &'static [Role],
     ) -> impl Future<Output = Result<Vec<Blueprint>, Refusal>> + Send;
 
-    /// Whether the blueprint's footing is known, at a glance, to be as it was. It never waits.
+    /// Whether the blueprint's `mount_inodes` are known, at a glance, to be as they were. It never waits.
     fn still_holds(&self, _: &Blueprint) -> bool {
         false
     }
@@ -242,6 +242,13 @@ pub trait Engine: Send + Sync + 'static {
     /// Removes a stopped container, or what is left of one that is gone. Storage is kept.
     fn remove(&self, container: &ContainerName)
     -> impl Future<Output = Result<(), Refusal>> + Send;
+
+    /// Has the supervisor stop every process until [`thaw`](Self::thaw), or until it loses its connection. Says
+    /// whether it has confirmed that.
+    fn freeze(&self, container: &ContainerName) -> impl Future<Output = bool> + Send;
+
+    /// It never waits. Whatever the supervisor is asked afterwards comes after it.
+    fn thaw(&self, container: &ContainerName);
 
     /// Why a container died, such as "out of memory".
     fn post_mortem(

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use berth_specs::{
-    Condition, ContainerStatus, ConversationStatus, ImageRef, ImageStatus, LeaseSummary, Name,
-    Phase, Reason, Refusal, Role, Settings, State, Timestamp, Truth,
+    Condition, ContainerPhase, ContainerStatus, ConversationStatus, ImageRef, ImageStatus,
+    LeaseSummary, Name, Phase, Reason, Refusal, Role, Settings, State, Timestamp, Truth,
 };
 
 use crate::{
@@ -255,18 +255,20 @@ impl View<'_> {
     fn container(&self, container: &Container) -> Option<ContainerStatus> {
         let state = match container.state {
             ContainerState::Gone => return None,
-            ContainerState::Up if self.conversation.is_outdated(container) => "Draining",
-            ContainerState::Up => "Running",
-            ContainerState::Stopped => "Stopped",
-            ContainerState::Starting => "Starting",
-            ContainerState::Stopping => "Stopping",
-            ContainerState::Paused => "Paused",
-            ContainerState::Silent(_) | ContainerState::Unknown => "Unknown",
+            ContainerState::Up if self.conversation.is_outdated(container) => {
+                ContainerPhase::Draining
+            }
+            ContainerState::Up => ContainerPhase::Running,
+            ContainerState::Stopped => ContainerPhase::Stopped,
+            ContainerState::Starting => ContainerPhase::Starting,
+            ContainerState::Stopping => ContainerPhase::Stopping,
+            ContainerState::Paused => ContainerPhase::Paused,
+            ContainerState::Silent(_) | ContainerState::Unknown => ContainerPhase::Unknown,
         };
         Some(ContainerStatus {
             name: container.name.to_string(),
             role: container.role,
-            state: state.into(),
+            state,
             image_id: container.fingerprint.image.0.clone(),
             fingerprint: container.fingerprint.hash.clone(),
             outdated: self.conversation.is_outdated(container),

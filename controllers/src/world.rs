@@ -26,6 +26,18 @@ pub struct World {
     pub leases: BTreeMap<LeaseId, Lease>,
     /// The containers whose supervisor is connected.
     pub supervisors: BTreeMap<ContainerName, Leftovers>,
+    /// The containers whose supervisor has been asked to stop every process.
+    pub freezes: BTreeMap<ContainerName, Freeze>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Freeze {
+    Asked,
+    /// The supervisor has hung up since it was asked, so its answer says nothing.
+    Interrupted,
+    Confirmed,
+    /// No answer came in time. The processes may have stopped all the same.
+    Unconfirmed,
 }
 
 /// What finished runs have left behind in a container.
@@ -150,6 +162,16 @@ impl Conversation {
             .is_some_and(|all| all.iter().all(|blueprint| blueprint.name != container.name))
     }
 
+    /// Whether `container` holds a slot, and is not known to be outdated.
+    pub fn is_current(&self, container: &Container) -> bool {
+        container.state.holds_slot() && !self.is_outdated(container)
+    }
+
+    pub fn current_containers(&self, role: Role) -> impl Iterator<Item = &Container> {
+        let all = self.containers.iter();
+        all.filter(move |it| it.role == role && self.is_current(it))
+    }
+
     /// Whether the loop would learn nothing by keeping it in the world, leases aside.
     pub(crate) fn is_at_rest(&self) -> bool {
         let is_blocked = self.settings.is_some()
@@ -192,11 +214,19 @@ pub fn roles(settings: &Settings) -> &'static [Role] {
 impl World {
     /// The role whose container serves `claim` at this moment.
     pub fn role(&self, settings: &Settings, claim: Option<&Claim>) -> Role {
-        match settings.host_home {
-            false => Role::Standard,
-            true if claim.is_some_and(|claim| self.policy.admin(claim).is_some()) => Role::Admin,
-            true => Role::Reader,
+        if !settings.host_home {
+            Role::Standard
+        } else if claim.is_some_and(|claim| self.policy.admin(claim).is_some()) {
+            Role::Admin
+        } else {
+            Role::Reader
         }
+    }
+
+    /// The conversation, unless its record is deleted.
+    pub fn declared(&self, name: &Name) -> Option<(&Conversation, &Settings)> {
+        let conversation = self.conversations.get(name)?;
+        Some((conversation, conversation.settings.as_deref()?))
     }
 
     /// Whether the last listing succeeded, so that no container is unknown.
@@ -254,6 +284,20 @@ impl World {
             .values()
             .filter(|lease| lease.is_granted() && lease.request.hold.takes_permit())
             .count()
+    }
+
+    pub fn leases_of(&self, name: &Name) -> impl Iterator<Item = (LeaseId, &Lease)> {
+        let all = self.leases.iter().map(|(id, lease)| (*id, lease));
+        all.filter(move |(_, lease)| lease.request.conversation == *name)
+    }
+
+    /// The conversation's containers whose supervisor is connected, even if the engine could not list them.
+    pub fn connected(&self, name: &Name) -> impl Iterator<Item = &ContainerName> {
+        let conversation = self.conversations.get(name);
+        self.supervisors.keys().filter(move |container| {
+            conversation.is_some_and(|it| it.container(container).is_some())
+                || container.conversation().as_ref() == Some(name)
+        })
     }
 
     /// The conversations in which someone has `hold`, or is having room made for it.

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, path::Path};
 use berth_controllers::{Fingerprint, ImageId};
 use berth_host::hashing::digest;
 use berth_specs::{
-    Access, Grant, HOME, Limits, MountFact, NetworkMode, Place, Reason, Refusal, Role, Settings,
-    json::to_json,
+    Access, ContainerSpec, Grant, HOME, Limits, MountFact, NetworkMode, Place, Reason, Refusal,
+    Role, Settings, json::to_json,
 };
 use berth_supervisor::protocol::{self, KernelLimits, Ticket};
 use serde_json::Value;
@@ -25,8 +25,8 @@ pub const VARIABLES: [(&str, &str); 3] = [
     ("LOGNAME", User::NAME),
 ];
 
-pub fn ticket(settings: &Settings) -> Ticket {
-    let Limits { memory, cpus, pids } = settings.limits;
+pub fn ticket(spec: &ContainerSpec) -> Ticket {
+    let Limits { memory, cpus, pids } = spec.limits;
     let limits = KernelLimits {
         memory: memory.map(|memory| memory.0.0),
         milli_cpus: cpus.map(|cpus| u64::from(cpus.0)),
@@ -35,7 +35,7 @@ pub fn ticket(settings: &Settings) -> Ticket {
     };
     Ticket {
         limits,
-        proxy: settings.network.mode == NetworkMode::Proxy,
+        proxy: spec.network_mode == NetworkMode::Proxy,
         ..Ticket::default()
     }
 }
@@ -77,33 +77,21 @@ pub fn access(
     }
 }
 
-pub fn or_unlimited(limit: Option<impl ToString>) -> String {
-    limit.map_or("unlimited".into(), |limit| limit.to_string())
-}
-
 /// Of the engine's `request`, and of `more` fields that status is to name if they differ.
 pub fn fingerprint(
     request: &Value,
-    settings: &Settings,
+    spec: &ContainerSpec,
     image: &ImageId,
-    role: Role,
     more: &[(&str, String)],
 ) -> Fingerprint {
-    let fields = [
-        ("limits.memory", or_unlimited(settings.limits.memory)),
-        ("limits.cpus", or_unlimited(settings.limits.cpus)),
-        ("limits.pids", or_unlimited(settings.limits.pids)),
-        ("network.mode", settings.network.mode.to_string()),
-    ];
-    let fields: BTreeMap<_, _> = fields
-        .iter()
-        .chain(more)
-        .map(|(field, value)| (field.to_string(), value.clone()))
-        .collect();
+    let mut fields = BTreeMap::new();
+    for (field, value) in spec.plain_fields().iter().chain(more) {
+        fields.insert(field.to_string(), value.clone());
+    }
     let hash = digest(&[
         &request.to_string(),
         &to_json(&fields),
-        role.as_str(),
+        spec.role.as_str(),
         &protocol::VERSION.to_string(),
     ]);
     Fingerprint {

@@ -175,9 +175,9 @@ impl Catalog {
 impl FromIterator<Record> for Catalog {
     fn from_iter<I: IntoIterator<Item = Record>>(records: I) -> Self {
         let mut catalog = Self::default();
-        records
-            .into_iter()
-            .for_each(|record| catalog.insert(Arc::new(record)));
+        for record in records {
+            catalog.insert(Arc::new(record));
+        }
         catalog
     }
 }

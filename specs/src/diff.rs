@@ -208,9 +208,11 @@ fn leaves(record: &Record) -> BTreeMap<String, String> {
         };
         match value {
             Value::Null => {}
-            Value::Object(fields) => fields
-                .iter()
-                .for_each(|(name, value)| collect(join(name), value, into)),
+            Value::Object(fields) => {
+                for (name, value) in fields {
+                    collect(join(name), value, into);
+                }
+            }
             Value::Array(mounts) if path.ends_with("mounts") => {
                 into.extend(mounts.iter().map(|mount| {
                     let mode = if mount["readOnly"] == true {
@@ -446,12 +448,12 @@ impl fmt::Display for Diff {
                     _ => writeln!(f, "    {} {before} -> {after}", printable(field))?,
                 }
             }
-            widens
-                .iter()
-                .try_for_each(|way| writeln!(f, "  ! widens access: {}", printable(way)))?;
-            notes
-                .iter()
-                .try_for_each(|note| writeln!(f, "  note: {note}"))?;
+            for way in widens {
+                writeln!(f, "  ! widens access: {}", printable(way))?;
+            }
+            for note in notes {
+                writeln!(f, "  note: {note}")?;
+            }
         }
         if self.changes.is_empty() {
             Ok(())
@@ -483,36 +485,23 @@ impl Diff {
                 ("stops", stopped),
                 ("removes", removed),
             ];
-            parts.extend(
-                tallies
-                    .iter()
-                    .filter(|(_, tally)| tally.containers > 0)
-                    .map(
-                        |(
-                            verb,
-                            Tally {
-                                containers,
-                                after_draining,
-                            },
-                        )| {
-                            let draining = if *after_draining > 0 {
-                                format!(", {after_draining} after draining")
-                            } else {
-                                String::new()
-                            };
-                            format!("{verb} {}{draining}", counted(*containers, "container"))
-                        },
-                    ),
-            );
-            parts.extend((*recreated_later > 0).then(|| {
-                format!(
-                    "recreates {} at next use",
-                    counted(*recreated_later, "stopped container")
-                )
-            }));
-            parts.extend(
-                (*started > 0).then(|| format!("starts {}", counted(*started, "container"))),
-            );
+            for (verb, tally) in tallies {
+                if tally.containers == 0 {
+                    continue;
+                }
+                let mut part = format!("{verb} {}", counted(tally.containers, "container"));
+                if tally.after_draining > 0 {
+                    part = format!("{part}, {} after draining", tally.after_draining);
+                }
+                parts.push(part);
+            }
+            if *recreated_later > 0 {
+                let containers = counted(*recreated_later, "stopped container");
+                parts.push(format!("recreates {containers} at next use"));
+            }
+            if *started > 0 {
+                parts.push(format!("starts {}", counted(*started, "container")));
+            }
         }
         let widening = self
             .changes

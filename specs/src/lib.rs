@@ -7,6 +7,7 @@ mod access;
 mod catalog;
 mod check;
 mod cluster;
+mod container;
 mod diff;
 pub mod json;
 mod kinds;
@@ -26,20 +27,34 @@ mod time;
 mod work;
 mod yaml;
 
-pub use access::*;
+pub use access::{
+    Access, Audited, Grant, History, MountFact, Place, SUDO_PLATFORM, SessionId, Sessions, Thread,
+    ThreadSpec, ThreadStatus,
+};
 pub use catalog::Catalog;
-pub use cluster::*;
-pub use diff::*;
-pub use kinds::*;
-pub use names::*;
-pub use network::*;
-pub use paths::*;
-pub use problem::*;
-pub use quantity::*;
-pub use record::*;
+pub use cluster::{ClusterSpec, Registry};
+pub use container::{ContainerSpec, or_unlimited};
+pub use diff::{Diff, Effects, FieldChange, RecordChange, Tally, Verb, counted};
+pub use kinds::{
+    BuildSpec, ConnectorSpec, ConversationSpec, EngineChoice, ImageSpec, LimitsSpec, Mount,
+    NetworkSpec, ProfileSpec, RuntimeSpec, State, Variables,
+};
+pub use names::{EnvName, ImageRef, Key, Kind, LabelKey, Name, PlatformId, Sender};
+pub use network::{AllowList, Endpoint, HostPattern, NetworkMode};
+pub use paths::{BERTH_MOUNTS, HOME, HostPath, Target, overlap};
+pub use problem::{Clash, Fault, Problem, printable, unknown};
+pub use quantity::{Count, Cpus, Lifted, Limit, Memory, Pids, Size, Unlimited};
+pub use record::{API_VERSION, Identity, Labels, Metadata, Record, Spec, at_most, read_value};
 pub use scalar::{Flag, Text};
 pub use selector::Selector;
-pub use settings::*;
-pub use status::*;
-pub use time::*;
-pub use work::*;
+pub use settings::{Admin, Claim, Limits, Network, Policy, Settings};
+pub use status::{
+    Condition, ContainerPhase, ContainerStatus, ConversationStatus, EngineInfo, Event, EventRecord,
+    ImageStatus, LeaseSummary, Phase, Priority, Reason, Refusal, Role, RuntimeStatus, Severity,
+    Truth,
+};
+pub use time::{Never, Span, Timeout, Timestamp};
+pub use work::{
+    LeasePhase, LeaseRecord, LeaseSpec, LeaseStatus, Principal, Purpose, Run, RunPhase, RunRequest,
+    RunSpec, RunStatus, TerminalSize,
+};

@@ -122,12 +122,11 @@ impl Loaded {
                 files, problems, ..
             } = spec_files(path);
             loaded.problems.extend(problems);
-            let fresh =
-                |file: &&PathBuf| paths.len() == 1 || seen.insert(std::path::absolute(file).ok());
-            files
-                .iter()
-                .filter(fresh)
-                .for_each(|file| loaded.add_file(file));
+            for file in &files {
+                if paths.len() == 1 || seen.insert(std::path::absolute(file).ok()) {
+                    loaded.add_file(file);
+                }
+            }
         }
         loaded.refuse_duplicates();
         loaded

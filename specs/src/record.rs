@@ -227,15 +227,16 @@ impl Record {
                 "there is one Runtime, and its name is `default`",
             )),
             Spec::Runtime(spec) => {
-                spec.gateway_sockets
-                    .iter_mut()
-                    .try_for_each(|it| anchor(it, "spec.gatewaySockets"))?;
+                if let Some(it) = &mut spec.gateway_sockets {
+                    anchor(it, "spec.gatewaySockets")?;
+                }
                 for (index, shared) in spec.shared_folders.iter_mut().flatten().enumerate() {
                     anchor(shared, &format!("spec.sharedFolders.{index}"))?;
                 }
-                spec.defaults
-                    .iter_mut()
-                    .try_for_each(|spec| settle_mounts(&mut spec.mounts, "spec.defaults.mounts"))
+                if let Some(spec) = &mut spec.defaults {
+                    settle_mounts(&mut spec.mounts, "spec.defaults.mounts")?;
+                }
+                Ok(())
             }
             Spec::Profile(spec) => settle_mounts(&mut spec.mounts, "spec.mounts"),
             Spec::Image(spec) if spec.reference.contains('@') => Err(Fault::at(
@@ -262,18 +263,19 @@ impl Record {
                         "needs a `context` to lie in",
                     ));
                 }
-                context
-                    .iter_mut()
-                    .try_for_each(|context| anchor(context, "spec.build.context"))?;
-                ca_bundle
-                    .iter_mut()
-                    .try_for_each(|bundle| anchor(bundle, "spec.build.caBundle"))
+                if let Some(context) = context {
+                    anchor(context, "spec.build.context")?;
+                }
+                if let Some(bundle) = ca_bundle {
+                    anchor(bundle, "spec.build.caBundle")?;
+                }
+                Ok(())
             }
             Spec::Connector(_) => Ok(()),
             Spec::Conversation(spec) => {
-                spec.workspace
-                    .iter_mut()
-                    .try_for_each(|workspace| anchor(workspace, "spec.workspace"))?;
+                if let Some(workspace) = &mut spec.workspace {
+                    anchor(workspace, "spec.workspace")?;
+                }
                 settle_mounts(&mut spec.mounts, "spec.mounts")
             }
         }
@@ -304,11 +306,18 @@ fn missing(fields: &serde_json::Map<String, Value>, field: &str, example: &str) 
 fn blank_empty_text(value: &mut Value) {
     match value {
         Value::String(text) if text.is_empty() => *value = Value::Null,
-        Value::Array(items) => items.iter_mut().for_each(blank_empty_text),
-        Value::Object(fields) => fields
-            .iter_mut()
-            .filter(|(name, value)| !(holds_variables(name) && value.is_object()))
-            .for_each(|(_, value)| blank_empty_text(value)),
+        Value::Array(items) => {
+            for item in items {
+                blank_empty_text(item);
+            }
+        }
+        Value::Object(fields) => {
+            for (name, value) in fields {
+                if !(holds_variables(name) && value.is_object()) {
+                    blank_empty_text(value);
+                }
+            }
+        }
         _ => {}
     }
 }

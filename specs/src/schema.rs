@@ -104,10 +104,9 @@ pub fn document(kind: Option<Kind>) -> Value {
             "allOf": Kind::ALL.iter().map(|&kind| json!({"if": is(kind), "then": of_kind(kind)})).collect::<Vec<_>>(),
         })
     });
-    schema
-        .as_object_mut()
-        .into_iter()
-        .for_each(|schema| schema.extend(body.as_object().cloned().unwrap_or_default()));
+    if let Some(fields) = schema.as_object_mut() {
+        fields.extend(body.as_object().cloned().unwrap_or_default());
+    }
     schema
 }
 

@@ -221,30 +221,6 @@ impl Settings {
         Some(settings)
     }
 
-    /// The fields in which a container for `other` would differ from one for these settings.
-    pub fn container_differences(&self, other: &Self) -> Vec<&'static str> {
-        let fields = [
-            ("image", self.image != other.image),
-            ("limits", self.limits != other.limits),
-            ("mounts", self.mounts != other.mounts),
-            ("workspace", self.workspace != other.workspace),
-            ("network.mode", self.network.mode != other.network.mode),
-            (
-                "gatewaySockets",
-                self.gateway_sockets != other.gateway_sockets,
-            ),
-            ("host-home access", self.host_home != other.host_home),
-            (
-                "admins",
-                self.host_home == other.host_home && self.admins != other.admins,
-            ),
-        ];
-        fields
-            .into_iter()
-            .filter_map(|(field, differs)| differs.then_some(field))
-            .collect()
-    }
-
     fn apply(&mut self, layer: &Layer) {
         fn set<T>(slot: &mut T, value: Option<T>) {
             if let Some(value) = value {

@@ -98,9 +98,10 @@ impl Refusal {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}: {}", self.reason, self.message)?;
-        self.remedy
-            .iter()
-            .try_for_each(|remedy| write!(f, ". {remedy}"))
+        if let Some(remedy) = &self.remedy {
+            write!(f, ". {remedy}")?;
+        }
+        Ok(())
     }
 }
 
@@ -167,14 +168,26 @@ impl Condition {
     }
 }
 
+keywords!(
+    /// What a container is doing.
+    ContainerPhase {
+        Stopped = "Stopped",
+        Starting = "Starting",
+        Running = "Running",
+        Draining = "Draining",
+        Stopping = "Stopping",
+        Paused = "Paused",
+        Unknown = "Unknown",
+    }
+);
+
 report! {
     /// One of a conversation's containers.
     ContainerStatus {
         /// The engine's name for it.
         name: String,
         role: Role,
-        /// `Stopped`, `Starting`, `Running`, `Draining`, `Stopping`, `Paused` or `Unknown`.
-        state: String,
+        state: ContainerPhase,
         image_id: String,
         fingerprint: String,
         /// Whether it differs from the spec, and so takes no new work.

@@ -3,6 +3,7 @@
 use std::{fs, os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
 
 use berth_client::api::Disk;
+use berth_controllers::{is_below_minimum, is_refused_by_low_disk};
 use berth_host::{files::human_size, layout::Layout};
 use berth_specs::{Condition, Event, Key, Name, Principal, Reason, Refusal, Severity, Truth};
 
@@ -101,8 +102,12 @@ impl Storage {
 
     /// Why a connector's work is refused, if a disk is below `minFreeDisk`.
     pub async fn shortage(self: &Arc<Self>) -> Option<Refusal> {
-        let least = self.store.catalog().policy().min_free_disk.0;
-        let Disk { path, free, .. } = self.disks().into_iter().find(|disk| disk.free < least)?;
+        let policy = self.store.catalog().policy();
+        let least = policy.min_free_disk.0;
+        let Disk { path, free, .. } = self
+            .disks()
+            .into_iter()
+            .find(|disk| is_below_minimum(&policy, disk.free))?;
         // Measuring goes on if it takes longer, and the next refusal has the names.
         let largest = tokio::time::timeout(
             Duration::from_secs(5),
@@ -132,7 +137,7 @@ impl Storage {
         }
     }
 
-    /// An operator's work is always admitted, since it may be what frees the disk.
+    /// Gets ready for new work, unless the planner refuses it.
     pub async fn admit(
         self: &Arc<Self>,
         who: &Principal,
@@ -140,7 +145,7 @@ impl Storage {
     ) -> Result<(), Refusal> {
         self.move_first(conversation);
         self.make_room_for(who);
-        if *who == Principal::Operator {
+        if !is_refused_by_low_disk(who) {
             return Ok(());
         }
         let Some(refusal) = self.shortage().await else {

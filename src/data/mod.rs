@@ -83,9 +83,15 @@ impl Holding {
 impl Storage {
     /// Asks for `hold` at once. A renamed conversation may still be draining under a former name.
     fn hold(&self, kept: &Kept, hold: Hold, purpose: &str, wait: Duration) -> Holding {
-        let names = kept
-            .names()
-            .filter(|name| **name == kept.name || self.store.statuses.is_active(name));
+        let is_up = |name: &Name| {
+            let containers = self.containers_up(kept);
+            containers
+                .iter()
+                .any(|it| it.conversation().as_ref() == Some(name))
+        };
+        let names = kept.names().filter(|name| {
+            **name == kept.name || self.store.statuses.is_active(name) || is_up(name)
+        });
         let request = |name| Request {
             wait: Some(wait),
             ..Request::new(purpose, name, hold)

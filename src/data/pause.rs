@@ -1,15 +1,15 @@
-//! Stops a conversation's processes for as long as the last changes to its files are copied.
+//! Has the planner freeze a conversation while the last changes to its files are copied, and checks that it stayed so.
 
 use std::{sync::Arc, time::Duration};
 
 use berth_controllers::{ContainerName, Hold};
 use berth_engines::Kept;
-use berth_supervisor::protocol::{Control, Link};
+use berth_supervisor::protocol::Link;
 
 use super::{Holding, Storage};
 use crate::{links, work::runs::Live};
 
-/// How long a supervisor gets to connect, and to stop the processes.
+/// How long a supervisor gets to connect, and to answer.
 const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Nothing runs in the conversation until this is dropped, unless there is `trouble`.
@@ -35,9 +35,6 @@ impl Pause {
 
 impl Drop for Pause {
     fn drop(&mut self) {
-        for link in &self.frozen {
-            link.send(Control::Freeze { frozen: false });
-        }
         for run in &self.runs {
             run.show_paused(None);
         }
@@ -77,7 +74,6 @@ impl Storage {
                 pause.trouble = Some(format!("{container} does not answer"));
                 continue;
             };
-            link.send(Control::Freeze { frozen: true });
             if links::usage(&link, SUPERVISOR_TIMEOUT).await.is_none() {
                 pause.trouble = Some(format!("{container} does not answer"));
             }

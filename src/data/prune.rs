@@ -5,7 +5,7 @@ use std::sync::Arc;
 use berth_client::api::Removal;
 use berth_controllers::{Hold, Request};
 use berth_host::{blocking, files::storage_failed};
-use berth_specs::{Name, Refusal};
+use berth_specs::{ContainerPhase, Name, Refusal};
 use berth_supervisor::files;
 
 use super::{Storage, disk, removal};
@@ -26,7 +26,7 @@ impl Storage {
 
         let mut in_use: Vec<&String> = report.images.values().flatten().map(|id| &id.0).collect();
         for (name, container) in report.containers() {
-            if container.outdated && container.state == "Stopped" {
+            if container.outdated && container.state == ContainerPhase::Stopped {
                 note(
                     removal("container", &container.name, None),
                     if dry_run {
@@ -94,10 +94,9 @@ impl Storage {
                 .map(remove)
                 .collect::<Vec<_>>()
         });
-        removed
-            .await
-            .into_iter()
-            .for_each(|(removal, outcome)| note(removal, outcome.map_err(storage_failed)));
+        for (removal, outcome) in removed.await {
+            note(removal, outcome.map_err(storage_failed));
+        }
         Ok(found)
     }
 

@@ -47,13 +47,10 @@ impl<'a> Planner<'a> {
                 let (blueprints, designed) = read(Some(&conversation.blueprints), since)?;
                 // Blueprints do not age during a resolve, or two slow answers would outdate each other for ever.
                 let designed = designed.answered + resolved.answered.since(resolved.asked);
-                match blueprints
-                    .iter()
-                    .all(|blueprint| blueprint.fingerprint.image == *image)
-                {
-                    true => Ok(Facts::Known(blueprints, resolved.answered.min(designed))),
-                    false => Err(Facts::Unknown),
+                if blueprints.iter().any(|it| it.fingerprint.image != *image) {
+                    return Err(Facts::Unknown);
                 }
+                Ok(Facts::Known(blueprints, resolved.answered.min(designed)))
             });
         known.unwrap_or_else(|other| other)
     }

@@ -4,7 +4,7 @@ use berth_specs::{Reason, Refusal};
 
 use super::{
     Planner,
-    serve::{Progress, Wait},
+    wait::{Progress, Wait},
 };
 use crate::{Action, LeaseId, Request};
 

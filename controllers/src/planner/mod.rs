@@ -1,17 +1,21 @@
 //! The planner: a pure function from the world and the time to what should happen next.
 //!
-//! One pass hands out slots and run permits in queue order ([`serve`]), then looks after the containers
-//! that nobody is waiting for ([`tidy`]). Work whose turn has come but whose facts are too old keeps its
+//! One pass hands out slots and run permits in queue order ([`serve`], [`provide`]), then looks after the
+//! containers that nobody is waiting for ([`tidy`]). Work whose turn has come but whose facts are too old keeps its
 //! share in reserve while they are renewed ([`facts`]), so renewing never changes the order.
 
+mod disk;
 mod facts;
+mod freeze;
 mod host;
+mod provide;
 mod serve;
 mod slots;
 mod storage;
 #[cfg(test)]
 mod tests;
 mod tidy;
+mod wait;
 
 use std::{
     cell::OnceCell,
@@ -20,7 +24,10 @@ use std::{
 
 use berth_specs::{Claim, ImageRef, Name, Role, State, Timestamp};
 
-pub use self::host::not_an_admin;
+pub use self::{
+    disk::{is_below_minimum, is_refused_by_low_disk},
+    host::not_an_admin,
+};
 pub(crate) use self::{serve::stopped, slots::outdated};
 use crate::{
     Action, Container, ContainerName, ContainerState, Conversation, Hold, Lease, Plan, Seen, Stage,
@@ -37,6 +44,8 @@ pub fn plan(world: &World, now: Timestamp) -> Plan {
     } else {
         planner.serve_without_engine();
     }
+    planner.freeze_and_thaw();
+    planner.trim_queue();
     planner.plan
 }
 
@@ -51,6 +60,8 @@ struct Planner<'a> {
     /// Run permits that are left, if they are limited.
     permits: Option<usize>,
     pinned: HashSet<&'a ContainerName>,
+    /// The conversations with work in the queue.
+    queued: HashSet<&'a Name>,
     /// The conversations that take no new work, because someone copies or replaces their files.
     paused: HashSet<&'a Name>,
     vacated: HashSet<&'a Name>,
@@ -72,26 +83,6 @@ struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     fn new(world: &'a World, now: Timestamp) -> Self {
-        let state = |name| {
-            world
-                .conversations
-                .get(name)?
-                .settings
-                .as_ref()
-                .map(|settings| settings.state)
-        };
-        let always = world
-            .conversations
-            .keys()
-            .filter(|name| state(*name) == Some(State::Running));
-        let leased = world
-            .leases
-            .values()
-            .filter(|lease| lease.stage == Stage::Granted(None))
-            .map(|it| &it.request);
-        let leased = leased.filter(|it| {
-            it.hold == Hold::Warm && state(&it.conversation).is_some_and(|it| it != State::Stopped)
-        });
         Self {
             world,
             now,
@@ -103,10 +94,13 @@ impl<'a> Planner<'a> {
                 .count() as isize,
             permits: permits(world),
             pinned: world.leases.values().filter_map(Lease::pins).collect(),
-            warm: always
-                .map(|name| (name, None))
-                .chain(leased.map(|it| (&it.conversation, it.claim.as_ref())))
+            queued: world
+                .leases
+                .values()
+                .filter(|it| !it.is_granted())
+                .map(|it| &it.request.conversation)
                 .collect(),
+            warm: kept_warm(world),
             paused: world.held(Hold::Pause).collect(),
             vacated: world.held(Hold::Exclusive).collect(),
             wanted_for_storage: world
@@ -192,9 +186,10 @@ impl<'a> Planner<'a> {
                 .into_iter()
                 .filter(|(_, it)| it.request.hold.needs_engine())
             {
-                match *asked >= lease.arrived {
-                    true => self.act(Action::Refuse(id, refusal.clone())),
-                    false => ask = true,
+                if *asked >= lease.arrived {
+                    self.act(Action::Refuse(id, refusal.clone()));
+                } else {
+                    ask = true;
                 }
             }
         }
@@ -203,6 +198,28 @@ impl<'a> Planner<'a> {
         }
         self.world.is_listed()
     }
+}
+
+/// The conversations to keep warm, each with the claim of its latest warm lease.
+fn kept_warm(world: &World) -> HashMap<&Name, Option<&Claim>> {
+    let mut warm = HashMap::new();
+    for (name, conversation) in &world.conversations {
+        if let Some(settings) = &conversation.settings
+            && settings.state == State::Running
+        {
+            warm.insert(name, None);
+        }
+    }
+    for Lease { request, stage, .. } in world.leases.values() {
+        if request.hold == Hold::Warm
+            && *stage == Stage::Granted(None)
+            && let Some((_, settings)) = world.declared(&request.conversation)
+            && settings.state != State::Stopped
+        {
+            warm.insert(&request.conversation, request.claim.as_ref());
+        }
+    }
+    warm
 }
 
 /// The run permits that are left: none while a supervisor may still report runs, as after a restart.

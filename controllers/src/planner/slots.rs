@@ -1,7 +1,5 @@
 //! The cap, and who has to go to keep it.
 
-use std::collections::HashSet;
-
 use berth_specs::Name;
 
 use super::Planner;
@@ -16,12 +14,8 @@ pub(super) enum Slot<'a> {
 }
 
 impl<'a> Planner<'a> {
-    /// Reserves a slot for `claimant`. `wanted` are the conversations with work in the queue.
-    pub(super) fn claim_slot(
-        &mut self,
-        claimant: &Name,
-        wanted: &HashSet<&Name>,
-    ) -> Option<Slot<'a>> {
+    /// Reserves a slot for `claimant`.
+    pub(super) fn claim_slot(&mut self, claimant: &Name) -> Option<Slot<'a>> {
         if self.free > 0 {
             self.free -= 1;
             Some(Slot::Free)
@@ -29,7 +23,7 @@ impl<'a> Planner<'a> {
             self.freeing -= 1;
             Some(Slot::Freeing)
         } else if self.free + self.freeing == 0 {
-            let (owner, victim) = self.victim(Some(claimant), wanted)?;
+            let (owner, victim) = self.victim(Some(claimant))?;
             self.victims.insert(&victim.name, false);
             Some(Slot::HeldBy(owner, victim))
         } else {
@@ -39,7 +33,7 @@ impl<'a> Planner<'a> {
 
     pub(super) fn shrink_to_cap(&mut self) {
         while self.free + self.freeing < 0
-            && let Some((owner, victim)) = self.victim(None, &HashSet::new())
+            && let Some((owner, victim)) = self.victim(None)
         {
             self.stop(owner, victim, StopReason::OverCap);
             self.freeing += 1;
@@ -47,11 +41,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The idle container that will be missed least.
-    fn victim(
-        &self,
-        claimant: Option<&Name>,
-        wanted: &HashSet<&Name>,
-    ) -> Option<(&'a Name, &'a Container)> {
+    fn victim(&self, claimant: Option<&Name>) -> Option<(&'a Name, &'a Container)> {
         let evictable = |&(name, conversation, container): &(&Name, &Conversation, &Container)| {
             let outdated = conversation.is_outdated(container);
             self.is_idle(container)
@@ -68,7 +58,7 @@ impl<'a> Planner<'a> {
                 !doomed,
                 self.is_kept_warm(name, conversation, container),
                 has_leftovers,
-                wanted.contains(name),
+                self.queued.contains(name),
                 container.last_used,
             )
         };

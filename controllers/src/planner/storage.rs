@@ -6,7 +6,8 @@ use berth_specs::{Name, Reason, Refusal};
 
 use super::Planner;
 use crate::{
-    Action, Container, ContainerState, Conversation, Hold, Lease, LeaseId, Stage, StopReason,
+    Action, Container, ContainerState, Conversation, Freeze, Hold, Lease, LeaseId, Stage,
+    StopReason,
 };
 
 /// How long a pause waits for a container that is stopping, or whose supervisor is not connected.
@@ -57,6 +58,9 @@ impl<'a> Planner<'a> {
         wait: Duration,
     ) {
         let name = &lease.request.conversation;
+        if lease.stage == Stage::Placed {
+            return self.grant_once_frozen(id, name);
+        }
         // Before the first listing, a container may be up that nobody has heard of.
         if self.world.engine.latest().is_none() || self.is_held_for_storage(name) {
             return;
@@ -68,12 +72,30 @@ impl<'a> Planner<'a> {
         let can_be_paused = |it: &Container| is_settled(it) || it.state == ContainerState::Starting;
         if conversation.containers.iter().all(can_be_paused) && !self.operating.contains(name) {
             self.paused.insert(name);
-            self.act(Action::Permit(id));
+            self.act(Action::Place(id));
         } else if self.is_due(lease.arrived + wait + SETTLE_TIMEOUT) {
             self.act(Action::Refuse(
                 id,
                 Refusal::new(Reason::Busy, "its container does not answer"),
             ));
+        }
+    }
+
+    fn grant_once_frozen(&mut self, id: LeaseId, name: &Name) {
+        let world = self.world;
+        let mut is_frozen = true;
+        for container in world.connected(name) {
+            match world.freezes.get(container) {
+                Some(Freeze::Confirmed) => {}
+                Some(Freeze::Unconfirmed) => {
+                    let message = format!("{container} does not answer");
+                    return self.act(Action::Refuse(id, Refusal::new(Reason::Busy, message)));
+                }
+                Some(Freeze::Asked | Freeze::Interrupted) | None => is_frozen = false,
+            }
+        }
+        if is_frozen {
+            self.act(Action::Permit(id));
         }
     }
 

@@ -29,6 +29,8 @@ fn describe(plan: &Plan) -> String {
         Action::Unpause(_, container) => format!("unpause {container}"),
         Action::Remove(_, container, _) => format!("remove {container}"),
         Action::DropSuccessor(name) => format!("drop successor of {name}"),
+        Action::Freeze(container) => format!("freeze {container}"),
+        Action::Thaw(container) => format!("thaw {container}"),
     };
     let waiting = plan.waiting.iter().map(|id| format!("{} waits", id.0));
     let wake = plan
@@ -297,6 +299,12 @@ fn hold(world: &mut World, conversation: &str, hold: Hold, stage: Stage) {
         (hold, Some(Duration::from_secs(5)), stage);
 }
 
+fn pause(world: &mut World, stage: Stage, freeze: Freeze) {
+    hold(world, "a", Hold::Pause, stage);
+    let container = world.first("a").name.clone();
+    world.freezes.insert(container, freeze);
+}
+
 // Holds on a conversation's files.
 table! {
     a_pause_gives_live_work_its_wait: |w| { fill(w); hold(w, "a", Hold::Pause, Stage::Queued) } => "wake in 5";
@@ -304,17 +312,24 @@ table! {
         fill(w);
         hold(w, "a", Hold::Pause, Stage::Queued);
         w.leases.get_mut(&LeaseId(2)).unwrap().arrived = at(NOW - 5)
-    } => "permit 2";
+    } => "place 2, freeze a-v1";
+    a_pause_is_not_granted_on_an_open_request: |w| pause(w, Stage::Placed, Freeze::Asked) => "wake in 590";
+    a_pause_is_granted_once_frozen: |w| pause(w, Stage::Placed, Freeze::Confirmed) => "permit 0, wake in 590";
+    a_pause_that_is_not_confirmed_is_refused:
+        |w| pause(w, Stage::Placed, Freeze::Unconfirmed) => "refuse 0 (Busy), wake in 590";
+    the_end_of_a_pause_thaws:
+        |w| { pause(w, Stage::Placed, Freeze::Confirmed); w.leases.clear() } => "thaw a-v1, wake in 580";
     a_pause_waits_for_a_silent_container: |w| {
         w.set_state("a", Silent(at(NOW + 100)));
         hold(w, "a", Hold::Pause, Stage::Queued)
     } => "wake in 25";
     a_pause_needs_no_engine:
         |w| { w.engine = refused(Reason::EngineUnavailable, NOW); hold(w, "a", Hold::Pause, Stage::Queued) }
-        => "permit 0";
-    work_waits_for_a_pause: |w| { hold(w, "a", Hold::Pause, Stage::Granted(None)); w.ask("a") } => "1 waits, wake in 300";
+        => "place 0, freeze a-v1";
+    work_waits_for_a_pause: |w| { pause(w, Stage::Granted(None), Freeze::Confirmed); w.ask("a") }
+        => "1 waits, wake in 300";
     a_paused_container_is_neither_stopped_nor_evicted: |w| {
-        hold(w, "a", Hold::Pause, Stage::Granted(None));
+        pause(w, Stage::Granted(None), Freeze::Confirmed);
         w.first("a").dismissed = true;
         w.ask("c")
     } => "evict b-v1 for c, place 1";

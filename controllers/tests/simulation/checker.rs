@@ -71,15 +71,35 @@ impl Host {
             format_args!("{name} starts in {container}, which is down"),
         );
 
+        self.check_files_are_free(request);
+        self.check_permit(request);
+    }
+
+    pub fn check_host_run(&mut self, request: &Request) {
+        let name = &request.name;
+        self.note(format_args!("{name} is admitted to the host"));
+        let is_admin = request
+            .claim
+            .as_ref()
+            .is_some_and(|it| &*it.sender == ADMIN);
+        self.require(
+            is_admin && request.hold == Hold::Host,
+            format_args!("{name} may not run on the host"),
+        );
+        self.check_permit(request);
+    }
+
+    fn check_permit(&mut self, request: &Request) {
+        let name = &request.name;
         let runs = self
             .live_work()
-            .filter(|work| work.request.hold == Hold::Run)
+            .filter(|work| work.request.hold.takes_permit())
             .count();
         let has_permit = self
             .policies()
             .any(|it| it.max_concurrent_runs.is_none_or(|most| runs < most));
         self.require(
-            has_permit || request.hold != Hold::Run,
+            has_permit || !request.hold.takes_permit(),
             format_args!("{name} exceeds the run limit"),
         );
     }
@@ -160,7 +180,9 @@ impl Host {
                 .log
                 .iter()
                 .take_while(|line| !line.contains("VIOLATION"));
-            before.for_each(|line| println!("{line}"));
+            for line in before {
+                println!("{line}");
+            }
             panic!("{first}");
         }
     }
@@ -189,6 +211,8 @@ pub async fn check_convergence(machine: &Machine) {
         }
         let fits = host.live().count() <= host.catalog().policy().max_running;
         host.require(fits, "more containers stay up than the cap allows");
+        let is_frozen = host.containers.values().any(|it| it.frozen);
+        host.require(!is_frozen, "a container stays frozen");
         host.calls.len()
     };
 

@@ -37,9 +37,9 @@ fn survives_every_fault(cap: usize, story: impl AsyncFn(&Machine), left: &[(&str
             let machine = Machine::new(0);
             machine.host().faults.planned = Some((fault, occasion));
             machine.host().write("default", json!({"maxRunning": cap}));
-            ["a", "b"]
-                .iter()
-                .for_each(|name| machine.host().write(name, json!({"idleTimeout": "never"})));
+            for name in ["a", "b"] {
+                machine.host().write(name, json!({"idleTimeout": "never"}));
+            }
             machine.boot();
             story(&machine).await;
             sleep(Duration::from_secs(25)).await;
@@ -75,7 +75,11 @@ fn survives_every_fault(cap: usize, story: impl AsyncFn(&Machine), left: &[(&str
 #[test]
 fn create() {
     let story = async |machine: &Machine| run(machine, "a", 5).await;
-    survives_every_fault(1, story, &[("a-standard-x-1024", EngineState::Running)]);
+    survives_every_fault(
+        1,
+        story,
+        &[("berth-a-standard.x.1024-sim", EngineState::Running)],
+    );
 }
 
 #[test]
@@ -88,7 +92,11 @@ fn wake() {
         machine.host().write("a", json!({"idleTimeout": "never"}));
         run(machine, "a", 4).await;
     };
-    survives_every_fault(1, story, &[("a-standard-x-1024", EngineState::Running)]);
+    survives_every_fault(
+        1,
+        story,
+        &[("berth-a-standard.x.1024-sim", EngineState::Running)],
+    );
 }
 
 #[test]
@@ -98,8 +106,8 @@ fn evict() {
         run(machine, "b", 4).await;
     };
     let left = [
-        ("a-standard-x-1024", EngineState::Stopped),
-        ("b-standard-x-1024", EngineState::Running),
+        ("berth-a-standard.x.1024-sim", EngineState::Stopped),
+        ("berth-b-standard.x.1024-sim", EngineState::Running),
     ];
     survives_every_fault(1, story, &left);
 }
@@ -112,7 +120,11 @@ fn drain() {
         run(machine, "a", 4).await;
         assert_eq!(machine.host().live().count(), 2);
     };
-    survives_every_fault(2, story, &[("a-standard-x-100", EngineState::Running)]);
+    survives_every_fault(
+        2,
+        story,
+        &[("berth-a-standard.x.100-sim", EngineState::Running)],
+    );
 }
 
 #[test]

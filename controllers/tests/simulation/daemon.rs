@@ -21,13 +21,13 @@ pub struct Daemon {
 }
 
 impl Host {
-    fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+    pub fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
         if let Some(daemon) = &mut self.daemon {
             daemon.tasks.spawn(task);
         }
     }
 
-    fn answer(&mut self, request: &str) {
+    pub fn answer(&mut self, request: &str) {
         self.unanswered.retain(|it| it != request);
     }
 }
@@ -68,9 +68,11 @@ impl Machine {
         host.note("crash");
         host.unanswered.clear();
         host.starting.clear();
-        host.containers
-            .values_mut()
-            .for_each(|it| it.connected = false);
+        host.files_held.clear();
+        for container in host.containers.values_mut() {
+            container.connected = false;
+            container.frozen = false;
+        }
         let (machine, downtime) = (self.clone(), host.millis(1000));
         tokio::spawn(async move {
             sleep(downtime).await;
@@ -97,6 +99,7 @@ impl Machine {
             return;
         };
         instance.connected = true;
+        instance.connected_at = Instant::now();
         let leftovers = instance.leftovers;
         host.note(format_args!("hello from {container}"));
         self.adopt(host, |work| {
@@ -138,10 +141,11 @@ impl Machine {
         host.unanswered.push(name.clone());
         let (machine, version) = (self.clone(), host.specs.version());
         host.spawn(async move {
-            let answer = held.granted().await.map(Option::unwrap);
+            let answer = held.granted().await;
             machine.host().answer(&request.name);
             let Ok(blueprint) = answer else { return };
-            let container = (request.hold != Hold::Warm).then(|| blueprint.name.clone());
+            let admitted_to = blueprint.map(|it| it.name.clone());
+            let container = admitted_to.clone().filter(|_| request.hold != Hold::Warm);
             let work = Work {
                 request,
                 container,
@@ -149,8 +153,11 @@ impl Machine {
             };
             {
                 let mut host = machine.host();
-                host.check_admission(&work.request, version, &blueprint.name);
-                if host.is_live(&blueprint.name) {
+                match &admitted_to {
+                    Some(container) => host.check_admission(&work.request, version, container),
+                    None => host.check_host_run(&work.request),
+                }
+                if admitted_to.is_none_or(|container| host.is_live(&container)) {
                     host.work.insert(work.request.name.clone(), work.clone());
                 }
             }

@@ -6,7 +6,7 @@ use berth_controllers::*;
 use berth_specs::*;
 use tokio::time::{Instant, sleep};
 
-use crate::{host::*, specs::*};
+use crate::{host::*, specs::*, storage::SUPERVISOR_LAG};
 
 impl Machine {
     fn latency(&self, slowest: u64) -> Duration {
@@ -119,7 +119,7 @@ impl Engine for Machine {
                 settings: settings.clone(),
                 workspace: "/workspace".into(),
                 access: Arc::default(),
-                footing: None,
+                mount_inodes: None,
             }
         };
         self.call("design", |_| match is_enforceable(&settings) {
@@ -158,6 +158,8 @@ impl Engine for Machine {
                 listed,
                 live: false,
                 connected: false,
+                connected_at: Instant::now(),
+                frozen: false,
                 leftovers: Leftovers::default(),
             };
             let is_late = host.is_unlucky();
@@ -219,6 +221,25 @@ impl Engine for Machine {
             Ok(())
         })
         .await
+    }
+
+    async fn freeze(&self, container: &ContainerName) -> bool {
+        sleep(SUPERVISOR_LAG).await;
+        let mut host = self.host();
+        host.note(format_args!("  freeze {container}"));
+        let Some(instance) = host.containers.get_mut(container).filter(|it| it.connected) else {
+            return false;
+        };
+        instance.frozen = true;
+        instance.listed.state == EngineState::Running
+    }
+
+    fn thaw(&self, container: &ContainerName) {
+        let mut host = self.host();
+        host.note(format_args!("  thaw {container}"));
+        if let Some(instance) = host.containers.get_mut(container) {
+            instance.frozen = false;
+        }
     }
 
     async fn post_mortem(&self, _: &ContainerName) -> Result<String, Refusal> {

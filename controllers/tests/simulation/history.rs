@@ -16,7 +16,15 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-pub async fn play(seed: u64) {
+/// What a history asks for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mix {
+    /// Only leases on containers. A seed's history stays the same when other kinds are added.
+    TurnsOnly,
+    Everything,
+}
+
+pub async fn play(seed: u64, mix: Mix) {
     let mut rng = Rng::with_seed(seed);
     let machine = Machine::new(rng.u64(..));
     machine.host().faults.rate = pick(&mut rng, &[0.0, 0.03, 0.15]);
@@ -24,11 +32,14 @@ pub async fn play(seed: u64) {
     machine
         .host()
         .write("default", json!({"maxRunning": rng.usize(1..=3)}));
-    CONVERSATIONS
-        .iter()
-        .for_each(|name| machine.host().write(name, json!({})));
+    for name in CONVERSATIONS {
+        machine.host().write(name, json!({}));
+    }
     machine.boot();
     for step in 0..STEPS {
+        if mix == Mix::Everything && rng.u8(..6) == 0 {
+            ask_without_container(&machine, &mut rng, step);
+        }
         match rng.u8(..100) {
             0..42 => ask(&machine, &mut rng, step),
             42..62 => edit_conversation(&mut machine.host(), &mut rng),
@@ -68,6 +79,24 @@ fn ask(machine: &Machine, rng: &mut Rng, step: usize) {
     };
     let longest = pick(rng, &[100, 3000, 20_000]);
     machine.request(request, Duration::from_millis(rng.u64(1..longest)));
+}
+
+fn ask_without_container(machine: &Machine, rng: &mut Rng, step: usize) {
+    let hold = pick(
+        rng,
+        &[Hold::Host, Hold::Pause, Hold::Exclusive, Hold::Prune],
+    );
+    let conversation = name(pick(rng, &CONVERSATIONS));
+    let mut request = Request::new(format!("hold-{step}"), &conversation, hold);
+    let length = Duration::from_millis(rng.u64(1..3000));
+    if hold == Hold::Host {
+        let sender = pick(rng, &[ADMIN, "slack:MEMBER"]).parse().unwrap();
+        request.claim = Claim::of(Some(&sender), &Principal::Operator);
+        machine.request(request, length);
+    } else {
+        request.wait = Some(Duration::from_secs(pick(rng, &[0, 5])));
+        machine.hold_files(request, length);
+    }
 }
 
 fn edit_conversation(host: &mut Host, rng: &mut Rng) {
@@ -133,9 +162,9 @@ fn tamper(machine: &Machine, rng: &mut Rng) {
             host.containers
                 .entry(container.clone())
                 .and_modify(|it| it.leftovers = leftovers);
-            host.controller()
-                .into_iter()
-                .for_each(|it| it.supervisor(&container, Some(leftovers)));
+            if let Some(controller) = host.controller() {
+                controller.supervisor(&container, Some(leftovers));
+            }
         }
         _ => {}
     }

@@ -1,6 +1,11 @@
 //! What is true on the simulated machine. It outlives every daemon.
 
-use std::{collections::BTreeMap, fmt::Display, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+    sync::Arc,
+    time::Duration,
+};
 
 use berth_controllers::*;
 use berth_specs::*;
@@ -25,6 +30,8 @@ pub struct Host {
     /// The conversations with a start under way.
     pub starting: BTreeMap<Name, ContainerName>,
     pub work: BTreeMap<String, Work>,
+    /// The conversations whose files are being copied or replaced.
+    pub files_held: BTreeSet<Name>,
     pub unanswered: Vec<String>,
     pub last_active: BTreeMap<Name, Timestamp>,
     /// What the loop last published.
@@ -84,6 +91,8 @@ pub struct Instance {
     /// Whether it is up with a ticket. Without one, its supervisor exits by itself.
     pub live: bool,
     pub connected: bool,
+    pub connected_at: Instant,
+    pub frozen: bool,
     pub leftovers: Leftovers,
 }
 
@@ -140,6 +149,7 @@ impl Machine {
             containers: BTreeMap::new(),
             starting: BTreeMap::new(),
             work: BTreeMap::new(),
+            files_held: BTreeSet::new(),
             unanswered: Vec::new(),
             last_active: BTreeMap::new(),
             report: Report::default(),
@@ -241,6 +251,7 @@ impl Host {
             return;
         };
         (instance.live, instance.leftovers) = (false, Leftovers::default());
+        instance.frozen = false;
         if std::mem::take(&mut instance.connected)
             && let Some(controller) = self.controller()
         {

@@ -11,11 +11,14 @@ mod engine;
 mod history;
 mod host;
 mod specs;
+mod storage;
 
 use std::{panic::catch_unwind, thread, time::Duration};
 
 use berth_controllers::{FRESH, Hold, Request};
 use serde_json::json;
+
+use crate::history::Mix;
 
 const DEFAULT_SEEDS: u64 = 10_000;
 const MOST_FAILURES: usize = 10;
@@ -39,7 +42,8 @@ fn every_history_keeps_the_rules_and_converges() {
         Some(seed) => seed..seed + 1,
         None => 0..number("BERTH_SEEDS").unwrap_or(DEFAULT_SEEDS),
     };
-    let fails = |seed: &u64| catch_unwind(|| simulate(history::play(*seed))).is_err();
+    let fails =
+        |seed: &u64| catch_unwind(|| simulate(history::play(*seed, Mix::Everything))).is_err();
     let cores = thread::available_parallelism().unwrap().get();
     let share = |core| {
         seeds
@@ -68,9 +72,9 @@ fn every_history_keeps_the_rules_and_converges() {
 /// In each, an unpause fails after a crash, while the container has a run that the loop has not heard of.
 #[test]
 fn histories_that_once_failed() {
-    [15_590, 430_018, 541_700, 623_711, 984_210]
-        .into_iter()
-        .for_each(|seed| simulate(history::play(seed)));
+    for seed in [15_590, 430_018, 541_700, 623_711, 984_210] {
+        simulate(history::play(seed, Mix::TurnsOnly));
+    }
 }
 
 #[test]
@@ -78,9 +82,9 @@ fn a_full_queue_refuses_only_what_would_have_to_wait() {
     simulate(async {
         let machine = host::Machine::new(0);
         machine.host().write("default", json!({"maxRunning": 1}));
-        ["a", "b"]
-            .iter()
-            .for_each(|name| machine.host().write(name, json!({})));
+        for name in ["a", "b"] {
+            machine.host().write(name, json!({}));
+        }
         machine.boot();
         let ask = async |names: Vec<String>, conversation| {
             for name in names {

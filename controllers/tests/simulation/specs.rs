@@ -51,10 +51,10 @@ impl Specs {
     }
 }
 
-/// Like the real one, the name holds all that the container cannot change.
+/// Like the real one, the name holds the conversation and all that the container cannot change.
 pub fn container_name(settings: &Settings, role: Role, image: &ImageId) -> ContainerName {
     let pids = settings.limits.pids.map_or(0, |pids| pids.0);
-    ContainerName(format!("{}-{role}-{}-{pids}", settings.name, image.0).into())
+    ContainerName(format!("berth-{}-{role}.{}.{pids}-sim", settings.name, image.0).into())
 }
 
 /// The host refuses every memory limit.

@@ -4,8 +4,8 @@ use std::{path::Path, sync::Arc};
 
 use berth_controllers::{Blueprint, ContainerName, ImageId};
 use berth_specs::{
-    ClusterSpec, Grant, HOME, Limits, MountFact, Name, NetworkMode, Refusal, Role, Settings, Size,
-    json::to_json,
+    ClusterSpec, ContainerSpec, Grant, HOME, Limits, MountFact, Name, NetworkMode, Refusal, Role,
+    Settings, Size, json::to_json,
 };
 use berth_supervisor::pod::{self, Setup, mount, tls, variable};
 use serde_json::{Value, json};
@@ -233,7 +233,7 @@ impl Cluster {
     }
 
     /// The part of a conversation's Pod that its fingerprint is taken of. Berth's own image is not in it.
-    fn shape(&self, settings: &Settings, image: &ImageId, kept: &Kept) -> Value {
+    fn shape(&self, spec: &ContainerSpec, image: &ImageId, kept: &Kept) -> Value {
         let ([home, workspace], folder) = (
             claims_of(kept),
             self.context
@@ -253,7 +253,7 @@ impl Cluster {
                 .starts_with("/root")
                 .then(|| mounted("root", "/root")),
         );
-        let Limits { memory, cpus, .. } = settings.limits;
+        let Limits { memory, cpus, .. } = spec.limits;
         let limits = json!({"memory": memory.map(|it| it.0.0.to_string()), "cpu": cpus.map(|it| format!("{}m", it.0))});
         let agent = self.agent_container(
             &image.0,
@@ -261,7 +261,7 @@ impl Cluster {
             mounts,
         );
         json!({
-            "hostname": settings.name,
+            "hostname": spec.conversation,
             "containers": [merged(agent, json!({"resources": {"limits": limits}}))],
             "volumes": [
                 claim_volume("home", home),
@@ -291,13 +291,9 @@ impl Cluster {
             volumes.iter().map(AsRef::as_ref),
             &[&workspace, HOME.as_ref()],
         )?;
-        let fingerprint = container::fingerprint(
-            &self.shape(&settings, image, kept),
-            &settings,
-            image,
-            role,
-            &[],
-        );
+        let spec = settings.container_spec(role);
+        let fingerprint =
+            container::fingerprint(&self.shape(&spec, image, kept), &spec, image, &[]);
         let [home, claim] = claims_of(kept);
         let mounts = [
             (&home, HOME.as_ref()),
@@ -318,7 +314,7 @@ impl Cluster {
             settings,
             workspace,
             access,
-            footing: None,
+            mount_inodes: None,
         })
     }
 
@@ -343,7 +339,7 @@ impl Cluster {
         let setup = Setup {
             ticket: berth_supervisor::protocol::Ticket {
                 zone: container::zone(),
-                ..container::ticket(settings)
+                ..container::ticket(&settings.container_spec(blueprint.role))
             },
             etc: ETC
                 .into_iter()
@@ -371,7 +367,11 @@ impl Cluster {
             ("home", mount::HOME),
             ("workspace", mount::WORKSPACE),
         ];
-        let mut spec = self.shape(settings, &fingerprint.image, kept);
+        let mut spec = self.shape(
+            &settings.container_spec(blueprint.role),
+            &fingerprint.image,
+            kept,
+        );
         spec["initContainers"] = json!([self.berth_container(
             "prepare",
             mounts.map(|(volume, at)| mounted(volume, at)).into()

@@ -142,7 +142,9 @@ async fn build_once(
             Err(Error::DockerStreamError { error }) => bail!("{}", error.trim()),
             Err(error) => bail!("{}", client.failure("build the image", error).message),
         };
-        info.stream.iter().for_each(|text| progress(text));
+        if let Some(text) = &info.stream {
+            progress(text);
+        }
         image = info.aux.and_then(|aux| aux.id).or(image);
     }
     image

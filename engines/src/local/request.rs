@@ -10,8 +10,8 @@ use std::{
 use berth_controllers::{Blueprint, ContainerName, ImageId};
 use berth_host::{blocking, hashing::digest};
 use berth_specs::{
-    Access, Grant, HOME, Limits, MountFact, NetworkMode, Reason, Refusal, Role, Sender, Settings,
-    json::to_json,
+    Access, ContainerSpec, Grant, HOME, Limits, MountFact, NetworkMode, Reason, Refusal, Role,
+    Sender, Settings, json::to_json, or_unlimited,
 };
 use berth_supervisor::protocol::{KernelLimits, Ticket};
 use rustix::process::{Resource, getrlimit};
@@ -21,8 +21,7 @@ use super::{EngineClient, Local};
 use crate::{
     Kept, User,
     container::{
-        self, ARTIFACTS, BINARY, GATEWAY_SOCKET, LINK, VARIABLES, fingerprint, or_unlimited,
-        unenforceable,
+        self, ARTIFACTS, BINARY, GATEWAY_SOCKET, LINK, VARIABLES, fingerprint, unenforceable,
     },
     label,
     mounts::{self, Checked, Folders, Home},
@@ -97,10 +96,11 @@ impl Local {
         role: Role,
         kept: &Arc<Kept>,
     ) -> Result<CreateRequest, Refusal> {
+        let spec = settings.container_spec(role);
         let (layout, catalog, checked) = (
             self.context.layout.clone(),
             self.context.catalog(),
-            settings.clone(),
+            spec.clone(),
         );
         let (socket, storage) = (client.info.socket.clone(), client.host.storage.clone());
         let kept = kept.clone();
@@ -111,7 +111,7 @@ impl Local {
                 engine_socket: socket.as_ref(),
                 engine_storage: &storage,
             }
-            .check(&checked, role, &kept)
+            .check(&checked, &kept)
         })
         .await?;
         let kept: Vec<&Path> = folders
@@ -129,7 +129,7 @@ impl Local {
             return Err(refusal.remedy("Lower limits.cpus"));
         }
 
-        let mut body = self.body(client, &settings, image);
+        let mut body = self.body(client, &spec, image);
         let host = &mut body["HostConfig"];
         match &folders.home {
             Home::Folder(home) => bind(client, host, home.source(), home.target(), false)?,
@@ -155,17 +155,11 @@ impl Local {
                 mount.is_read_only(),
             )?;
         }
-        let admins = if role == Role::Admin {
-            &settings.admins
-        } else {
-            &BTreeSet::new()
-        };
         let fingerprint = fingerprint(
             &body,
-            &settings,
+            &spec,
             image,
-            role,
-            &host_fields(client, &folders, admins),
+            &host_fields(client, &folders, &spec.admins),
         );
         let name = ContainerName::new(&settings.name, &fingerprint, &self.context.install);
 
@@ -204,7 +198,7 @@ impl Local {
         }
         host["Ulimits"] = json!(ulimits(client));
 
-        let usual = container::ticket(&settings);
+        let usual = container::ticket(&spec);
         let no_unix_sockets = role == Role::Reader;
         let ticket = Ticket {
             // With a user namespace for each container, this holds even where there is no cgroup.
@@ -235,7 +229,7 @@ impl Local {
                 settings,
                 workspace,
                 access,
-                footing: folders.footing,
+                mount_inodes: folders.mount_inodes,
             },
             body,
             ticket,
@@ -256,17 +250,14 @@ impl Local {
             target: target.into(),
             mode,
         };
-        let shared = |it: &Checked| match it.source() == self.context.layout.empty() {
-            true => fact(it.target(), it.target(), Grant::None),
-            false => fact(
-                it.source(),
-                it.target(),
-                if it.is_read_only() {
-                    Grant::ReadOnly
-                } else {
-                    Grant::ReadWrite
-                },
-            ),
+        let shared = |it: &Checked| {
+            if it.source() == self.context.layout.empty() {
+                fact(it.target(), it.target(), Grant::None)
+            } else if it.is_read_only() {
+                fact(it.source(), it.target(), Grant::ReadOnly)
+            } else {
+                fact(it.source(), it.target(), Grant::ReadWrite)
+            }
         };
         let own = [
             fact(folders.home.source(), HOME.as_ref(), Grant::ReadWrite),
@@ -288,18 +279,18 @@ impl Local {
         }
     }
 
-    fn body(&self, client: &EngineClient, settings: &Settings, image: &ImageId) -> Value {
+    fn body(&self, client: &EngineClient, spec: &ContainerSpec, image: &ImageId) -> Value {
         let User { uid, gid } = User::current();
-        let Limits { memory, cpus, pids } = settings.limits;
+        let Limits { memory, cpus, pids } = spec.limits;
         // Without a delegated cgroup, rootless Podman cannot even be asked for a process limit.
         let has_cgroup = !client.info.rootless
             || (client.host.cgroup_version == "2" && client.host.cgroup_driver == "systemd");
-        let bridge = (settings.network.mode == NetworkMode::Bridge)
-            .then(|| self.network_name(client, &settings.name));
+        let bridge = (spec.network_mode == NetworkMode::Bridge)
+            .then(|| self.network_name(client, &spec.conversation));
         let no_limit = if client.is_podman() { -1 } else { 0 };
         json!({
             "Image": image,
-            "Hostname": settings.name,
+            "Hostname": spec.conversation,
             "User": format!("{uid}:{gid}"),
             "Entrypoint": self.context.supervisor.command(BINARY),
             "Cmd": [berth_supervisor::supervisor::COMMAND, LINK],

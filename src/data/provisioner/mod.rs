@@ -10,17 +10,20 @@ use berth_controllers::{Blueprint, ContainerName, Halted, ImageId, Listed};
 use berth_engines::{Abilities, Context, Earlier, Engine, Engines, Holds, Kept};
 use berth_host::layout::Layout;
 use berth_specs::{EngineChoice, ImageRef, Name, Refusal, Role, Settings};
-use berth_supervisor::install::Installed;
+use berth_supervisor::{install::Installed, protocol::Control};
 use tokio::sync::{Mutex, watch};
 
 pub use self::change::last_engine;
 use crate::{
-    links::{Links, Occupant},
+    links::{self, Links, Occupant},
     state::{Body, Resource, Store},
 };
 
 /// The fact that holds [`Images::pins`](berth_engines::Images::pins).
 const PINS: &str = "pinned-images";
+
+/// How long a supervisor gets to stop its container's processes.
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Provisioner {
     layout: Layout,
@@ -203,6 +206,20 @@ impl berth_controllers::Engine for Provisioner {
 
     async fn remove(&self, container: &ContainerName) -> Result<(), Refusal> {
         self.engine()?.remove(container).await
+    }
+
+    async fn freeze(&self, container: &ContainerName) -> bool {
+        let Some(link) = self.links.link(container) else {
+            return false;
+        };
+        link.send(Control::Freeze { frozen: true });
+        links::usage(&link, FREEZE_TIMEOUT).await.is_some()
+    }
+
+    fn thaw(&self, container: &ContainerName) {
+        if let Some(link) = self.links.link(container) {
+            link.send(Control::Freeze { frozen: false });
+        }
     }
 
     async fn post_mortem(&self, container: &ContainerName) -> Result<String, Refusal> {

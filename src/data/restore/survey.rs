@@ -201,7 +201,7 @@ fn keep_this_engine(spec: &mut RuntimeSpec, current: &Catalog) -> Vec<String> {
         engine, cluster, ..
     } = current.runtime().cloned().unwrap_or_default();
     (spec.engine, spec.cluster) = (engine, cluster);
-    if !spec.is_on_cluster() {
+    if berth_engines::Abilities::of(&current.policy()).host_folders {
         return Vec::new();
     }
     let note =

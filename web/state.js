@@ -3,7 +3,7 @@
 import { get, Mirror, sleep } from "./api.js";
 
 const POLL = 3000;
-const PATIENCE = 10_000;
+const REQUEST_TIMEOUT = 10_000;
 /** How far back the plots go. */
 const PLOTTED = 5 * 60_000;
 /** From the most to the least in need of a look. */
@@ -42,7 +42,7 @@ export async function follow(signal) {
   for (const mirror of [conversations, events, runtimes]) mirror.follow(signal);
   while (!signal.aborted) {
     try {
-      const health = await get("health", AbortSignal.timeout(PATIENCE));
+      const health = await get("health", AbortSignal.timeout(REQUEST_TIMEOUT));
       const time = Date.now();
       host.samples = [...host.samples.filter((it) => it.time > time - PLOTTED), { ...health, time }];
       host.isAway = false;

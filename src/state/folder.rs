@@ -73,12 +73,12 @@ impl Follower {
 
     pub async fn follow(mut self, resync: Duration) {
         loop {
-            let patience = if self.missing.is_empty() {
+            let delay = if self.missing.is_empty() {
                 resync
             } else {
                 DELETE_DELAY
             };
-            if timeout(patience, self.changed.notified()).await.is_ok() {
+            if timeout(delay, self.changed.notified()).await.is_ok() {
                 let settle =
                     async { while timeout(QUIET, self.changed.notified()).await.is_ok() {} };
                 tokio::select! {

@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 BERTH, SCENARIO = sys.argv[1:]
 # Generous, since it only ends a failure.
-PATIENCE = 90_000
+TIMEOUT_MS = 90_000
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 FLAGS = [
     "--disable-gpu",
@@ -279,10 +279,10 @@ def ten_thousand_conversations_are_searched(page):
 
 
 with sync_playwright() as playwright:
-    expect.set_options(timeout=PATIENCE)
+    expect.set_options(timeout=TIMEOUT_MS)
     chromium = shutil.which("chromium") or sys.exit("chromium is not on PATH")
     tab = playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_context().new_page()
-    tab.context.set_default_timeout(PATIENCE)
+    tab.context.set_default_timeout(TIMEOUT_MS)
     faults = []
     tab.on("pageerror", lambda error: faults.append(error))
     tab.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))

@@ -256,13 +256,13 @@ fn a_connector_cannot_widen_access() {
         json!({"profile": "wide"}),
         json!({"platform": "teams"}),
     ];
-    widening.iter().for_each(|spec| {
+    for spec in &widening {
         assert_eq!(
             bot.refusal("POST", "conversations", chat(spec)),
             "403 Forbidden",
             "{spec}"
         )
-    });
+    }
     assert_eq!(
         bot.post("conversations", chat(&json!({})))["spec"]["profile"],
         "default"
@@ -370,9 +370,9 @@ fn revocation_ends_open_streams_and_tokens_are_stored_hashed() {
         format!("runs/{run}/logs?follow=true"),
     ]
     .map(|path: String| Job::spawn(&mut bot.curl("GET", &path)));
-    streams
-        .iter_mut()
-        .for_each(|stream| assert_ne!(stream.line(), ""));
+    for stream in &mut streams {
+        assert_ne!(stream.line(), "");
+    }
     let mut socket = bot.curl("GET", &format!("runs/{run}/attach"));
     let mut socket = Job::spawn(socket.args([
         "-H",
@@ -386,12 +386,12 @@ fn revocation_ends_open_streams_and_tokens_are_stored_hashed() {
     ]));
     socket.read(4);
     assert_eq!(berth.cli("token revoke bot").ok(), "1 token revoked");
-    streams.iter_mut().for_each(|stream| {
+    for stream in &mut streams {
         assert!(
             ![0, 28].contains(&stream.outcome().code),
             "it is cut off, and does not time out"
         )
-    });
+    }
     assert_contains!(socket.outcome().stdout, "the token was revoked");
     assert_eq!(berth.status(&format!("runs/{run}"))["phase"], "Running");
 

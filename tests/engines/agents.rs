@@ -221,12 +221,12 @@ fn both_agents_resume_after_a_carry_in_each_direction(berth: &Berth, server: &Se
             server.take_requests();
             assert_contains!(berth.sh(how, &resume).ok(), "noted");
             let asked = server.take_requests();
-            said.iter().for_each(|earlier| {
+            for earlier in &said {
                 assert!(
                     asked.contains(earlier),
                     "after sudo {verb}, `{resume}` did not recall {earlier}"
                 )
-            });
+            }
         }
     }
 }

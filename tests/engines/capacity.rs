@@ -72,13 +72,13 @@ fn a_silent_job_outlasts_its_idle_timeout_and_others_wait(engine: &Engine) {
 fn the_least_recently_used_idle_container_is_evicted(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.runtime(json!({"maxRunning": 2}));
-    ["two", "three"]
-        .iter()
-        .for_each(|name| berth.declare(name, json!({})));
+    for name in ["two", "three"] {
+        berth.declare(name, json!({}));
+    }
     let up = || ["one", "two", "three"].map(|name| berth.status(name)["phase"] == "Idle");
-    ["one", "two", "one", "three"]
-        .iter()
-        .for_each(|name| drop(berth.sh(name, "true").ok()));
+    for name in ["one", "two", "one", "three"] {
+        berth.sh(name, "true").ok();
+    }
     assert_eq!(up(), [true, false, true]);
     assert_contains!(
         berth.events(),
@@ -90,9 +90,9 @@ fn the_least_recently_used_idle_container_is_evicted(engine: &Engine) {
     eventually("the leftover is counted", || {
         berth.status("one")["containers"][0]["leftoverProcesses"] == 1
     });
-    ["three", "two"]
-        .iter()
-        .for_each(|name| drop(berth.sh(name, "true").ok()));
+    for name in ["three", "two"] {
+        berth.sh(name, "true").ok();
+    }
     assert_eq!(up(), [true, true, false], "one with leftovers goes last");
 }
 
@@ -139,9 +139,9 @@ fn a_crowd_is_served_in_order_within_the_cap(engine: &Engine) {
             .parse::<usize>()
             .ok()
     });
-    started
-        .enumerate()
-        .for_each(|(place, index)| assert!(index < place + 3, "c{index} started in place {place}"));
+    for (place, index) in started.enumerate() {
+        assert!(index < place + 3, "c{index} started in place {place}");
+    }
 }
 
 fn runs_wait_for_a_permit_and_people_go_first(engine: &Engine) {
@@ -162,8 +162,9 @@ fn runs_wait_for_a_permit_and_people_go_first(engine: &Engine) {
         "work that waits for a permit holds no slot"
     );
     job.finish();
-    runs.iter()
-        .for_each(|run| drop(berth.cli(&format!("attach {run}")).ok()));
+    for run in &runs {
+        berth.cli(&format!("attach {run}")).ok();
+    }
     assert_eq!(berth.sh("one", "cat order").ok(), "person\nbackground");
 }
 
@@ -185,9 +186,9 @@ fn the_three_states(engine: &Engine) {
 
 fn lowering_the_cap_spares_busy_containers(engine: &Engine) {
     let berth = Berth::start(engine);
-    ["two", "three"]
-        .iter()
-        .for_each(|name| berth.declare(name, json!({})));
+    for name in ["two", "three"] {
+        berth.declare(name, json!({}));
+    }
     let jobs = ["one", "two"].map(|name| Job::start(&berth, name, "echo finished"));
     berth.cli("wake three").ok();
     berth.runtime(json!({"maxRunning": 1}));

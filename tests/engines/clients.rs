@@ -129,9 +129,9 @@ fn kubectl_writes_and_waits() {
     ]
     .map(|until| Job::spawn(kubectl("wait conversation/two --timeout=90s").arg(until)));
     kubectl(r#"patch conversation two -p {"spec":{"state":"Running"}}"#).ok();
-    waits
-        .iter_mut()
-        .for_each(|wait| assert_eq!(wait.ok(), "conversation.berth/two condition met"));
+    for wait in &mut waits {
+        assert_eq!(wait.ok(), "conversation.berth/two condition met");
+    }
     berth.container("two");
 
     assert_contains!(kubectl("delete conversation two").ok(), "deleted");

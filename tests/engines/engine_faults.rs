@@ -83,7 +83,9 @@ fn set_state_of_one(listing: &mut Value, state: &str) {
         .into_iter()
         .flatten()
         .filter(|it| it["Labels"]["berth.conversation"] == "one");
-    of_one.for_each(|container| container["State"] = json!(state));
+    for container in of_one {
+        container["State"] = json!(state);
+    }
 }
 
 fn a_failed_listing_removes_nothing(engine: &Engine) {
@@ -129,10 +131,9 @@ fn lost_events_only_delay_healing(engine: &Engine) {
     assert_eq!(berth.sh("one", "cat /version").ok(), "2");
 
     berth.cli("stop one").ok();
-    berth
-        .containers("one", "")
-        .iter()
-        .for_each(|id| drop(engine.cli(&format!("rm {id}")).outcome()));
+    for id in &berth.containers("one", "") {
+        engine.cli(&format!("rm {id}")).outcome();
+    }
     eventually("a resync finds it gone", || {
         berth.status("one")["containers"] == json!([])
     });
@@ -195,7 +196,9 @@ fn a_warm_turn_makes_no_call_to_the_container(engine: &Engine) {
     let (berth, relay) = behind_relay(engine, "--resync 1h");
     berth.sh("one", "true").ok();
     let before = relay.count("POST");
-    (0..5).for_each(|_| drop(berth.sh("one", "true").ok()));
+    for _ in 0..5 {
+        berth.sh("one", "true").ok();
+    }
     assert_eq!(relay.count("POST"), before);
 }
 

@@ -21,14 +21,14 @@ fn trees_are_copied_both_ways(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.command("sh").args(["-c", "mkdir -p tree/deep; echo x > tree/tool; chmod 751 tree/tool; touch -d 2020-01-01 tree/tool; ln -s tool tree/link"]).ok();
     fs::write(berth.path("tree/deep/a b"), noise(3 << 20)).unwrap();
-    [
+    for sides in [
         "tree one:",
         "tree one:~/renamed",
         "tree/. one:/tmp --yes",
         "tree/tool one:new/",
-    ]
-    .iter()
-    .for_each(|sides| drop(berth.cli(&format!("cp {sides}")).ok()));
+    ] {
+        berth.cli(&format!("cp {sides}")).ok();
+    }
     assert_eq!(
         berth
             .sh(

@@ -258,9 +258,9 @@ fn an_image_keeps_its_users_when_their_file_is_a_link(engine: &Engine) {
     let berth = Berth::start(engine);
     let context = berth.path("context");
     write(&context, &format!("{BUSYBOX}\nCOPY root/ /"), "1");
-    ["root/etc", "root/store"]
-        .iter()
-        .for_each(|folder| fs::create_dir_all(context.join(folder)).unwrap());
+    for folder in ["root/etc", "root/store"] {
+        fs::create_dir_all(context.join(folder)).unwrap();
+    }
     fs::write(
         context.join("root/store/users"),
         "postgres:x:70:70::/:/bin/sh\n",

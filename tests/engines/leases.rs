@@ -62,9 +62,9 @@ fn warm_leases_on_every_slot_follow_a_new_image(engine: &Engine) {
     berth.runtime(json!({"maxRunning": 2, "defaults": {"image": "berth-test/leased"}}));
     berth.declare("two", json!({}));
     let leases = ["one", "two"].map(|name| take(&berth, name, json!({})));
-    leases
-        .iter()
-        .for_each(|lease| berth.wait_for(lease, "Held"));
+    for lease in &leases {
+        berth.wait_for(lease, "Held");
+    }
     berth.pull_image("berth-test/leased", "2");
     let turns = ["one", "two"].map(|name| {
         Job::spawn(&mut berth.sh(&format!("{name} --wait-timeout 30s"), "cat /version"))

@@ -24,9 +24,9 @@ fn odd_names_work_and_read_only_holds(engine: &Engine) {
     let names = ["a,b", "a:b", "a b", "a=\"b"];
     let mounts =
         names.map(|name| mount(&berth.shared(name), &format!("/mnt/{name}"), name != "a b"));
-    names
-        .iter()
-        .for_each(|name| fs::write(berth.shared(name).join("file"), "x").unwrap());
+    for name in &names {
+        fs::write(berth.shared(name).join("file"), "x").unwrap();
+    }
     berth.declare("one", json!({"mounts": mounts}));
     assert_eq!(berth.sh("one", "cat /mnt/*/file").ok(), "xxxx");
     assert_eq!(

@@ -241,9 +241,9 @@ fn a_gateway_socket_names_its_conversation_and_can_be_replaced(engine: &Engine) 
             .stdout
     };
     let socket = |name: &str| berth.path("gateway").join(name).join("gateway.sock");
-    ["one", "two"]
-        .iter()
-        .for_each(|name| drop(berth.cli(&format!("wake {name}")).ok()));
+    for name in ["one", "two"] {
+        berth.cli(&format!("wake {name}")).ok();
+    }
     let container = berth.container("one");
     for answer in ["first", "second"] {
         let listener = UnixListener::bind(socket("one")).unwrap();

@@ -95,9 +95,9 @@ fn metrics_count_what_happened_and_promtool_accepts_them_and_the_alerts() {
     berth.runtime(json!({"maxRunning": 1}));
     berth.declare("two", json!({}));
     berth.declare("three", json!({"image": "berth-test/missing"}));
-    ["one", "two", "three"]
-        .iter()
-        .for_each(|name| drop(berth.sh(name, "true").outcome()));
+    for name in ["one", "two", "three"] {
+        berth.sh(name, "true").outcome();
+    }
     let metrics = berth.api().curl("GET", "/metrics").ok() + "\n";
     let counts = [
         "evictions_total 1",
@@ -106,9 +106,9 @@ fn metrics_count_what_happened_and_promtool_accepts_them_and_the_alerts() {
         r#"queue_wait_seconds_count{priority="Interactive"} 2"#,
         "slots_used 1",
     ];
-    counts
-        .iter()
-        .for_each(|count| assert_contains!(metrics, format!("\nberth_{count}\n")));
+    for count in &counts {
+        assert_contains!(metrics, format!("\nberth_{count}\n"));
+    }
     assert!(!metrics.contains("three"), "no label names a conversation");
 
     fs::write(berth.path("metrics"), &metrics).unwrap();

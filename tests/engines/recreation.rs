@@ -186,9 +186,9 @@ fn a_vanished_home_is_never_replaced(engine: &Engine) {
 
 fn diff_says_what_the_planner_would_do(engine: &Engine) {
     let berth = Berth::start(engine);
-    ["two", "unused"]
-        .iter()
-        .for_each(|name| berth.declare(name, json!({})));
+    for name in ["two", "unused"] {
+        berth.declare(name, json!({}));
+    }
     berth.cli("wake two").ok();
     let job = Job::start(&berth, "one", "true");
     let before = berth.all_containers().len();

@@ -65,7 +65,9 @@ fn a_detached_run_and_its_log_outlive_crashes(engine: &Engine) {
     let mut follower = Job::spawn(&mut berth.cli(&format!("attach {run}")));
     fs::write(berth.workspace("one").join("go"), "").unwrap();
     assert_eq!(follower.line(), "1");
-    (0..3).for_each(|_| berth.restart());
+    for _ in 0..3 {
+        berth.restart();
+    }
     let expected: String = (1..=1_500_000)
         .map(|number| format!("{number}\n"))
         .collect();

@@ -219,9 +219,9 @@ fn soak(kind: Kind) {
         });
         let disturbed = disturbed.join();
         soak.is_over.store(true, Relaxed);
-        talkers
-            .into_iter()
-            .for_each(|talker| talker.join().unwrap());
+        for talker in talkers {
+            talker.join().unwrap();
+        }
         // That also ends the stream of events.
         engine.restart();
         disturbed.and(watcher.join()).unwrap()
@@ -255,7 +255,9 @@ fn soak(kind: Kind) {
         after < before + 4096,
         "the daemon grew from {before} to {after} KiB"
     );
-    turns.iter().for_each(|turn| soak.judge(turn));
+    for turn in turns.iter() {
+        soak.judge(turn);
+    }
     let mut ledgers = BTreeMap::new();
     for Turn {
         conversation,
@@ -286,13 +288,13 @@ fn soak(kind: Kind) {
         ledgers.len()
     );
 
-    (0..CONVERSATIONS).for_each(|index| {
+    for index in 0..CONVERSATIONS {
         drop(
             berth
                 .api()
                 .send("DELETE", &format!("conversations/c{index}"), None),
         )
-    });
+    }
     eventually("no container is left", || berth.all_containers().is_empty());
     // The folder of a create that was cut short is kept for a while, in case that create still succeeds.
     eventually("no socket is left", || {

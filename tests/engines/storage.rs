@@ -130,7 +130,9 @@ fn the_engines_own_pruning_spares_homes() {
 fn purge_deletes_or_resets_and_spares_shared_folders(engine: &Engine) {
     let berth = Berth::start(engine);
     berth.declare("two", json!({"workspace": berth.shared("project")}));
-    ["one", "two"].iter().for_each(|name| drop(berth.sh(name, "touch note ~/note $BERTH_ARTIFACTS/note; mkdir sealed; touch sealed/file; chmod 500 sealed").ok()));
+    for name in ["one", "two"] {
+        berth.sh(name, "touch note ~/note $BERTH_ARTIFACTS/note; mkdir sealed; touch sealed/file; chmod 500 sealed").ok();
+    }
     assert_contains!(
         berth.cli("storage purge one --yes").fails(1),
         "berth stop one"
@@ -175,9 +177,9 @@ fn purge_deletes_or_resets_and_spares_shared_folders(engine: &Engine) {
         )
         .ok();
     berth.cli("delete conversation one two").ok();
-    ["one", "two"]
-        .iter()
-        .for_each(|name| drop(berth.cli(&format!("storage purge {name} --yes")).ok()));
+    for name in ["one", "two"] {
+        berth.cli(&format!("storage purge {name} --yes")).ok();
+    }
     assert_eq!(berth.homes(), [""; 0]);
     assert_eq!(
         [

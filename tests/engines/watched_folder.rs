@@ -91,9 +91,9 @@ fn editors_saves_apply_and_their_backups_do_not() {
 #[test]
 fn a_broken_empty_or_vanished_file_keeps_the_last_good_records() {
     let mut berth = start(|berth| {
-        ["a", "b"]
-            .iter()
-            .for_each(|name| write(berth, &format!("specs/{name}.yaml"), &spec(name, "1m")))
+        for name in ["a", "b"] {
+            write(berth, &format!("specs/{name}.yaml"), &spec(name, "1m"));
+        }
     });
     for (text, cause) in [
         (&spec("a", "2m")[..40], "a.yaml:"),
@@ -128,9 +128,9 @@ fn a_broken_empty_or_vanished_file_keeps_the_last_good_records() {
 #[test]
 fn an_unreadable_file_keeps_its_records() {
     let mut berth = Berth::new(Engine::shared(Kind::Podman)).with("--specs specs");
-    ["a", "b"]
-        .iter()
-        .for_each(|name| write(&berth, &format!("specs/{name}.yaml"), &spec(name, "1m")));
+    for name in ["a", "b"] {
+        write(&berth, &format!("specs/{name}.yaml"), &spec(name, "1m"));
+    }
     berth.serve();
     Command::new("chmod")
         .arg("600")
@@ -158,23 +158,23 @@ fn a_git_checkout_is_followed() {
     };
     let berth = start(|berth| {
         write(berth, "specs/a.yaml", &spec("a", "1m"));
-        [
+        for step in [
             "init -b old",
             "add .",
             "commit -m old",
             "checkout -b new",
             "rm a.yaml",
-        ]
-        .iter()
-        .for_each(|step| drop(git(berth, step)));
+        ] {
+            git(berth, step);
+        }
         write(
             berth,
             "specs/team/a.yaml",
             &format!("{}---\n{}", spec("a", "2m"), spec("b", "2m")),
         );
-        ["add .", "commit -m new"]
-            .iter()
-            .for_each(|step| drop(git(berth, step)));
+        for step in ["add .", "commit -m new"] {
+            git(berth, step);
+        }
     });
     for (branch, records) in [("old", "a=1m"), ("new", "a=2m b=2m")] {
         git(&berth, &format!("checkout {branch}"));

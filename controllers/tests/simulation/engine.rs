@@ -153,7 +153,9 @@ impl Engine for Machine {
                 fingerprint,
                 state,
             };
-            host.turnover.0 += usize::from(!host.containers.contains_key(&name));
+            if !host.containers.contains_key(&name) {
+                host.turnover.0 += 1;
+            }
             let created = Instance {
                 listed,
                 live: false,
@@ -217,7 +219,9 @@ impl Engine for Machine {
                 format_args!("{container} is removed while it runs"),
             );
             host.halt(container);
-            host.turnover.1 += usize::from(host.containers.remove(container).is_some());
+            if host.containers.remove(container).is_some() {
+                host.turnover.1 += 1;
+            }
             Ok(())
         })
         .await

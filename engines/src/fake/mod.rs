@@ -48,13 +48,14 @@ fn design_one(
     role: Role,
     kept: &Kept,
 ) -> Result<Blueprint, Refusal> {
-    let folders = mount_policy(context, &context.catalog()).check(&settings, role, kept)?;
+    let spec = settings.container_spec(role);
+    let folders = mount_policy(context, &context.catalog()).check(&spec, kept)?;
     let mounts = folders.shared().chain(folders.home.folder());
     let mounts: Vec<_> = mounts
         .map(|mount| (mount.source(), mount.target(), mount.identity()))
         .collect();
     let request = json!({"image": image, "mounts": mounts});
-    let fingerprint = container::fingerprint(&request, &settings, image, role, &[]);
+    let fingerprint = container::fingerprint(&request, &spec, image, &[]);
     Ok(Blueprint {
         name: ContainerName::new(&settings.name, &fingerprint, &context.install),
         access: Arc::new(container::access(
@@ -65,7 +66,7 @@ fn design_one(
             Vec::new(),
         )),
         workspace: folders.workspace.target().to_owned(),
-        footing: folders.footing,
+        mount_inodes: folders.mount_inodes,
         role,
         fingerprint,
         settings,
@@ -122,11 +123,8 @@ impl Containers for Fake {
             ..
         } = &self.context;
         // As a real engine does, it looks at the folders once more.
-        mount_policy(&self.context, &self.context.catalog()).check(
-            &blueprint.settings,
-            blueprint.role,
-            kept,
-        )?;
+        let spec = blueprint.settings.container_spec(blueprint.role);
+        mount_policy(&self.context, &self.context.catalog()).check(&spec, kept)?;
         let ticket = Ticket {
             on_host: true,
             ..Ticket::default()

@@ -30,10 +30,18 @@ fn round_trips<T: FromStr<Err = String> + Display + Debug + PartialEq>(value: T)
 
 #[test]
 fn what_is_printed_reads_back() {
-    samples(1 << 53).for_each(|bytes| round_trips(Size(bytes >> (bytes % 53))));
-    samples(1 << 20).for_each(|mebibytes| round_trips(Size(mebibytes << 20)));
-    samples(4_095_990).for_each(|millis| round_trips(Cpus(millis as u32 + 10)));
-    samples(300_000_000_000).for_each(|millis| round_trips(Span(Duration::from_millis(millis))));
+    for bytes in samples(1 << 53) {
+        round_trips(Size(bytes >> (bytes % 53)));
+    }
+    for mebibytes in samples(1 << 20) {
+        round_trips(Size(mebibytes << 20));
+    }
+    for millis in samples(4_095_990) {
+        round_trips(Cpus(millis as u32 + 10));
+    }
+    for millis in samples(300_000_000_000) {
+        round_trips(Span(Duration::from_millis(millis)));
+    }
 }
 
 #[test]

@@ -55,7 +55,9 @@ impl Engine {
     pub fn shared(kind: Kind) -> &'static Self {
         static ENGINES: [OnceLock<Engine>; 4] = [const { OnceLock::new() }; 4];
         let engine = ENGINES[kind as usize].get_or_init(|| Self::start(kind));
-        engine.cluster.iter().for_each(Cluster::enter);
+        if let Some(cluster) = &engine.cluster {
+            cluster.enter();
+        }
         engine
     }
 

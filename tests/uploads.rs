@@ -9,6 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use berth_supervisor::tools::Tool;
 use nix::{
     sys::{
         ptrace::{self, Options},
@@ -19,14 +20,14 @@ use nix::{
 };
 
 /// Starts a tool in `folder`, and holds it before its first system call. Its input starts with `sent`, and stays open.
-fn start_traced(folder: &Path, arguments: &[&str], sent: &[u8]) -> (Child, Pid) {
+fn start_traced(folder: &Path, tool: &Tool, sent: &[u8]) -> (Child, Pid) {
     let mut child = Command::new("sh")
         .args([
             "-c",
-            r#"echo; read -r _; exec "$0" tool "$@""#,
+            r#"echo; read -r _; exec "$0" "$@""#,
             env!("CARGO_BIN_EXE_berth"),
         ])
-        .args(arguments)
+        .args(tool.arguments())
         .env_remove("LD_LIBRARY_PATH")
         .current_dir(folder)
         .stdin(Stdio::piped())
@@ -55,13 +56,13 @@ fn start_traced(folder: &Path, arguments: &[&str], sent: &[u8]) -> (Child, Pid) 
 }
 
 /// Sends TERM before and after each system call in turn, until the tool has made its partial file.
-fn cut_at_every_step(arguments: &[&str], sent: &[u8]) {
+fn cut_at_every_step(tool: &Tool, sent: &[u8]) {
     let folder = tempfile::tempdir().unwrap();
     let old = folder.path().join("file");
     fs::write(&old, "old").unwrap();
     let has_partial_file = || fs::read_dir(folder.path()).unwrap().count() > 1;
     for step in 0.. {
-        let (mut child, pid) = start_traced(folder.path(), arguments, sent);
+        let (mut child, pid) = start_traced(folder.path(), tool, sent);
         for _ in 0..step {
             ptrace::syscall(pid, None).unwrap();
             assert!(matches!(
@@ -90,7 +91,13 @@ fn cut_at_every_step(arguments: &[&str], sent: &[u8]) {
 
 #[test]
 fn an_upload_of_a_file_that_is_cut_at_any_step_ends_and_leaves_nothing() {
-    cut_at_every_step(&["write", "file"], b"half");
+    cut_at_every_step(
+        &Tool::Write {
+            path: "file".into(),
+            overwrite: true,
+        },
+        b"half",
+    );
 }
 
 #[test]
@@ -102,7 +109,11 @@ fn an_upload_of_an_archive_that_is_cut_at_any_step_ends_and_leaves_nothing() {
     header.set_mtime(0);
     header.set_cksum();
     cut_at_every_step(
-        &["unpack", ".", "file"],
+        &Tool::Unpack {
+            path: ".".into(),
+            name: "file".into(),
+            overwrite: true,
+        },
         &[header.as_bytes(), &b"half"[..]].concat(),
     );
 }

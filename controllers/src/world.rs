@@ -28,6 +28,8 @@ pub struct World {
     pub supervisors: BTreeMap<ContainerName, Leftovers>,
     /// The containers whose supervisor has been asked to stop every process.
     pub freezes: BTreeMap<ContainerName, Freeze>,
+    /// Until the first listing has succeeded: the time by which every supervisor will have dialled in.
+    pub unheard_until: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

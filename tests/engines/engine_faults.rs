@@ -210,14 +210,14 @@ fn containers_left_on_the_old_engine_are_still_looked_after(engine: &Engine) {
     ));
     let mut berth = berth.started();
     berth.declare("two", json!({}));
-    berth.cli("wake two").ok();
+    let other_job = Job::start(&berth, "two", "true");
     let job = Job::start(&berth, "one", "echo finished");
     berth.runtime(json!({"engine": if engine.is_podman { "docker" } else { "podman" }}));
     Relay::to(engine.other(), &mut berth).open();
     berth.restart();
     eventually("both count", || berth.api().get("health")["running"] == 2);
-    berth.cli("stop two").ok();
-    eventually("it has stopped", || {
+    other_job.finish();
+    eventually("it has stopped as outdated", || {
         berth.containers("two", "running").is_empty()
     });
     berth.declare("one", json!({"idleTimeout": "100ms"}));

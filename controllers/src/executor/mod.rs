@@ -32,7 +32,10 @@ pub(crate) struct Executor<E, S> {
 impl<E: Engine, S: Store> Executor<E, S> {
     pub fn new(engine: Arc<E>, store: Arc<S>, clock: Clock, grace: Duration) -> Self {
         Self {
-            world: World::default(),
+            world: World {
+                unheard_until: Some(clock.now() + grace),
+                ..World::default()
+            },
             engine,
             store,
             clock,

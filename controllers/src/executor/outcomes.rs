@@ -111,6 +111,7 @@ impl<E: Engine, S: Store> Executor<E, S> {
             }
         }
         self.world.engine.answer(now, Ok(()));
+        self.world.unheard_until = None;
         for listed in &listing {
             self.activate(&listed.conversation);
         }

@@ -36,6 +36,7 @@ use crate::{
 
 pub fn plan(world: &World, now: Timestamp) -> Plan {
     let mut planner = Planner::new(world, now);
+    planner.withhold_permits_after_a_restart();
     planner.report_losses();
     if planner.engine_is_up() {
         planner.shrink_to_cap();
@@ -141,6 +142,16 @@ impl<'a> Planner<'a> {
     fn operate(&mut self, name: &'a Name, action: Action) {
         self.operating.insert(name);
         self.act(action);
+    }
+
+    /// With no listing, only time shows that every supervisor has reported its runs.
+    fn withhold_permits_after_a_restart(&mut self) {
+        if self.permits.is_some()
+            && let Some(time) = self.world.unheard_until
+            && !self.is_due(time)
+        {
+            self.permits = Some(0);
+        }
     }
 
     /// Tells work whose container has died. This needs no engine, so that nobody waits for ever.

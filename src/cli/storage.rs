@@ -160,7 +160,14 @@ impl StorageCommand {
                         removal_table(all, "would remove")
                             + "\nTo go ahead, run: berth storage prune --yes"
                     }
-                })
+                })?;
+                // An image that something else uses is rightly kept.
+                let is_left = |removal: &Removal| removal.kept.is_some() && removal.kind == "files";
+                return Ok(if found.items.iter().any(is_left) {
+                    INCOMPLETE
+                } else {
+                    0
+                });
             }
             Self::Purge { name, yes } => {
                 let route = format!("conversations/{name}/purge");

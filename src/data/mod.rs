@@ -68,6 +68,22 @@ fn removal(kind: &str, name: impl ToString, size: Option<u64>) -> Removal {
     }
 }
 
+/// Removes a file or a tree if it is there, and says what to do if that fails. It blocks.
+fn remove_tree(path: &Path) -> Result<(), Refusal> {
+    berth_host::files::unless_missing(berth_supervisor::files::remove(path)).map_err(|error| {
+        let advice = match error.kind() {
+            std::io::ErrorKind::PermissionDenied => {
+                ". It may be another account's: remove it as root, and try again"
+            }
+            _ => "",
+        };
+        Refusal::new(
+            Reason::StorageFailed,
+            format!("cannot remove {error}{advice}"),
+        )
+    })
+}
+
 /// Leases on every name under which a conversation has containers.
 struct Holding(Vec<Held>);
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use berth_client::api::Removal;
 use berth_controllers::{Hold, Request};
-use berth_host::{blocking, files::storage_failed};
+use berth_host::blocking;
 use berth_specs::{ContainerPhase, Name, Refusal};
 use berth_supervisor::files;
 
@@ -84,7 +84,7 @@ impl Storage {
                     if dry_run {
                         Ok(())
                     } else {
-                        files::remove(&path)
+                        super::remove_tree(&path)
                     },
                 )
             };
@@ -95,7 +95,7 @@ impl Storage {
                 .collect::<Vec<_>>()
         });
         for (removal, outcome) in removed.await {
-            note(removal, outcome.map_err(storage_failed));
+            note(removal, outcome);
         }
         Ok(found)
     }

@@ -224,7 +224,7 @@ fn open(path: &Path, migrations: &[&'static str]) -> Result<Connection> {
     connection.pragma_update(None, "temp_store", "MEMORY")?;
     let steps = Migrations::new(migrations.iter().map(|sql| M::up(sql)).collect());
     for from in version..migrations.len() {
-        if from > 0 {
+        if version > 0 {
             snapshot(&connection, &with_suffix(path, &format!(".v{from}")))?;
         }
         steps.to_version(&mut connection, from + 1)?;

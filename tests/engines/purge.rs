@@ -1,5 +1,7 @@
 //! What `berth storage purge` leaves of a conversation, down to the bytes on disk.
 
+use std::path::PathBuf;
+
 use crate::{
     recovery::{recover, remove_database},
     support::*,
@@ -59,7 +61,7 @@ fn no_byte_of_a_purged_conversation_is_left(engine: &Engine) {
     );
     // A crash now must not bring anything back.
     berth.crash();
-    assert_eq!(berth.files_with(MARK), [Path::new(""); 0]);
+    assert_eq!(berth.files_with(MARK), Vec::<PathBuf>::new());
     assert_eq!(berth.containers(&name, ""), [""; 0]);
 
     berth.serve();
@@ -67,7 +69,7 @@ fn no_byte_of_a_purged_conversation_is_left(engine: &Engine) {
     assert_eq!(berth.cli(&format!("logs {neighbours}")).ok(), "kept");
     assert_eq!(berth.sh("one", "cat ~/note").ok(), "kept");
     berth.shut_down();
-    assert_eq!(berth.files_with(MARK), [Path::new(""); 0]);
+    assert_eq!(berth.files_with(MARK), Vec::<PathBuf>::new());
 }
 
 #[test]
@@ -89,7 +91,7 @@ fn only_the_audit_logs_sudo_entries_stay_and_purge_says_so() {
     assert_contains!(kept[0], "audit log", "2 of its entries", "sudo");
     assert_eq!(berth.cli("sudo log").ok(), log);
     berth.crash();
-    assert_eq!(berth.files_with(MARK), [Path::new(""); 0]);
+    assert_eq!(berth.files_with(MARK), Vec::<PathBuf>::new());
     assert_eq!(
         berth.files_with("audited-thread"),
         [berth.state.join("berth.db")]
@@ -113,7 +115,7 @@ fn what_a_lost_database_knew_of_goes_too() {
 
     berth.cli("storage purge one --yes").ok();
     berth.crash();
-    assert_eq!(berth.files_with(MARK), [Path::new(""); 0]);
+    assert_eq!(berth.files_with(MARK), Vec::<PathBuf>::new());
     let threads = berth.state.join("threads");
     assert!(
         berth
@@ -142,5 +144,24 @@ fn what_a_conversation_left_under_a_former_name_goes_too() {
     );
     berth.cli("storage purge after --yes").ok();
     berth.crash();
-    assert_eq!(berth.files_with(MARK), [Path::new(""); 0]);
+    assert_eq!(berth.files_with(MARK), Vec::<PathBuf>::new());
+}
+
+#[test]
+fn a_file_that_cannot_be_removed_is_named_and_keeps_nothing_else() {
+    let berth = Berth::start(Engine::shared(Kind::Podman));
+    let run = berth.detach("one", "echo private-words | tee note ~/note ~/z");
+    berth.cli(&format!("attach {run}")).ok();
+    let foreign = berth.state.join("homes/one/home/roots");
+    fs::create_dir(&foreign).unwrap();
+    fs::write(foreign.join("file"), "").unwrap();
+    berth.cli("delete conversation one").ok();
+    let purged = berth.cli("storage purge one --yes").outcome();
+    assert_eq!(purged.code, 3, "{purged:?}");
+    assert_contains!(purged.stdout, "home/roots", "remove it as root");
+    assert_eq!(berth.files_with("private-words"), Vec::<PathBuf>::new());
+
+    fs::remove_dir_all(foreign).unwrap();
+    berth.cli("storage purge one --yes").ok();
+    assert!(!berth.state.join("homes/one").exists());
 }

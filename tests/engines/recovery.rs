@@ -84,7 +84,8 @@ fn a_damaged_database_is_set_aside_and_every_home_adopted() {
         .with(LONG_GRACE)
         .started();
     berth.sh("one", "echo kept | tee note > ~/note").ok();
-    let damages: [(&str, fn(&fs::File, u64)); 3] = [
+    type Damage = fn(&fs::File, u64);
+    let damages: [(&str, Damage); 3] = [
         ("its header", |file, _| {
             file.write_all_at(&noise(100), 0).unwrap()
         }),

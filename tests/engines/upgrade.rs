@@ -172,7 +172,7 @@ fn everything_is_taken_over_and_homes_move_once_idle(engine: &Engine) {
     chown(&socket, Some(engine.container_user()), None).unwrap();
     berth.cli("delete conversation deleted").ok();
 
-    let fill = "for tree in . ~; do (cd $tree; mkdir a; echo old > a/b; chmod 751 a/b; ln -s a/b link); done";
+    let fill = "for tree in . ~; do (cd $tree; mkdir a; echo old > a/b; chmod 751 a/b; touch -t 202001020304 a/b; ln -s a/b link); done";
     let look = "for tree in . ~; do (cd $tree; cat link; stat -c '%N %a %Y %U' a/b; ls); done";
     berth.sh("archived", fill).ok();
     let archived = berth.sh("archived", look).ok();

@@ -44,6 +44,7 @@ impl Doctor {
 async fn check_everything(layout: &Layout) -> Vec<Finding> {
     let stored = markers::check(layout).and_then(|()| Offline::read(layout));
     let mut findings = vec![paths::of_install(layout, stored.as_ref().err())];
+    let knows_records = stored.is_ok();
     let Offline { catalog, facts } = stored.unwrap_or_default();
     let has_volumes = Offline::has_homes_in_volumes(layout).unwrap_or(false);
 
@@ -56,7 +57,9 @@ async fn check_everything(layout: &Layout) -> Vec<Finding> {
     let examination = examine(layout, &catalog, last, has_volumes, ANSWER_TIMEOUT).await;
     findings.extend(examination.engine);
     findings.extend(of_account(examination.account, layout, &catalog));
-    findings.extend(examination.images);
+    if knows_records {
+        findings.extend(examination.images);
+    }
     let least = catalog.policy().min_free_disk.0;
     findings.extend(paths::free_space(
         layout,

@@ -11,6 +11,7 @@ use berth_engines::{Holds, Kept, Place, home};
 use berth_host::blocking;
 use berth_specs::{Name, Reason, Refusal, counted};
 
+use crate::data::remove_tree;
 use crate::{
     data::{Storage, old_homes::partial_copy, removal},
     state::{Body, Discarded, Object, Resource, copies_of},
@@ -34,8 +35,8 @@ struct OnHost {
     /// What it holds, in words.
     kind: String,
     path: PathBuf,
-    /// It stays, since something that is not Berth's lies in it.
-    is_spared: bool,
+    /// Why it stays.
+    kept: Option<String>,
 }
 
 #[derive(Default)]
@@ -45,12 +46,19 @@ pub struct Inventory {
     on_host: Vec<OnHost>,
     pub on_engines: Vec<Discarded>,
     pub history: Vec<Arc<Object>>,
+    /// Whether a removal on this host has failed.
+    pub has_failed: bool,
 }
 
 impl Inventory {
-    pub fn removable_paths(&self) -> Vec<PathBuf> {
-        let removable = self.on_host.iter().filter(|it| !it.is_spared);
-        removable.map(|it| it.path.clone()).collect()
+    /// Removes all the files that it can, and notes why any stay. It blocks.
+    pub fn remove_files(&mut self) {
+        for found in self.on_host.iter_mut().filter(|it| it.kept.is_none()) {
+            if let Err(error) = remove_tree(&found.path) {
+                found.kept = Some(error.message);
+                self.has_failed = true;
+            }
+        }
     }
 
     pub fn describe(&self) -> Vec<Removal> {
@@ -66,9 +74,7 @@ impl Inventory {
         let mut removals = Vec::new();
         for found in &self.on_host {
             let mut removal = removal(&found.kind, found.path.display(), None);
-            if found.is_spared {
-                removal.kept = Some("a shared folder, or another disk, lies in it".into());
-            }
+            removal.kept.clone_from(&found.kept);
             removals.push(removal);
         }
         for resource in HISTORY {
@@ -183,7 +189,9 @@ impl Storage {
         if path.symlink_metadata().is_ok() {
             inventory.on_host.push(OnHost {
                 kind: kind.into(),
-                is_spared: self.holds_shared(&path),
+                kept: self
+                    .holds_shared(&path)
+                    .then(|| "a shared folder, or another disk, lies in it".into()),
                 path,
             });
         }
@@ -226,7 +234,13 @@ impl Storage {
         }
         // What an interrupted restore has unpacked may be this conversation's.
         for folder in self.layout.staging() {
-            self.add_path(inventory, "unfinished restore", folder);
+            for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+                let name = entry.file_name().to_string_lossy().into_owned();
+                let owner = name.split('.').next().unwrap_or_default();
+                if *kept.folder == *owner || kept.goes_by(owner) {
+                    self.add_path(inventory, "unfinished restore", entry.path());
+                }
+            }
         }
         self.add_history(inventory, &kept.names().collect::<Vec<_>>());
         self.add_files_without_a_record(inventory, kept);

@@ -9,14 +9,11 @@ use std::{sync::Arc, time::Duration};
 use berth_client::api::{AUDIT_LOG, Removal};
 use berth_controllers::Hold;
 use berth_engines::Kept;
-use berth_host::{
-    blocking,
-    files::{storage_failed, unless_missing},
-};
+use berth_host::blocking;
 use berth_specs::{Event, Key, Kind, Name, Reason, Refusal, Severity};
-use berth_supervisor::files;
 
 use self::inventory::{Inventory, Scope};
+use super::remove_tree;
 use super::{Storage, disk, removal};
 use crate::state::Body;
 
@@ -52,8 +49,8 @@ impl Storage {
             return Err(Refusal::new(Reason::Busy, format!("{name} is up"))
                 .remedy(format!("Run: berth stop {name}")));
         }
-        let removals = self.clear(&kept, Scope::Homes, dry_run).await?;
-        if !dry_run {
+        let (removals, is_cleared) = self.clear(&kept, Scope::Homes, dry_run).await?;
+        if !dry_run && is_cleared {
             self.store.history.record(Event::new(
                 Severity::Normal,
                 &Key::new(Kind::Conversation, name),
@@ -70,12 +67,14 @@ impl Storage {
         kept: Arc<Kept>,
         dry_run: bool,
     ) -> Result<Vec<Removal>, Refusal> {
-        let mut removals = self.clear(&kept, Scope::Everything, dry_run).await?;
-        removals.push(self.audit_entries(|name| kept.goes_by(name)).await?);
+        let (mut removals, is_cleared) = self.clear(&kept, Scope::Everything, dry_run).await?;
+        removals.extend(self.audit_entries(|name| kept.goes_by(name)).await?);
         if !dry_run {
             // The record of the storage goes last, so that a purge that fails can be repeated.
             self.store.scrub().await?;
-            self.store.kept.forget(&kept).await?;
+            if is_cleared {
+                self.store.kept.forget(&kept).await?;
+            }
             self.store.close().await?;
             tracing::info!(conversation = %kept.name, "purged");
         }
@@ -94,26 +93,26 @@ impl Storage {
         let mut removals = if dry_run {
             inventory.describe()
         } else {
-            self.remove_files_and_history(&inventory).await?;
+            let inventory = self.remove_files_and_history(inventory).await?;
             let removals = self.remove_from_engines(&inventory).await;
             self.store.scrub().await?;
             removals
         };
-        removals.push(audit_entries);
+        removals.extend(audit_entries);
         Ok(removals)
     }
 
-    /// Has the conversation's containers removed, and then all that is in `scope`.
+    /// Has the conversation's containers removed, and then all that is in `scope`. Also says whether its files have gone.
     async fn clear(
         self: &Arc<Self>,
         kept: &Arc<Kept>,
         scope: Scope,
         dry_run: bool,
-    ) -> Result<Vec<Removal>, Refusal> {
+    ) -> Result<(Vec<Removal>, bool), Refusal> {
         // This also refuses before a container has been touched.
         let inventory = self.inventory(kept, scope).await?;
         if dry_run {
-            return Ok(inventory.describe());
+            return Ok((inventory.describe(), false));
         }
         let _in_use = self.in_use.of(&kept.folder).lock_owned().await;
         let mut leases = self.hold(kept, Hold::Exclusive, "purge", WORK_TIMEOUT);
@@ -124,9 +123,12 @@ impl Storage {
         let inventory = self.inventory(&kept, scope).await?;
 
         // Files go first: on a full disk, the database can be written only afterwards.
-        self.remove_files_and_history(&inventory).await?;
+        let inventory = self.remove_files_and_history(inventory).await?;
         for holds in &inventory.trees {
-            self.set_place(&kept, *holds, None).await?;
+            // What is left of a folder stays on record, for the next purge.
+            if !inventory.has_failed || !self.folder(&kept, *holds).exists() {
+                self.set_place(&kept, *holds, None).await?;
+            }
         }
         let removals = self.remove_from_engines(&inventory).await;
         for name in kept.names() {
@@ -135,11 +137,14 @@ impl Storage {
         // A measuring that is under way holds this lock, and may be waiting for `_in_use`.
         let storage = self.clone();
         tokio::spawn(async move { *storage.largest.lock().await = None });
-        Ok(removals)
+        Ok((removals, !inventory.has_failed))
     }
 
-    async fn remove_files_and_history(&self, inventory: &Inventory) -> Result<(), Refusal> {
-        let mut paths = inventory.removable_paths();
+    async fn remove_files_and_history(
+        &self,
+        mut inventory: Inventory,
+    ) -> Result<Inventory, Refusal> {
+        let mut logs = Vec::new();
         for object in &inventory.history {
             let Body::Run(run) = &object.body else {
                 continue;
@@ -149,13 +154,14 @@ impl Storage {
                 live.kill(None);
                 live.ended().await;
             }
-            paths.push(self.layout.run_log(&run.metadata.name));
+            logs.push(self.layout.run_log(&run.metadata.name));
         }
-        blocking(move || {
-            for path in paths {
-                unless_missing(files::remove(&path)).map_err(storage_failed)?;
+        let inventory = blocking(move || {
+            inventory.remove_files();
+            for log in logs {
+                remove_tree(&log)?;
             }
-            Ok::<_, Refusal>(())
+            Ok::<_, Refusal>(inventory)
         })
         .await?;
 
@@ -166,7 +172,7 @@ impl Storage {
             }
             self.store.history.forget(object.body.resource(), name);
         }
-        Ok(())
+        Ok(inventory)
     }
 
     /// The last step. It describes the whole inventory, with how each removal from an engine went.
@@ -178,12 +184,15 @@ impl Storage {
         removals
     }
 
-    async fn audit_entries(&self, is_theirs: impl Fn(&str) -> bool) -> Result<Removal, Refusal> {
+    async fn audit_entries(
+        &self,
+        is_theirs: impl Fn(&str) -> bool,
+    ) -> Result<Option<Removal>, Refusal> {
         let mut entries = self.store.audit.entries(0, u32::MAX).await?;
         entries.retain(|entry| is_theirs(&entry.conversation));
-        Ok(Removal {
+        Ok((!entries.is_empty()).then(|| Removal {
             kept: Some("sudo entries are never deleted".into()),
             ..removal(AUDIT_LOG, format!("{} of its entries", entries.len()), None)
-        })
+        }))
     }
 }

@@ -18,12 +18,9 @@ use anyhow::{Context, Result, ensure};
 use berth_client::api::Restored;
 use berth_controllers::Hold;
 use berth_engines::Kept;
-use berth_host::{
-    files::unless_missing,
-    hashing::{Hashed, secret},
-};
+use berth_host::hashing::{Hashed, secret};
 use berth_specs::Name;
-use berth_supervisor::files::{self, ArchiveReader, BUFFER};
+use berth_supervisor::files::{ArchiveReader, BUFFER};
 use tokio::{runtime::Handle, sync::OwnedMutexGuard};
 
 use self::{stage::Staged, survey::Survey};
@@ -122,15 +119,19 @@ impl Storage {
     /// Removes what was replaced, or was unpacked and not used.
     fn clear_away(&self) -> Result<()> {
         let daemon = Handle::current();
-        for folder in self.layout.staging() {
-            unless_missing(files::remove(&folder))?;
-        }
+        let removed = self
+            .layout
+            .staging()
+            .map(|folder| super::remove_tree(&folder));
         for (_, thing) in daemon.block_on(self.store.discarded.all())? {
             if !matches!(thing, Discarded::Container { .. }) {
                 daemon
                     .block_on(self.provisioner.remove_discarded(&thing))
                     .with_context(|| thing.name().to_owned())?;
             }
+        }
+        for outcome in removed {
+            outcome?;
         }
         Ok(())
     }
@@ -157,8 +158,8 @@ fn check_the_end(mut archive: ArchiveReader<Hashed<impl Read>>) -> Result<()> {
 fn must_allow_lacks(staged: &Staged, survey: &Survey, options: &RestoreOptions) -> Result<()> {
     ensure!(
         staged.lacks.is_empty() || !survey.replaces_files || options.allow_incomplete,
-        "it is not whole, and would replace files that may be:\n  {}\nNothing was changed. To restore it all the same, \
-         pass --allow-incomplete",
+        "it is not whole, and would replace files that may be:\n  {}\nNothing was changed. Restore each whole conversation with -c NAME, \
+         or everything all the same with --allow-incomplete",
         staged.lacks.join("\n  ")
     );
     Ok(())

@@ -177,11 +177,19 @@ impl Storage {
 }
 
 fn narrow_to(manifest: &mut Manifest, only: &Name) -> Result<()> {
+    if !manifest.conversations.contains_key(only) {
+        let names: Vec<&str> = manifest
+            .conversations
+            .keys()
+            .map(|name| &**name)
+            .take(20)
+            .collect();
+        anyhow::bail!(
+            "the backup does not hold that conversation under the name {only}. Its names include: {}",
+            names.join(", ")
+        );
+    }
     manifest.conversations.retain(|name, _| name == only);
-    ensure!(
-        !manifest.conversations.is_empty(),
-        "the backup does not hold that conversation"
-    );
     manifest.audit.retain(|entry| entry.conversation == *only);
     Ok(())
 }

@@ -12,7 +12,7 @@ use super::{
     walk::{Found, at},
 };
 
-/// Removes a file or a whole tree.
+/// Removes a file or a whole tree. If something in it cannot be removed, all the rest is.
 pub fn remove(path: &Path) -> io::Result<()> {
     let (parent, name) = split(path)?;
     remove_in(&open_root(parent)?, name, path)
@@ -51,11 +51,18 @@ fn remove_found(found: &Found, top: &Found) -> io::Result<bool> {
     }
     let folder = found.open_folder().map_err(failed)?;
     let mut is_empty = true;
+    let mut first_failure = None;
     for name in &folder.names {
         let path = found.path.join(name);
         if let Some(child) = folder.find(name, &path).map_err(failed)? {
-            is_empty &= remove_found(&child, top)?;
+            match remove_found(&child, top) {
+                Ok(is_gone) => is_empty &= is_gone,
+                Err(error) => first_failure = first_failure.or(Some(error)),
+            }
         }
+    }
+    if let Some(error) = first_failure {
+        return Err(error);
     }
     if is_empty {
         unlink(found, AtFlags::REMOVEDIR).map_err(failed)?;

@@ -17,6 +17,7 @@ import chart
 import cluster
 import commands
 import data
+import neighbours
 import records
 import report
 import turns
@@ -31,6 +32,7 @@ HOST_ROWS: list[Row] = [
     *(records.compose, records.validate, records.crowd, records.homes),
     *(records.memory, records.specs, records.watch),
     *(data.output, data.cp, data.proxy, backups.backup, backups.small, backups.restore, commands.commands),
+    neighbours.neighbour,
 ]
 ENGINES: dict[str, list[Row]] = {
     "docker": HOST_ROWS,

@@ -59,10 +59,12 @@ pub async fn serve(
     let links = Arc::new(
         Links::open(&layout, &store.secret, news).context("cannot listen for supervisors")?,
     );
+    let runs = Runs::new(&layout, store.view.clone());
     let provisioner = Arc::new(Provisioner::new(
         &layout,
         store.clone(),
         links.clone(),
+        runs.clone(),
         supervisor.clone(),
         options.engine_timeout,
         make_engines,
@@ -72,7 +74,7 @@ pub async fn serve(
         store: store.clone(),
         metrics: metrics.clone(),
     });
-    let runs = Runs::new(&layout, store.view.clone());
+
     let threads = Threads::new(store.clone());
     let run_context = Arc::new(RunContext {
         layout: layout.clone(),
@@ -83,6 +85,7 @@ pub async fn serve(
         threads: threads.clone(),
         supervisor,
         grace: options.grace,
+        metrics: metrics.clone(),
     });
     let recovery = Recovery(run_context.clone());
     recovery.refuse_queued();
@@ -104,7 +107,7 @@ pub async fn serve(
         leases: leases.clone(),
         in_use: Default::default(),
         moves: Default::default(),
-        largest: Default::default(),
+
         rearranging: Default::default(),
     });
     let api = Api {
@@ -161,7 +164,8 @@ pub async fn serve(
         () = servers => {}
         () = provisioner.follow_events(&controller) => {}
         () = store.history.keep_flushing() => {}
-        () = storage.clone().watch_disks(options.resync) => {}
+        () = store.totals.keep_flushing() => {}
+        () = disk::keep_reserve(&layout, options.resync) => {}
         () = storage.clone().keep_moving_homes(options.resync) => {}
         () = recover => {}
         () = follow => {}
@@ -182,6 +186,7 @@ async fn pass_on(
     let leftovers = |census: Census| Leftovers {
         processes: census.leftovers,
         tasks: census.leftover_tasks,
+        are_paused: census.is_paused,
     };
     while let Some((container, news)) = supervisors.recv().await {
         let census = match news {

@@ -2,7 +2,8 @@
 //!
 //! A request comes in through [`http`]. A record goes to [`state`], and a run or a lease to [`work`], which asks
 //! the loop in `berth_controllers` for a container and talks to its supervisor through [`links`]. [`data`] looks
-//! after what conversations keep on disk, and [`egress`] is their way to the network. [`daemon`] puts these
+//! after what conversations keep on disk, and [`egress`] is their way to the network. [`shares`] keeps them
+//! from crowding each other out. [`daemon`] puts these
 //! together, and [`cli`] is the command line. docs/architecture.md has the whole map.
 
 pub mod cli;
@@ -14,6 +15,7 @@ pub mod egress;
 pub mod http;
 pub mod links;
 pub mod metrics;
+pub mod shares;
 pub mod state;
 #[cfg(test)]
 mod tests;

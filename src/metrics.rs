@@ -1,7 +1,11 @@
-//! Prometheus metrics. No label names a conversation, so there are never more series than these.
+//! Prometheus metrics. Only `disk_paused` names conversations, and only a few, so the number of series is bounded.
+
+use std::sync::atomic::AtomicU64;
 
 use berth_controllers::Measure;
+use berth_specs::{Name, RunUsage};
 use berth_specs::{Priority, Reason};
+use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -20,7 +24,12 @@ pub struct Metrics {
     refusals: Family<Label, Counter>,
     queue_waits: Family<Label, Histogram, fn() -> Histogram>,
     wakes: Histogram,
+    run_cpu: Counter<f64, AtomicU64>,
+    proxy_bytes: Counter,
 }
+
+/// How many paused conversations are named.
+const MOST_NAMED: usize = 20;
 
 /// From a millisecond to a quarter of an hour.
 fn seconds() -> Histogram {
@@ -36,6 +45,8 @@ impl Default for Metrics {
             refusals,
             queue_waits: Family::new_with_constructor(seconds),
             wakes: seconds(),
+            run_cpu: Counter::default(),
+            proxy_bytes: Counter::default(),
         };
         // A series that starts at zero lets an alert see its first increase.
         for reason in Reason::ALL.iter() {
@@ -53,6 +64,11 @@ impl Default for Metrics {
 }
 
 impl Metrics {
+    pub fn count_run(&self, usage: RunUsage) {
+        self.run_cpu.inc_by(usage.cpu_seconds);
+        self.proxy_bytes.inc_by(usage.proxy_bytes);
+    }
+
     pub fn take(&self, measure: Measure) {
         match measure {
             Measure::Reconciled => _ = self.reconciles.inc(),
@@ -72,7 +88,7 @@ impl Metrics {
     }
 
     /// These and the `gauges`, each a name, its help and its value, in Prometheus' text format.
-    pub fn render(&self, gauges: &[(&str, &str, u64)]) -> String {
+    pub fn render(&self, gauges: &[(&str, &str, u64)], paused: &[Name]) -> String {
         let mut registry = Registry::with_prefix("berth");
         registry.register(
             "reconciles",
@@ -95,6 +111,27 @@ impl Metrics {
             "Time to create and start a container",
             self.wakes.clone(),
         );
+        registry.register(
+            "run_cpu_seconds",
+            "Processor time of the runs that have ended",
+            self.run_cpu.clone(),
+        );
+        registry.register(
+            "run_proxy_bytes",
+            "What those runs have sent and received through the proxy",
+            self.proxy_bytes.clone(),
+        );
+        let disk_paused = Family::<[(&str, String); 1], Gauge>::default();
+        for name in paused.iter().take(MOST_NAMED) {
+            disk_paused
+                .get_or_create(&[("conversation", name.to_string())])
+                .set(1);
+        }
+        registry.register(
+            "disk_paused",
+            "Conversations that are paused for taking too much disk",
+            disk_paused,
+        );
         for (name, help, value) in gauges.iter() {
             registry.register(*name, *help, ConstGauge::new(*value as i64));
         }
@@ -104,9 +141,15 @@ impl Metrics {
         let in_full = |text: String, name| {
             text.replace(&format!(" berth_{name} "), &format!(" berth_{name}_total "))
         };
-        ["reconciles", "evictions", "refusals"]
-            .into_iter()
-            .fold(text, in_full)
-            .replace("# EOF\n", "")
+        [
+            "reconciles",
+            "evictions",
+            "refusals",
+            "run_cpu_seconds",
+            "run_proxy_bytes",
+        ]
+        .into_iter()
+        .fold(text, in_full)
+        .replace("# EOF\n", "")
     }
 }

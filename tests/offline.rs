@@ -415,7 +415,7 @@ const SPECS: &[Specs] = &[
             "limits: {cpus: 5000}",
             "limits: {pids: 15}",
             "limits: {pids: '15'}",
-            "limits: {disk: 1g}",
+            "limits: {swap: 1g}",
             "limits: 1g",
             "env: [A=1]",
             "env: {1A: a}",

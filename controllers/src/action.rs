@@ -4,6 +4,7 @@ use std::{fmt, sync::Arc};
 
 use berth_specs::{ImageRef, Name, Refusal, Timestamp};
 
+use crate::disk::Pause;
 use crate::{Blueprint, ContainerName, ImageId, LeaseId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,6 +37,12 @@ pub enum Action {
     /// Has the supervisor stop every process in the container.
     Freeze(ContainerName),
     Thaw(ContainerName),
+    LookAtDisks,
+    /// Walks the conversation's files.
+    Measure(Name),
+    /// Stops the runs that the conversation has now, for lack of disk. Later ones start as usual.
+    Pause(Name, Pause),
+    Resume(Name),
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -83,6 +83,13 @@ impl Controller {
         stopped.await.unwrap_or_else(|_| Err(shutting_down()))
     }
 
+    /// Fails if the disks are too low for a connector's work in the conversation.
+    pub async fn check_disks(&self, conversation: &Name) -> Result<(), Refusal> {
+        let (reply, checked) = oneshot::channel();
+        self.send(Message::CheckDisks(conversation.clone(), reply));
+        checked.await.unwrap_or_else(|_| Err(shutting_down()))
+    }
+
     /// Waits until nothing is being done to the conversation's containers.
     pub async fn settled(&self, conversation: &Name) {
         let name = conversation.clone();

@@ -154,6 +154,7 @@ impl World {
             Leftovers {
                 processes: 1,
                 tasks,
+                are_paused: false,
             },
         );
     }
@@ -161,11 +162,7 @@ impl World {
     /// Queues a run. Leases are numbered from 0.
     pub(crate) fn ask(&mut self, conversation: &str) -> &mut Lease {
         let request = Request::new("work", &name(conversation), Hold::Run);
-        let lease = Lease {
-            request,
-            arrived: at(NOW),
-            stage: Stage::Queued,
-        };
+        let lease = Lease::new(request, at(NOW), Stage::Queued);
         self.leases
             .entry(LeaseId(self.leases.len() as u64))
             .or_insert(lease)

@@ -76,6 +76,8 @@ pub struct Lease {
     pub request: Request,
     pub arrived: Timestamp,
     pub stage: Stage,
+    /// Whether its work is paused for lack of disk.
+    pub is_paused: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -96,6 +98,7 @@ impl Lease {
             request,
             arrived,
             stage,
+            is_paused: false,
         }
     }
 
@@ -110,14 +113,17 @@ impl Lease {
         }
     }
 
-    /// Sorts the queue.
-    pub fn turn(&self) -> (bool, Timestamp) {
-        let delay = if self.request.priority == Priority::Background {
-            Self::HEAD_START
-        } else {
-            Duration::ZERO
-        };
-        (self.stage != Stage::Placed, self.arrived + delay)
+    /// A paused run gives its permit up, or it could keep out the very turn that would let it go on.
+    pub fn holds_permit(&self) -> bool {
+        self.is_granted() && self.request.hold.takes_permit() && !self.is_paused
+    }
+
+    /// The time from which the queue counts it as waiting.
+    pub fn ranks_from(&self) -> Timestamp {
+        match self.request.priority {
+            Priority::Interactive => self.arrived,
+            Priority::Background => self.arrived + Self::HEAD_START,
+        }
     }
 }
 

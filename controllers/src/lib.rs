@@ -14,6 +14,7 @@
 
 mod action;
 mod controller;
+pub mod disk;
 mod executor;
 #[cfg(test)]
 mod fixture;
@@ -23,6 +24,7 @@ mod observe;
 mod planner;
 mod preview;
 mod probe;
+mod queue;
 mod reconciler;
 mod seams;
 mod status;
@@ -33,7 +35,7 @@ pub use action::{Action, Plan, StartReason, StopReason};
 pub use controller::{Controller, Held};
 pub use lease::{Hold, Lease, LeaseId, Request, Stage, Standing};
 pub use mailbox::Mailbox;
-pub use planner::{is_below_minimum, is_refused_by_low_disk, not_an_admin, plan};
+pub use planner::{not_an_admin, plan};
 pub use probe::{Probe, Seen};
 pub use seams::{
     Blueprint, ContainerName, Engine, EngineError, EngineErrorKind, EngineState, Fingerprint,

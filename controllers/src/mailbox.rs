@@ -17,6 +17,7 @@ pub(crate) enum Message {
     ImagesChanged,
     /// With whether to use force.
     Stop(Name, bool, Reply),
+    CheckDisks(Name, Reply),
     /// Answers once the condition holds.
     When(Condition, oneshot::Sender<()>),
     Preview(Catalog, oneshot::Sender<Effects>),

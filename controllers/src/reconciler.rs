@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use berth_specs::{Name, Refusal, Timestamp};
 use tokio::sync::oneshot;
 
+use crate::planner::refusal_for_disks;
 use crate::{
     Engine, Lease, LeaseId, Measure, Report, Standing, Store, World,
     executor::Executor,
@@ -18,6 +19,9 @@ use crate::{
 const PUBLISH_DELAY: Duration = Duration::from_millis(25);
 /// Engine events that come this close together share one listing.
 const LISTING_DELAY: Duration = Duration::from_millis(250);
+/// Further back in the queue, a lease is told its place only when that has changed by a tenth. Otherwise the
+/// messages would grow with the square of the queue.
+const EXACT_PLACES: usize = 100;
 /// How often an engine that is down is tried.
 const ENGINE_RETRY: Duration = Duration::from_secs(2);
 
@@ -34,6 +38,7 @@ impl Mailbox {
             publish_at: None,
             waiting: Vec::new(),
             stops: Vec::new(),
+            disk_checks: Vec::new(),
             watchers: Vec::new(),
             readers: Vec::new(),
         };
@@ -52,6 +57,8 @@ struct Reconciler<E, S> {
     waiting: Vec<LeaseId>,
     /// The requests to stop a conversation that await their answer, each with when it came.
     stops: Vec<(Name, Timestamp, Reply)>,
+    /// The same for those who wait for a look at the disks.
+    disk_checks: Vec<(Name, Timestamp, Reply)>,
     watchers: Vec<(Condition, oneshot::Sender<()>)>,
     /// Those who wait for status to be published.
     readers: Vec<oneshot::Sender<()>>,
@@ -118,6 +125,11 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                     reply.send(Err(refusal)).ok();
                 }
             },
+            Message::CheckDisks(name, reply) => {
+                // Someone may have made room since the last look.
+                world.disks.is_stale |= refusal_for_disks(world, &name).is_some();
+                self.disk_checks.push((name, now, reply));
+            }
             Message::When(condition, reply) => self.watchers.push((condition, reply)),
             Message::Preview(catalog, reply) => {
                 reply.send(preview(world, &catalog, now)).ok();
@@ -161,7 +173,11 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
             {
                 continue;
             }
+            let told = self.executor.told_place(*id).unwrap_or(0);
             let standing = match places.get(id) {
+                Some(place) if *place > EXACT_PLACES && place.abs_diff(told) < place / 10 => {
+                    continue;
+                }
                 Some(place) => Standing::Waiting(*place),
                 None => Standing::Pending,
             };
@@ -182,6 +198,14 @@ impl<E: Engine, S: Store> Reconciler<E, S> {
                 reply.send(outcome).ok();
             } else if !reply.is_closed() {
                 self.stops.push((name, since, reply));
+            }
+        }
+        for (name, since, reply) in std::mem::take(&mut self.disk_checks) {
+            let is_current = world.disks.seen_at >= Some(since);
+            match refusal_for_disks(world, &name) {
+                None => drop(reply.send(Ok(()))),
+                Some(refusal) if is_current => drop(reply.send(Err(refusal))),
+                Some(_) => self.disk_checks.push((name, since, reply)),
             }
         }
         for (holds, reply) in std::mem::take(&mut self.watchers) {

@@ -9,6 +9,7 @@ use berth_specs::{
 use serde::{Deserialize, Serialize};
 
 use crate::Report;
+use crate::disk::{Disk, Footprint};
 
 /// The name that Berth gives a container. It is made from the conversation, the role and the fingerprint.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -249,6 +250,16 @@ pub trait Engine: Send + Sync + 'static {
 
     /// It never waits. Whatever the supervisor is asked afterwards comes after it.
     fn thaw(&self, container: &ContainerName);
+
+    /// The disks that conversations can write to. One that does not answer is given as it last was.
+    fn disks(&self) -> impl Future<Output = Vec<Disk>> + Send;
+
+    /// What the conversation keeps, on the host and in its containers.
+    fn measure(&self, conversation: &Name) -> impl Future<Output = Footprint> + Send;
+
+    /// Has the supervisor stop the processes that it has now, and tells their runs `why`. With `None`, they go on.
+    /// Unlike a freeze, this lets new runs start, and outlasts the daemon. It never waits.
+    fn pause_runs(&self, container: &ContainerName, why: Option<&str>);
 
     /// Why a container died, such as "out of memory".
     fn post_mortem(

@@ -7,6 +7,7 @@ use berth_specs::{
     LeaseSummary, Name, Phase, Reason, Refusal, Role, Settings, State, Timestamp, Truth,
 };
 
+use crate::planner::shortage;
 use crate::{
     Container, ContainerState, Conversation, Hold, ImageId, Lease, LeaseId, Request, World,
     planner::{outdated, stopped},
@@ -28,6 +29,10 @@ pub struct Report {
     pub running: usize,
     pub runs: usize,
     pub queued: usize,
+    /// The first disk that is below its minimum.
+    pub shortage: Option<Refusal>,
+    /// The conversations that are paused for lack of disk.
+    pub paused: Vec<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -50,6 +55,8 @@ impl Report {
             running: world.slots_in_use(),
             runs: world.runs(),
             queued: waiting.len(),
+            shortage: shortage(world),
+            paused: Vec::new(),
         };
         let places: HashMap<_, _> = waiting.iter().zip(1..).collect();
         let mut leases = HashMap::<&Name, Vec<_>>::new();
@@ -76,6 +83,9 @@ impl Report {
                 last_active,
             };
             report.active.insert(name.clone(), active);
+            if conversation.account.pause.is_some() {
+                report.paused.push(name.clone());
+            }
         }
         report
     }
@@ -154,6 +164,7 @@ impl View<'_> {
         };
         ConversationStatus {
             phase,
+            disk_used: self.conversation.account.bytes(),
             observed_generation: settings.map_or(0, |settings| settings.generation),
             idle_deadline: up
                 .filter_map(|container| self.conversation.idle_deadline(container))
@@ -201,6 +212,12 @@ impl View<'_> {
         .or(image.and_then(|image| image.as_ref().err()))
         .or(self.conversation.blueprints.refusal())
         .or(trouble.map(|trouble| &trouble.refusal))
+        .or(self
+            .conversation
+            .account
+            .pause
+            .as_ref()
+            .map(|pause| &pause.refusal))
     }
 
     fn phase(&self, blocked: bool) -> Phase {

@@ -6,6 +6,7 @@ use berth_specs::{
     Claim, ImageRef, Name, Policy, Reason, Refusal, Role, Settings, State, Timestamp,
 };
 
+use crate::disk::{Account, Disks};
 use crate::{
     Blueprint, ContainerName, Fingerprint, Hold, ImageId, Lease, LeaseId, Probe, Seen, Stage,
 };
@@ -30,6 +31,9 @@ pub struct World {
     pub freezes: BTreeMap<ContainerName, Freeze>,
     /// Until the first listing has succeeded: the time by which every supervisor will have dialled in.
     pub unheard_until: Option<Timestamp>,
+    pub disks: Disks,
+    /// How many leases have been granted.
+    pub grants: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +51,8 @@ pub enum Freeze {
 pub struct Leftovers {
     pub processes: u32,
     pub tasks: u32,
+    /// Whether the supervisor has paused processes for lack of disk. That outlasts a daemon.
+    pub are_paused: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -63,6 +69,9 @@ pub struct Conversation {
     pub trouble: Option<Trouble>,
     /// A container that was stopped only to be replaced, and when it was last used.
     pub successor: Option<(Role, Timestamp)>,
+    /// When it was last granted a lease, and the count of [`World::grants`] then.
+    pub last_served: Option<(Timestamp, u64)>,
+    pub account: Account,
 }
 
 /// Failures in a row, and when to try again.
@@ -182,12 +191,14 @@ impl Conversation {
             .settings
             .as_ref()
             .is_some_and(|settings| settings.state == State::Running);
-        let is_in_a_call = self.operating || self.blueprints.is_asking();
+        let is_in_a_call =
+            self.operating || self.blueprints.is_asking() || self.account.measuring.is_some();
         self.containers.is_empty()
             && !is_in_a_call
             && !self.newer_than_listing
             && !is_blocked
             && !is_always_up
+            && self.account.pause.is_none()
     }
 
     pub fn idle_deadline(&self, container: &Container) -> Option<Timestamp> {
@@ -284,7 +295,7 @@ impl World {
     pub fn runs(&self) -> usize {
         self.leases
             .values()
-            .filter(|lease| lease.is_granted() && lease.request.hold.takes_permit())
+            .filter(|lease| lease.holds_permit())
             .count()
     }
 
@@ -309,17 +320,5 @@ impl World {
             .values()
             .filter(move |it| it.request.hold == hold && it.stage != Stage::Queued);
         holders.map(|lease| &lease.request.conversation)
-    }
-
-    /// The leases that are not yet granted, in the order in which they are served.
-    pub fn queue(&self) -> Vec<(LeaseId, &Lease)> {
-        let mut queue: Vec<_> = self
-            .leases
-            .iter()
-            .filter(|(_, it)| !it.is_granted())
-            .map(|(id, it)| (*id, it))
-            .collect();
-        queue.sort_by_key(|(_, lease)| lease.turn());
-        queue
     }
 }

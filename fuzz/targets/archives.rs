@@ -34,7 +34,9 @@ fn read(bytes: &[u8]) -> Vec<(Entry, Vec<u8>)> {
 fn with_checksums(bytes: &[u8]) -> Vec<u8> {
     let mut bytes = bytes.to_vec();
     for block in bytes
-        .chunks_exact_mut(512)
+        .as_chunks_mut::<512>()
+        .0
+        .iter_mut()
         .filter(|block| block[257..262] == *b"ustar")
     {
         let mut header = tar::Header::from_byte_slice(block).clone();

@@ -63,11 +63,6 @@ pub fn mount_points() -> io::Result<BTreeSet<PathBuf>> {
         .collect())
 }
 
-/// A size for people, such as `1.5 GiB`.
-pub fn human_size(bytes: u64) -> String {
-    indicatif::HumanBytes(bytes).to_string()
-}
-
 /// What tells one version of a file from the next.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Stamp(u64, u64, u64, Timestamp);

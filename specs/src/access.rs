@@ -134,6 +134,8 @@ report! {
     optional {
         thread: PlatformId,
         sender: Sender,
+        /// How many refusals the entry stands for, if more than one. `time` is that of the first.
+        count: u64,
     }
 }
 
@@ -154,6 +156,7 @@ impl Audited {
             detail,
             thread,
             sender,
+            count: None,
         }
     }
 }

@@ -226,6 +226,10 @@ impl<'a> Checker<'a> {
             .filter(|_| self.policy.is_on_cluster());
         let unenforced = pids.and_then(|pids| self.policy.cluster.lacks(pids));
         let unenforced = unenforced.map(|why| Fault::at(&format!("{parent}.limits.pids"), why));
+        let has_disk_limit = layer
+            .limits
+            .is_some_and(|limits| limits.disk.is_some_and(|disk| disk.0.is_some()));
+        let unmeasured = (has_disk_limit && self.policy.is_on_cluster()).then(|| Fault::at(&format!("{parent}.limits.disk"), "on Kubernetes only a claim's size limits a conversation's files; set cluster.homeSize and cluster.workspaceSize in the Runtime instead"));
         let unheeded = layer.network.filter(|it| {
             it.mode == Some(NetworkMode::Bridge) && matches!(it.allow, Some(AllowList::Only(_)))
         });
@@ -241,6 +245,7 @@ impl<'a> Checker<'a> {
             .enumerate()
             .filter_map(unshared)
             .chain(unenforced)
+            .chain(unmeasured)
             .chain(unheeded)
             .collect()
     }

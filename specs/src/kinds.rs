@@ -131,7 +131,8 @@ spec! {
         /// How long work may queue for a slot or a run permit before it is refused.
         #[schemars(extend("default" = Span(Policy::WAIT_TIMEOUT)))]
         wait_timeout: Span,
-        /// With less free disk than this, only an operator's work is admitted.
+        /// The free space to keep on each disk. A conversation that is about to use it is paused. If something
+        /// else has, only an operator's work is admitted.
         #[schemars(extend("default" = Policy::MIN_FREE_DISK))]
         min_free_disk: Size,
         /// How long a finished run is kept, with its log, its artifacts and its idempotency key.
@@ -204,6 +205,10 @@ spec! {
         /// Processes and threads.
         #[schemars(extend("default" = Limits::PIDS))]
         pids: Limit<Pids>,
+        /// All that the conversation keeps: HOME, workspace, `/tmp`, artifacts and run logs. Past it, its runs
+        /// are paused.
+        #[schemars(extend("default" = "unlimited"), example = &"20g")]
+        disk: Limit<Size>,
     }
 }
 

@@ -43,7 +43,7 @@ pub use names::{EnvName, ImageRef, Key, Kind, LabelKey, Name, PlatformId, Sender
 pub use network::{AllowList, Endpoint, HostPattern, NetworkMode};
 pub use paths::{BERTH_MOUNTS, HOME, HostPath, Target, overlap};
 pub use problem::{Clash, Fault, Problem, printable, unknown};
-pub use quantity::{Count, Cpus, Lifted, Limit, Memory, Pids, Size, Unlimited};
+pub use quantity::{Count, Cpus, Lifted, Limit, Memory, Pids, Size, Unlimited, human_size};
 pub use record::{API_VERSION, Identity, Labels, Metadata, Record, Spec, at_most, read_value};
 pub use scalar::{Flag, Text};
 pub use selector::Selector;
@@ -56,5 +56,5 @@ pub use status::{
 pub use time::{Never, Span, Timeout, Timestamp};
 pub use work::{
     LeasePhase, LeaseRecord, LeaseSpec, LeaseStatus, Principal, Purpose, Run, RunPhase, RunRequest,
-    RunSpec, RunStatus, TerminalSize,
+    RunSpec, RunStatus, RunUsage, TerminalSize,
 };

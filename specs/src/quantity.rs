@@ -294,3 +294,8 @@ impl<T: JsonSchema, W: Lifted> JsonSchema for Limit<T, W> {
         schema
     }
 }
+
+/// A size for people, such as `1.50 GiB`.
+pub fn human_size(bytes: u64) -> String {
+    indicatif::HumanBytes(bytes).to_string()
+}

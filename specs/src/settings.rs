@@ -162,6 +162,9 @@ pub struct Settings {
     pub image: ImageRef,
     pub idle_timeout: Option<Span>,
     pub limits: Limits,
+    /// Berth enforces this one itself, so a change recreates nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_limit: Option<Size>,
     /// Sorted by target, so a parent is mounted before what lies in it.
     pub mounts: Vec<Mount>,
     pub env: BTreeMap<EnvName, Text>,
@@ -199,6 +202,7 @@ impl Settings {
                 pids: Some(Limits::PIDS),
                 ..Limits::default()
             },
+            disk_limit: None,
             mounts: Vec::new(),
             env: BTreeMap::new(),
             gateway_sockets: runtime.and_then(|runtime| runtime.gateway_sockets.clone()),
@@ -236,6 +240,7 @@ impl Settings {
             set(&mut self.limits.memory, limits.memory.map(|limit| limit.0));
             set(&mut self.limits.cpus, limits.cpus.map(|limit| limit.0));
             set(&mut self.limits.pids, limits.pids.map(|limit| limit.0));
+            set(&mut self.disk_limit, limits.disk.map(|limit| limit.0));
         }
         for mount in layer.mounts {
             self.mounts.retain(|earlier| earlier.target != mount.target);

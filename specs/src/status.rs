@@ -51,6 +51,7 @@ keywords!(
         Restarted = "Restarted",
         StorageFailed = "StorageFailed",
         DiskLow = "DiskLow",
+        DiskLimit = "DiskLimit",
         Forbidden = "Forbidden",
         Busy = "Busy",
         NewRunNeeded = "NewRunNeeded",
@@ -230,6 +231,8 @@ report! {
     optional {
         /// When the container stops, unless work arrives.
         idle_deadline: Timestamp,
+        /// How many bytes it kept when it was last measured. That happens after it has worked.
+        disk_used: u64,
     }
 }
 

@@ -168,10 +168,12 @@ report! {
         access: std::sync::Arc<Access>,
         /// Whether it has been parked: it then holds no lease, takes no input, and may be ended.
         parked: bool,
-        /// Why its processes are stopped for a moment, such as for a backup. They go on by themselves.
+        /// Why its processes are stopped: for a backup, or for lack of disk. They go on by themselves.
         paused: String,
         /// How many bytes of output it made, once it has ended.
         output_bytes: u64,
+        /// What it used, once it has ended.
+        usage: RunUsage,
         started_at: Timestamp,
         finished_at: Timestamp,
         /// What `berth run` exits with: the command's status, 128 plus a signal's number, 124 after a
@@ -180,6 +182,18 @@ report! {
         reason: String,
         message: String,
         remedy: String,
+    }
+}
+
+report! {
+    /// What a run and all its processes used.
+    #[derive(Copy, Default)]
+    RunUsage {
+        cpu_seconds: f64,
+        /// In bytes.
+        peak_memory: u64,
+        /// Bytes through the proxy, in both directions together.
+        proxy_bytes: u64,
     }
 }
 
@@ -196,6 +210,7 @@ impl RunStatus {
             parked: None,
             paused: None,
             output_bytes: None,
+            usage: None,
             started_at: None,
             finished_at: None,
             exit_code: None,

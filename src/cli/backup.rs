@@ -14,7 +14,8 @@ use berth_client::{
     api::{BACKUP_FAILED, Restored},
     body_from, flag, path,
 };
-use berth_host::{blocking, files::human_size};
+use berth_host::blocking;
+use berth_specs::human_size;
 use berth_specs::{Key, Name, Span, counted, printable};
 use berth_supervisor::files::{ArchiveReader, BUFFER};
 use clap::Args;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use berth_client::api::{ContainerHealth, Health, Link, PageRequest};
-use berth_host::files::human_size;
+use berth_specs::human_size;
 use clap::Args;
 
 use super::{
@@ -82,6 +82,7 @@ fn describe(health: &Health) -> String {
                          memory,
                          pids,
                          limits,
+                         ..
                      }: &ContainerHealth| {
         let memory = of(
             human_size(*memory),

@@ -22,6 +22,7 @@ mod streams;
 mod sudo;
 mod terminal;
 mod tokens;
+mod top;
 mod tunnel;
 mod validate;
 
@@ -104,6 +105,8 @@ enum Command {
     Doctor(doctor::Doctor),
     /// Show the host's and each container's use of CPU, memory and disk
     Health(health::HealthArgs),
+    /// Show what each conversation uses now, or has used
+    Top(top::Top),
     /// Print a link to the web page
     Dashboard(health::Dashboard),
     /// Create or revoke tokens for --listen
@@ -157,6 +160,7 @@ impl Command {
             Self::Cp(command) => command.run().await,
             Self::Forward(command) => command.run().await,
             Self::Sudo(command) => command.run().await,
+            Self::Top(command) => command.run().await,
             Self::Health(command) => command.run().await,
             Self::Dashboard(command) => command.run().await,
             Self::Token(command) => command.run().await,
@@ -188,7 +192,8 @@ pub fn main() -> ExitCode {
     let failure = command.failure();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(32)
+        // Each conversation whose mount hangs keeps a few of these waiting.
+        .max_blocking_threads(256)
         .build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(Box::pin(command.run()));

@@ -10,6 +10,7 @@ use berth_client::{
     ApiClient, Chunk, RunEvent, RunStream,
     api::{SignalRequest, ToRun},
 };
+use berth_specs::Reason;
 use berth_specs::{Run, RunRequest};
 use tokio::signal::unix::Signal;
 
@@ -143,11 +144,15 @@ impl Session {
     }
 
     fn tell_why_it_waits(&mut self, run: &Run) {
-        if !io::stderr().is_terminal() {
-            return;
+        let is_terminal = io::stderr().is_terminal();
+        // A pause for lack of disk lasts until someone acts, so a script's log has to show it too.
+        if let Some(why) = &run.status.paused
+            && (is_terminal || why.starts_with(Reason::DiskLimit.as_str()))
+        {
+            eprint!("berth: run/{} is paused: {why}\r\n", run.metadata.name);
         }
-        if let Some(why) = &run.status.paused {
-            eprint!("berth: paused for a moment: {why}\r\n");
+        if !is_terminal {
+            return;
         }
         if let Some(place) = run.status.queue_position
             && !self.told_of_queue

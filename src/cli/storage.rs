@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use berth_client::api::{AUDIT_LOG, Clear, Items, Removal, Used};
-use berth_host::{files::human_size, layout::Layout};
+use berth_host::layout::Layout;
+use berth_specs::human_size;
 use berth_specs::{Name, printable};
 use clap::{Args, Subcommand};
 
@@ -84,10 +85,12 @@ fn usage_table(all: &[Used]) -> String {
                    home,
                    workspace,
                    artifacts,
+                   logs,
+                   tmp,
                    images,
                }: &Used| {
         let state = if *retained { "deleted" } else { "" }.into();
-        let sizes = [workspace, artifacts, images].map(|size| human_size(*size));
+        let sizes = [workspace, artifacts, logs, tmp, images].map(|size| human_size(*size));
         [
             conversation.to_string(),
             home.map_or("missing".into(), human_size),
@@ -102,6 +105,8 @@ fn usage_table(all: &[Used]) -> String {
         "HOME",
         "WORKSPACE",
         "ARTIFACTS",
+        "LOGS",
+        "TMP",
         "IMAGES (SHARED)",
         "",
     ]

@@ -125,13 +125,17 @@ async fn log(client: &ApiClient, json: bool) -> Result<()> {
                 detail,
                 thread,
                 sender,
+                count,
             } = entry;
+            let times = count
+                .map(|count| format!(" ({count} times)"))
+                .unwrap_or_default();
             let (thread, sender) = (
                 thread.as_deref().unwrap_or("-"),
                 sender.as_deref().unwrap_or("-"),
             );
             let text = format!(
-                "{time} {action} {conversation} thread={thread} sender={sender} by={by} {detail}"
+                "{time} {action} {conversation} thread={thread} sender={sender} by={by} {detail}{times}"
             );
             output::line(if json {
                 berth_specs::json::to_json(entry)

@@ -1,83 +1,173 @@
 //! Free space, and a reserve that lets an operator dig out of a full disk.
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use berth_client::api::Disk;
-use berth_controllers::{is_below_minimum, is_refused_by_low_disk};
-use berth_host::{files::human_size, layout::Layout};
-use berth_specs::{Condition, Event, Key, Name, Principal, Reason, Refusal, Severity, Truth};
+use berth_host::{blocking, layout::Layout};
+use berth_specs::{Name, Principal, Refusal};
+use futures_util::future::join_all;
+use parking_lot::Mutex;
 
-use super::{Storage, usage};
+use super::Storage;
 
 const RESERVE: u64 = 32 << 20;
+/// How long a look waits for one disk.
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
+/// What a disk holds if Berth itself does not need it.
+pub const SHARED: &str = "shared";
 
-/// Each disk that one of `paths` lies on, once.
-pub fn disks<'a>(paths: impl IntoIterator<Item = (&'a str, &'a Path)>) -> Vec<Disk> {
-    let mut disks: Vec<(u64, Disk)> = Vec::new();
-    for (holds, path) in paths {
-        // A folder that is still to be made, or that is closed to us, lies on its parent's disk.
-        let found = path
-            .ancestors()
-            .find_map(|path| fs::metadata(path).ok().zip(rustix::fs::statvfs(path).ok()));
-        let Some((found, space)) = found else {
-            continue;
-        };
-        match disks.iter_mut().find(|(device, _)| *device == found.dev()) {
-            Some((_, disk)) => disk.holds.push(holds.into()),
-            None => {
-                let (size, free) = (
-                    space.f_blocks * space.f_frsize,
-                    space.f_bavail * space.f_frsize,
-                );
-                disks.push((
-                    found.dev(),
-                    Disk {
-                        path: path.into(),
-                        holds: vec![holds.into()],
-                        size,
-                        free,
-                    },
-                ));
-            }
-        }
-    }
-    disks.into_iter().map(|(_, disk)| disk).collect()
+/// The disk that `path` lies on. It blocks.
+fn disk_of(holds: &str, path: &Path) -> Option<Disk> {
+    // A folder that is still to be made, or that is closed to us, lies on its parent's disk.
+    let look = |path| fs::metadata(path).ok().zip(rustix::fs::statvfs(path).ok());
+    let (found, space) = path.ancestors().find_map(look)?;
+    Some(Disk {
+        path: path.into(),
+        holds: vec![holds.into()],
+        size: space.f_blocks * space.f_frsize,
+        free: space.f_bavail * space.f_frsize,
+        inodes: space.f_files,
+        free_inodes: space.f_favail,
+        device: found.dev(),
+    })
 }
 
-/// The disks that Berth writes to, with the engine's if it is on this host.
-pub fn of_install(
-    Layout {
-        state,
-        database,
-        workspaces,
-        homes,
-        ..
-    }: &Layout,
-    engine: Option<&Path>,
-) -> Vec<Disk> {
-    let own = [
-        ("state", &**state),
-        ("database", database),
-        ("workspaces", workspaces),
-        ("homes", homes),
+fn each_once(all: impl IntoIterator<Item = Disk>) -> Vec<Disk> {
+    let mut disks: Vec<Disk> = Vec::new();
+    for disk in all {
+        match disks.iter_mut().find(|known| known.device == disk.device) {
+            Some(known) => {
+                known.holds.extend(disk.holds);
+                known.holds.dedup();
+            }
+            None => disks.push(disk),
+        }
+    }
+    disks
+}
+
+/// Each disk that one of `paths` lies on, once. It blocks.
+pub fn disks<'a>(paths: impl IntoIterator<Item = (&'a str, &'a Path)>) -> Vec<Disk> {
+    each_once(
+        paths
+            .into_iter()
+            .filter_map(|(holds, path)| disk_of(holds, path)),
+    )
+}
+
+/// The folders that Berth writes to, with the engine's if it is on this host, and what each holds.
+pub fn own_folders<'a>(
+    layout: &'a Layout,
+    engine: Option<&'a Path>,
+) -> Vec<(&'static str, &'a Path)> {
+    let mut folders: Vec<(_, &Path)> = vec![
+        ("state", &*layout.state),
+        ("database", &layout.database),
+        ("workspaces", &layout.workspaces),
+        ("homes", &layout.homes),
     ];
-    disks(own.into_iter().chain(engine.map(|path| ("engine", path))))
+    folders.extend(engine.map(|path| ("engine", path)));
+    folders
+}
+
+/// Looks at disks without ever waiting long, although a mount may hang.
+#[derive(Default)]
+pub struct Watcher {
+    readings: Arc<Mutex<HashMap<(&'static str, PathBuf), Reading>>>,
+}
+
+#[derive(Default)]
+struct Reading {
+    disk: Option<Disk>,
+    /// Whether a thread has been waiting for it for too long. No second one is sent.
+    is_hanging: bool,
+}
+
+impl Watcher {
+    /// A disk that does not answer is given as it last was.
+    pub async fn look(&self, folders: Vec<(&'static str, PathBuf)>) -> Vec<Disk> {
+        let readings = join_all(folders.into_iter().map(|folder| self.read(folder))).await;
+        each_once(readings.into_iter().flatten())
+    }
+
+    async fn read(&self, folder: (&'static str, PathBuf)) -> Option<Disk> {
+        if !self
+            .readings
+            .lock()
+            .entry(folder.clone())
+            .or_default()
+            .is_hanging
+        {
+            let (readings, key) = (self.readings.clone(), folder.clone());
+            let asked = tokio::task::spawn_blocking(move || {
+                let disk = disk_of(key.0, &key.1);
+                readings.lock().insert(
+                    key,
+                    Reading {
+                        disk,
+                        is_hanging: false,
+                    },
+                );
+            });
+            self.wait_for(asked, &folder).await;
+        }
+        self.readings.lock().get(&folder)?.disk.clone()
+    }
+
+    async fn wait_for(
+        &self,
+        mut asked: tokio::task::JoinHandle<()>,
+        folder: &(&'static str, PathBuf),
+    ) {
+        if tokio::time::timeout(ANSWER_TIMEOUT, &mut asked)
+            .await
+            .is_ok()
+        {
+            return;
+        }
+        let (readings, folder) = (self.readings.clone(), folder.clone());
+        let mark = move |is_hanging| {
+            readings
+                .lock()
+                .entry(folder.clone())
+                .or_default()
+                .is_hanging = is_hanging
+        };
+        mark(true);
+        tokio::spawn(async move {
+            asked.await.ok();
+            mark(false);
+        });
+    }
 }
 
 fn free(layout: &Layout) -> u64 {
-    disks([("", &*layout.state)])
-        .first()
-        .map_or(u64::MAX, |disk| disk.free)
+    disk_of("", &layout.state).map_or(u64::MAX, |disk| disk.free)
 }
 
-/// Sets the reserve aside, or on a small disk half of what is free.
-fn keep_reserve(layout: &Layout) {
-    let path = layout.state.join("reserve");
-    let size = RESERVE.min(free(layout) / 2);
-    if !path.exists() && size > RESERVE / 4 {
-        fs::File::create(path)
-            .map(|file| rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size))
-            .ok();
+/// Sets the reserve aside whenever it is missing, or on a small disk half of what is free. Never returns.
+pub async fn keep_reserve(layout: &Layout, period: Duration) {
+    loop {
+        let layout = layout.clone();
+        blocking(move || {
+            let path = layout.state.join("reserve");
+            let size = RESERVE.min(free(&layout) / 2);
+            if !path.exists()
+                && size > RESERVE / 4
+                && let Ok(file) = fs::File::create(path)
+            {
+                rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size).ok();
+            }
+        })
+        .await;
+        tokio::time::sleep(period).await;
     }
 }
 
@@ -89,47 +179,6 @@ pub fn make_room(layout: &Layout) {
 }
 
 impl Storage {
-    pub fn disks(&self) -> Vec<Disk> {
-        of_install(
-            &self.layout,
-            self.provisioner
-                .engine()
-                .ok()
-                .and_then(|engine| engine.storage_folder())
-                .as_deref(),
-        )
-    }
-
-    /// Why a connector's work is refused, if a disk is below `minFreeDisk`.
-    pub async fn shortage(self: &Arc<Self>) -> Option<Refusal> {
-        let policy = self.store.catalog().policy();
-        let least = policy.min_free_disk.0;
-        let Disk { path, free, .. } = self
-            .disks()
-            .into_iter()
-            .find(|disk| is_below_minimum(&policy, disk.free))?;
-        // Measuring goes on if it takes longer, and the next refusal has the names.
-        let largest = tokio::time::timeout(
-            Duration::from_secs(5),
-            tokio::spawn(self.clone().largest_users()),
-        )
-        .await;
-        let largest = largest
-            .ok()
-            .and_then(Result::ok)
-            .unwrap_or_else(|| usage::MEASURING.into());
-        let message = format!(
-            "{} has {} free, below minFreeDisk ({}). Largest: {largest}",
-            path.display(),
-            human_size(free),
-            human_size(least)
-        );
-        Some(
-            Refusal::new(Reason::DiskLow, message)
-                .remedy("Run: berth storage usage, then berth storage prune or purge"),
-        )
-    }
-
     /// Only an operator gets the reserve.
     pub fn make_room_for(&self, who: &Principal) {
         if *who == Principal::Operator {
@@ -137,7 +186,7 @@ impl Storage {
         }
     }
 
-    /// Gets ready for new work, unless the planner refuses it.
+    /// Gets ready for new work, unless the planner refuses it. An operator's may be what frees the disk.
     pub async fn admit(
         self: &Arc<Self>,
         who: &Principal,
@@ -145,46 +194,13 @@ impl Storage {
     ) -> Result<(), Refusal> {
         self.move_first(conversation);
         self.make_room_for(who);
-        if !is_refused_by_low_disk(who) {
+        if *who == Principal::Operator {
             return Ok(());
         }
-        let Some(refusal) = self.shortage().await else {
-            return Ok(());
-        };
-        self.metrics
-            .take(berth_controllers::Measure::Refused(refusal.reason));
-        Err(refusal)
-    }
-
-    /// Keeps the Runtime's `DiskSpace` condition, and the reserve.
-    pub async fn watch_disks(self: Arc<Self>, period: Duration) {
-        const CONDITION: &str = "DiskSpace";
-        loop {
-            keep_reserve(&self.layout);
-            let (was_low, shortage) = (
-                self.store.statuses.is_failing(CONDITION),
-                self.shortage().await,
-            );
-            if let Some(refusal) = shortage.as_ref().filter(|_| !was_low) {
-                self.store.history.record(Event::new(
-                    Severity::Warning,
-                    &Key::runtime(),
-                    "DiskLow",
-                    &refusal.message,
-                ));
-            }
-            let enough = || {
-                Condition::new(
-                    CONDITION,
-                    Truth::True,
-                    "Enough",
-                    "every disk is above minFreeDisk",
-                )
-            };
-            self.store.statuses.set_condition(
-                shortage.map_or_else(enough, |refusal| Condition::refused(CONDITION, &refusal)),
-            );
-            tokio::time::sleep(period).await;
-        }
+        let checked = self.controller.check_disks(conversation).await;
+        checked.inspect_err(|refusal| {
+            self.metrics
+                .take(berth_controllers::Measure::Refused(refusal.reason))
+        })
     }
 }

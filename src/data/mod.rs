@@ -29,7 +29,7 @@ use berth_host::{
     files::mount_points,
     layout::{Layout, MARKER},
 };
-use berth_specs::{Kind, Name, Reason, Refusal, Timestamp};
+use berth_specs::{Kind, Name, Reason, Refusal};
 
 use self::provisioner::Provisioner;
 use crate::{
@@ -49,8 +49,7 @@ pub struct Storage {
     pub links: Arc<Links>,
     pub runs: Arc<Runs>,
     pub leases: Arc<Leases>,
-    /// Who takes the most room, and when that was measured.
-    pub largest: tokio::sync::Mutex<Option<(Timestamp, String)>>,
+
     /// Held by a restore, a purge or a prune. Each must be the only one that stages or discards trees.
     pub rearranging: tokio::sync::Mutex<()>,
     /// By folder. Held while a conversation's trees are copied or replaced. Whoever waits for one holds no lease

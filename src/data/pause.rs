@@ -7,6 +7,7 @@ use berth_engines::Kept;
 use berth_supervisor::protocol::Link;
 
 use super::{Holding, Storage};
+use crate::work::runs::PausedFor;
 use crate::{links, work::runs::Live};
 
 /// How long a supervisor gets to connect, and to answer.
@@ -36,7 +37,7 @@ impl Pause {
 impl Drop for Pause {
     fn drop(&mut self) {
         for run in &self.runs {
-            run.show_paused(None);
+            run.show_paused(PausedFor::Copy, None);
         }
     }
 }
@@ -65,9 +66,10 @@ impl Storage {
             trouble,
         };
         for run in &pause.runs {
-            run.show_paused(Some(format!(
-                "a {purpose} is copying the conversation's files"
-            )));
+            run.show_paused(
+                PausedFor::Copy,
+                Some(format!("a {purpose} is copying the conversation's files")),
+            );
         }
         for container in &containers {
             let Some(link) = self.connected(container).await else {

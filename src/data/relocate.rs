@@ -13,9 +13,10 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_host::{
-    files::{human_size, private_folder, replace_file, unless_missing},
+    files::{private_folder, replace_file, unless_missing},
     layout::Layout,
 };
+use berth_specs::human_size;
 use berth_specs::json::to_json;
 use berth_supervisor::files::{self, Owner, split};
 use serde::{Deserialize, Serialize};

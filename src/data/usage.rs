@@ -1,19 +1,15 @@
 //! Who takes how much room.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use berth_client::api::Used;
 use berth_engines::{Holds, Kept, Place};
-use berth_host::{blocking, files::human_size};
-use berth_specs::{Refusal, Timestamp};
+use berth_host::blocking;
+use berth_specs::Name;
+use berth_specs::Refusal;
 use berth_supervisor::files::size;
 
 use super::Storage;
-
-/// How long the names of the largest users stand before they are measured again.
-const REMEASURE: Duration = Duration::from_secs(300);
-
-pub const MEASURING: &str = "still being measured";
 
 impl Storage {
     /// Every conversation that has anything on disk, largest first.
@@ -32,6 +28,20 @@ impl Storage {
                 claims.insert(claim.name().to_owned(), claim.capacity.unwrap_or(0));
             }
         }
+        let mut scratch = HashMap::new();
+        for name in self
+            .links
+            .known()
+            .iter()
+            .filter_map(|container| container.conversation())
+        {
+            if let Some(kept) = self.store.kept.named(&name) {
+                scratch.insert(
+                    kept.name.clone(),
+                    self.provisioner.scratch_of(&kept).await.extent.bytes,
+                );
+            }
+        }
         let (storage, report, catalog) = (
             self.clone(),
             self.store.statuses.report(),
@@ -39,6 +49,11 @@ impl Storage {
         );
         let mut all = blocking(move || {
             let mut all = Vec::new();
+            let mut logs = HashMap::<Name, u64>::new();
+            for run in storage.runs.all().iter().filter(|run| run.spec.detached) {
+                *logs.entry(run.spec.conversation.clone()).or_default() +=
+                    size(&storage.layout.run_log(&run.metadata.name));
+            }
             for (name, kept) in storage.conversations() {
                 let settings = catalog.settings(&name);
                 let containers = report
@@ -75,6 +90,8 @@ impl Storage {
                         .iter()
                         .map(|folder| size(folder))
                         .sum(),
+                    logs: kept.names().filter_map(|name| logs.get(name)).sum(),
+                    tmp: scratch.get(&name).copied().unwrap_or(0),
                     images: image_ids.into_iter().filter_map(|id| images.get(id)).sum(),
                     conversation: name,
                 };
@@ -108,29 +125,5 @@ impl Storage {
             Place::Claim(claim) => claims.get(claim).copied(),
             _ => self.open_tree(&kept, tree).ok()?.size().ok(),
         }
-    }
-
-    pub(super) async fn largest_users(self: Arc<Self>) -> String {
-        let Ok(mut known) = self.largest.try_lock() else {
-            return MEASURING.into();
-        };
-        if let Some((_, names)) = known
-            .as_ref()
-            .filter(|(time, _)| Timestamp::now().since(*time) < REMEASURE)
-        {
-            return names.clone();
-        }
-        let describe = |used: &Used| format!("{} ({})", used.conversation, human_size(used.own()));
-        let names = match self.usage().await {
-            Ok(all) if all.is_empty() => return "no conversation has any files".into(),
-            Ok(all) => all
-                .iter()
-                .take(3)
-                .map(describe)
-                .collect::<Vec<_>>()
-                .join(", "),
-            Err(refusal) => format!("unknown, since {}", refusal.message),
-        };
-        known.insert((Timestamp::now(), names)).1.clone()
     }
 }

@@ -7,18 +7,17 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use hyper::header::HeaderValue;
 use hyper_util::client::proxy::matcher::Matcher;
 use tokio::{
-    net::{TcpStream, lookup_host},
-    sync::Semaphore,
+    net::TcpStream,
     time::{sleep, timeout},
 };
 
 use super::guard::{self, Permitted, Target};
+use super::resolver::resolve;
+use crate::shares::Holder;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// How long one address is tried alone before the next joins in.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// A lookup takes a thread, and runs must not be able to take them all.
-static LOOKUPS: Semaphore = Semaphore::const_new(8);
 
 #[derive(Debug)]
 pub enum Failure {
@@ -40,21 +39,6 @@ pub struct Dialled {
     pub upstream: Option<(String, Option<HeaderValue>)>,
 }
 
-async fn resolve(target: &Target) -> io::Result<Vec<IpAddr>> {
-    let (host, turn) = (target.host.clone(), LOOKUPS.acquire().await);
-    // A task of its own holds the turn, since a lookup cannot be cancelled.
-    tokio::spawn(async move {
-        (
-            lookup_host((host, 0))
-                .await
-                .map(|found| found.map(|it| it.ip()).collect()),
-            turn,
-        )
-            .0
-    })
-    .await?
-}
-
 fn own_addresses() -> io::Result<Vec<IpAddr>> {
     Ok(if_addrs::get_if_addrs()?
         .iter()
@@ -74,6 +58,7 @@ pub async fn dial(
     network: &Network,
     upstream: &Matcher,
     scheme: &str,
+    holder: &Holder,
 ) -> Result<Dialled, Failure> {
     let dialled = async {
         let proxy = format!("{scheme}://{target}")
@@ -82,7 +67,7 @@ pub async fn dial(
             .and_then(|uri| upstream.intercept(&uri));
         let resolved = match target.literal() {
             Some(ip) => Ok(vec![ip]),
-            None if target.is_allowed(network) => resolve(target).await,
+            None if target.is_allowed(network) => resolve(&target.host, holder).await,
             None => Ok(Vec::new()),
         };
         let (onward, address) = match resolved {

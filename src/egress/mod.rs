@@ -2,6 +2,7 @@
 
 mod dial;
 pub mod guard;
+mod resolver;
 
 use std::{
     collections::HashMap,
@@ -19,6 +20,7 @@ use axum::{
 use berth_controllers::ContainerName;
 use berth_specs::{Catalog, Event, Key, Kind, Name, Network, NetworkMode, Severity};
 use berth_supervisor::protocol::{MAX_CHUNK, MAX_TUNNELS, Stream, Tunnel};
+use futures_util::FutureExt;
 use hyper::{
     HeaderMap, Method, Request, StatusCode, body::Incoming, header, server::conn::http1,
     service::service_fn,
@@ -28,15 +30,17 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
 };
 use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    sync::{Semaphore, watch},
+    sync::watch,
 };
 
 use self::{
     dial::{Dialled, Failure, dial, still_permits},
     guard::Target,
 };
+use crate::shares::{Holder, Pool};
 use crate::{links::Occupant, state::Store};
 
 /// At most this many of a container's refusals become events in a minute, each for another target.
@@ -59,6 +63,7 @@ const HOP_BY_HOP: [&str; 6] = [
 pub struct Proxy {
     store: Arc<Store>,
     upstream: Arc<Matcher>,
+    connections: Arc<Pool>,
     clients: Mutex<HashMap<ContainerName, watch::Sender<Option<Arc<ProxyClient>>>>>,
 }
 
@@ -69,7 +74,8 @@ struct ProxyClient {
     occupant: Occupant,
     /// As last declared, which still holds while a deleted conversation drains.
     network: Mutex<Option<Network>>,
-    tunnels: Arc<Semaphore>,
+    connections: Arc<Pool>,
+    holder: Holder,
     reported: Mutex<Vec<(Target, Instant)>>,
 }
 
@@ -79,6 +85,13 @@ impl Proxy {
             store,
             upstream: Arc::new(Matcher::from_env()),
             clients: Mutex::default(),
+            // Each takes a descriptor, and half of those are left to the rest of the daemon.
+            connections: Pool::new(
+                getrlimit(Resource::Nofile)
+                    .current
+                    .map_or(usize::MAX / 8, |most| most as usize / 2),
+                2 * MAX_TUNNELS,
+            ),
         }
     }
 
@@ -87,9 +100,10 @@ impl Proxy {
         let client = ProxyClient {
             store: self.store.clone(),
             upstream: self.upstream.clone(),
+            holder: Holder::new(&occupant.identity.platform, &occupant.conversation),
             occupant,
             network: Mutex::default(),
-            tunnels: Arc::new(Semaphore::new(2 * MAX_TUNNELS)),
+            connections: self.connections.clone(),
             reported: Mutex::default(),
         };
         client.network();
@@ -117,17 +131,23 @@ impl Proxy {
             let client = tokio::time::timeout(WELCOME_TIMEOUT, welcomed)
                 .await
                 .ok()??;
-            client.serve(stream).await
+            let closed = stream.closed();
+            let served = client.serve(stream);
+            tokio::select! {
+                _ = served => None::<()>,
+                () = after_a_moment(closed) => None,
+            }
         });
     }
 }
 
 impl ProxyClient {
     async fn serve(self: Arc<Self>, stream: Stream) -> Option<()> {
-        let place = Arc::new(self.tunnels.clone().try_acquire_owned().ok()?);
+        let place = Arc::new(self.connections.try_take(&self.holder)?);
+        let closed = stream.closed().shared();
         let service = service_fn(move |request| {
-            let (client, place) = (self.clone(), place.clone());
-            async move { Ok::<_, Infallible>(client.answer(request, place).await) }
+            let (client, place, closed) = (self.clone(), place.clone(), closed.clone());
+            async move { Ok::<_, Infallible>(client.answer(request, place, closed).await) }
         });
         http1::Builder::new()
             .timer(TokioTimer::new())
@@ -172,6 +192,7 @@ impl ProxyClient {
         self: Arc<Self>,
         request: Request<Incoming>,
         place: impl Send + 'static,
+        closed: impl Future<Output = ()> + Send + 'static,
     ) -> Response {
         let (is_tunnel, uri) = (request.method() == Method::CONNECT, request.uri());
         let authority = uri
@@ -195,17 +216,18 @@ impl ProxyClient {
                 &network,
                 &self.upstream,
                 if is_tunnel { "https" } else { "http" },
+                &self.holder,
             )
             .await?;
             let address = dialled.address;
             let answered = if is_tunnel {
-                tunnel(
-                    request,
-                    dialled,
-                    self.clone()
-                        .withdrawn(target.clone(), address, network, place),
-                )
-                .await
+                let withdrawn = self
+                    .clone()
+                    .withdrawn(target.clone(), address, network, place);
+                let until = async {
+                    tokio::select! { () = withdrawn => {} () = after_a_moment(closed) => {} }
+                };
+                tunnel(request, dialled, until).await
             } else {
                 forward(request, dialled).await
             };
@@ -261,6 +283,12 @@ impl ProxyClient {
             ));
         }
     }
+}
+
+/// The client has gone, but its last bytes may still be on their way to the server.
+async fn after_a_moment(closed: impl Future<Output = ()>) {
+    closed.await;
+    tokio::time::sleep(Duration::from_secs(1)).await;
 }
 
 async fn send(

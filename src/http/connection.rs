@@ -1,13 +1,17 @@
 //! Serves HTTP on a connection, and tells the router who is calling.
 
+use std::{collections::HashMap, sync::OnceLock};
 use std::{sync::Arc, time::Duration};
 
 use axum::{Router, http::header};
+use berth_specs::Principal;
 use hyper::{Request, body::Incoming, server::conn::http1, service::Service};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use parking_lot::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,
@@ -20,7 +24,9 @@ use tokio_util::io::InspectReader;
 use super::{caller::Caller, linger::Lingering};
 
 /// How many TLS connections may be open. The Unix socket is not counted, so the operator always gets in.
-const MAX_CONNECTIONS: usize = 4096;
+const MAX_CONNECTIONS: usize = 8192;
+/// How many of them one caller may have.
+const MAX_FOR_EACH: usize = 6144;
 /// How long a TLS client gets for its handshake, and for each request's headers.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -30,6 +36,24 @@ const MAX_HEADERS: usize = 32 << 10;
 /// Says whose a bearer token is.
 pub type Identify = Arc<dyn Fn(&str) -> Option<Caller> + Send + Sync>;
 
+/// Marks a request on a connection that its caller may not keep.
+#[derive(Clone)]
+pub struct PastItsShare;
+
+/// What is left of each caller's share of connections.
+#[derive(Default)]
+struct Shares(Mutex<HashMap<Principal, Arc<Semaphore>>>);
+
+impl Shares {
+    fn take(&self, caller: &Principal) -> Option<OwnedSemaphorePermit> {
+        let mut all = self.0.lock();
+        let share = all
+            .entry(caller.clone())
+            .or_insert_with(|| Arc::new(Semaphore::new(MAX_FOR_EACH)));
+        share.clone().try_acquire_owned().ok()
+    }
+}
+
 pub async fn serve_tcp(
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
@@ -37,6 +61,7 @@ pub async fn serve_tcp(
     identify: Identify,
 ) {
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let shares = Arc::new(Shares::default());
     loop {
         let (socket, place) = match (listener.accept().await, room.clone().try_acquire_owned()) {
             (Ok((socket, _)), Ok(place)) => (socket, place),
@@ -52,17 +77,27 @@ pub async fn serve_tcp(
         rustix::net::sockopt::set_tcp_keepidle(&socket, CLIENT_TIMEOUT).ok();
         rustix::net::sockopt::set_tcp_keepintvl(&socket, CLIENT_TIMEOUT / 3).ok();
         let (tls, identify, router) = (tls.clone(), identify.clone(), router.clone());
-        let bearer = move |request: &Request<Incoming>| {
+        let (shares, share) = (shares.clone(), Arc::new(OnceLock::new()));
+        let places = (place, share.clone());
+        let bearer = move |request: &mut Request<Incoming>| {
             let (scheme, token) = request
                 .headers()
                 .get(header::AUTHORIZATION)?
                 .to_str()
                 .ok()?
                 .split_once(' ')?;
-            identify(token.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))
+            let caller =
+                identify(token.trim()).filter(|_| scheme.eq_ignore_ascii_case("bearer"))?;
+            if share
+                .get_or_init(|| shares.take(&caller.principal))
+                .is_none()
+            {
+                request.extensions_mut().insert(PastItsShare);
+            }
+            Some(caller)
         };
         // The socket keeps the place, since it outlives this task if it becomes a WebSocket.
-        let socket = InspectReader::new(socket, move |_: &[u8]| _ = &place);
+        let socket = InspectReader::new(socket, move |_: &[u8]| _ = &places);
         let mut server = http1::Builder::new();
         server
             .timer(TokioTimer::new())
@@ -89,11 +124,13 @@ pub async fn serve(
     socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     router: Router,
     server: http1::Builder,
-    identify: impl Fn(&Request<Incoming>) -> Option<Caller>,
+    identify: impl Fn(&mut Request<Incoming>) -> Option<Caller>,
 ) {
     let router = TowerToHyperService::new(router);
     let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {
-        identify(&request).map(|caller| request.extensions_mut().insert(caller));
+        if let Some(caller) = identify(&mut request) {
+            request.extensions_mut().insert(caller);
+        }
         router.call(request.map(Lingering::new))
     });
     server

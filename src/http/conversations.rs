@@ -3,12 +3,9 @@
 use std::sync::Arc;
 
 use axum::{Extension, Json, http::StatusCode};
-use berth_client::api::{Executed, OnBehalf, Stop};
+use berth_client::api::{OnBehalf, Stop};
 use berth_controllers::{Hold, Request};
-use berth_specs::{
-    Claim, Fault, Flag, Kind, Name, Run, RunPhase, RunRequest, RunStatus, json::to_json,
-};
-use berth_supervisor::protocol::Channel;
+use berth_specs::{Claim, Fault, Flag, Kind, Name, Run, RunPhase, RunRequest, json::to_json};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -21,14 +18,8 @@ use super::{
 };
 use crate::{
     state::{Object, Resource},
-    work::{
-        runs::{Mode, Piece},
-        threads::Route,
-    },
+    work::{runs::Mode, threads::Route},
 };
-
-/// How much output `exec` answers with.
-const MAX_EXEC_OUTPUT: usize = 8 << 20;
 
 /// A supervisor keeps each run's record, and hands all of them back in one message.
 const MAX_LABELS: usize = 4096;
@@ -111,60 +102,6 @@ pub async fn start(
         .launcher
         .start(&settings, request, caller.principal.clone(), mode, route)
         .await?)
-}
-
-pub async fn exec(
-    api: State,
-    Extension(route): Extension<Route>,
-    caller: Caller,
-    Named(name): Named,
-    Payload(request): Payload<RunRequest>,
-) -> Result<Json<Executed>> {
-    if request.stdin == Some(true) {
-        return Err(ApiError::invalid(
-            "",
-            Fault::at("stdin", "needs a WebSocket; see the `run` route"),
-        ));
-    }
-    let run = start(&api, &caller, &name, request, Mode::Collected, route).await?;
-    collect(&api, run).await.map(Json)
-}
-
-async fn collect(api: &Api, run: Arc<Run>) -> Result<Executed> {
-    let mut output = api.runs.output(run, None).await?;
-    let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), output.offset() > 0);
-    let run = loop {
-        match output.next().await? {
-            Piece::Data(chunk) => {
-                let kept = chunk
-                    .data()
-                    .len()
-                    .min(MAX_EXEC_OUTPUT - stdout.len() - stderr.len());
-                truncated |= kept < chunk.data().len();
-                if chunk.channel() == Channel::Stderr {
-                    &mut stderr
-                } else {
-                    &mut stdout
-                }
-                .extend_from_slice(&chunk.data()[..kept]);
-            }
-            Piece::End(run) => break run,
-        }
-    };
-    if let Some(failure) = ApiError::of_failed(&run) {
-        return Err(failure);
-    }
-    let [stdout, stderr] =
-        [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    let exit_code = run.status.exit_code.unwrap_or(RunStatus::FAILED);
-    Ok(Executed {
-        exit_code,
-        stdout,
-        stderr,
-        truncated,
-        run: run.metadata.name.clone(),
-        phase: run.status.phase,
-    })
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

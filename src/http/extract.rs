@@ -1,15 +1,18 @@
 //! Reads paths, queries and bodies, and fails as a `Status`.
 
 use std::time::Duration;
+use std::{collections::BTreeMap, sync::Arc};
 
 use axum::{
     body::{Bytes, HttpBody},
     extract::{FromRequest, FromRequestParts, Path, Request},
     http::request::Parts,
 };
+use berth_specs::Principal;
 use berth_specs::{Name, read_value};
 use futures_util::future::OptionFuture;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -18,9 +21,9 @@ use super::{Result, caller::Caller, error::ApiError};
 
 /// The largest record, and the largest body but for an apply and a file.
 pub const MAX_BODY: usize = 1 << 20;
-/// Of connectors' bodies that are larger than this, only so many are read at once.
+/// Of one connector's bodies that are larger than this, only so many are read at once.
 const SMALL_BODY: u64 = 16 << 10;
-const MAX_LARGE_BODIES: usize = 128;
+const MAX_LARGE_BODIES: usize = 32;
 /// How long a body may take to arrive.
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -76,15 +79,24 @@ pub fn not_json(error: serde_json::Error) -> ApiError {
 }
 
 pub async fn read_body(request: Request, limit: usize) -> Result<Bytes> {
-    static LARGE_BODIES: Semaphore = Semaphore::const_new(MAX_LARGE_BODIES);
-    let takes_turns = request
+    static LARGE_BODIES: Mutex<BTreeMap<Principal, Arc<Semaphore>>> = Mutex::new(BTreeMap::new());
+    let is_large = request
         .body()
         .size_hint()
         .upper()
-        .is_none_or(|size| size > SMALL_BODY)
-        && !request.extensions().get().is_some_and(Caller::is_operator);
+        .is_none_or(|size| size > SMALL_BODY);
+    let connector = request
+        .extensions()
+        .get::<Caller>()
+        .filter(|caller| is_large && !caller.is_operator());
+    let turns = connector.map(|caller| {
+        let mut all = LARGE_BODIES.lock();
+        all.entry(caller.principal.clone())
+            .or_insert_with(|| Arc::new(Semaphore::new(MAX_LARGE_BODIES)))
+            .clone()
+    });
     let read = async {
-        let _turn = OptionFuture::from(takes_turns.then(|| LARGE_BODIES.acquire())).await;
+        let _turn = OptionFuture::from(turns.map(Semaphore::acquire_owned)).await;
         Limited::new(request.into_body(), limit).collect().await
     };
     match tokio::time::timeout(BODY_TIMEOUT, read).await {

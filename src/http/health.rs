@@ -1,20 +1,16 @@
 //! How the host is doing: for people, for Prometheus, and for whatever restarts the daemon.
 
-use std::{fs, time::Duration};
+use std::fs;
 
 use axum::{Json, http::header, response::IntoResponse};
-use berth_client::api::{ContainerHealth, Health, Waiter};
-use berth_controllers::ContainerName;
-use berth_specs::{ContainerStatus, Kind, Name, RuntimeStatus};
-use berth_supervisor::protocol::Usage;
-use futures_util::future::join_all;
-use tokio::time::{Instant, sleep};
+use berth_client::api::{Health, Waiter};
+use berth_host::{blocking, files::storage_failed};
+use berth_specs::Reason;
+use berth_specs::{Kind, RuntimeStatus};
+use tokio::time::sleep;
 
-use super::{Api, Result, State, error::ApiError};
-
-/// Processor use is what changes between two looks this far apart.
-const SAMPLE: Duration = Duration::from_millis(250);
-const USAGE_TIMEOUT: Duration = Duration::from_secs(2);
+use super::top::{SAMPLE, sample_containers};
+use super::{Result, State, error::ApiError};
 
 /// The host's busy and total processor time, in ticks.
 fn host_ticks() -> (f64, f64) {
@@ -43,36 +39,11 @@ fn host_memory(field: &str) -> u64 {
         << 10
 }
 
-async fn usage(api: &Api, container: &str) -> Option<(Usage, Instant)> {
-    let link = api.links.link(&ContainerName(container.into()))?;
-    Some((
-        crate::links::usage(&link, USAGE_TIMEOUT).await?,
-        Instant::now(),
-    ))
-}
-
 pub async fn health(api: State) -> Json<Health> {
     api.controller.publish().await;
     let (report, catalog) = (api.store.statuses.report(), api.store.catalog());
-    let containers = report.containers().into_iter();
-    let measure = async |(conversation, container): (&Name, &ContainerStatus)| {
-        let (before, then) = usage(&api, &container.name).await?;
-        sleep(SAMPLE).await;
-        let (after, now) = usage(&api, &container.name).await?;
-        Some(ContainerHealth {
-            conversation: conversation.clone(),
-            container: container.name.clone(),
-            cpus: after
-                .cpu
-                .saturating_sub(before.cpu)
-                .div_duration_f64(now - then),
-            memory: after.memory,
-            pids: after.tasks,
-            limits: container.limits,
-        })
-    };
     let before = host_ticks();
-    let (containers, ()) = tokio::join!(join_all(containers.map(measure)), sleep(SAMPLE));
+    let (containers, ()) = tokio::join!(sample_containers(&api, &report), sleep(SAMPLE));
     let (after, policy) = (host_ticks(), catalog.policy());
     let (cpus, memory) = (
         std::thread::available_parallelism().map_or(1, usize::from),
@@ -91,7 +62,7 @@ pub async fn health(api: State) -> Json<Health> {
         cpu_busy: (after.0 - before.0) / (after.1 - before.1).max(1.0),
         memory,
         memory_used: memory.saturating_sub(host_memory("MemAvailable:")),
-        disks: api.storage.disks(),
+        disks: api.storage.provisioner.all_disks().await,
         min_free_disk: policy.min_free_disk.0,
         running: report.running,
         max_running: policy.max_running,
@@ -104,7 +75,7 @@ pub async fn health(api: State) -> Json<Health> {
                 name: lease.name.clone(),
             })
             .collect(),
-        containers: containers.into_iter().flatten().collect(),
+        containers,
         images: report
             .images
             .keys()
@@ -118,6 +89,8 @@ pub async fn metrics(api: State) -> impl IntoResponse {
     let (report, catalog) = (api.store.statuses.report(), api.store.catalog());
     let policy = catalog.policy();
     let count = |count: usize| count as u64;
+    let mut disks = api.storage.provisioner.all_disks().await;
+    disks.retain(|disk| disk.holds != [crate::data::disk::SHARED]);
     let gauges = [
         (
             "engine_up",
@@ -158,12 +131,7 @@ pub async fn metrics(api: State) -> impl IntoResponse {
         (
             "disk_free_bytes",
             "Free space on the fullest disk that Berth uses",
-            api.storage
-                .disks()
-                .iter()
-                .map(|it| it.free)
-                .min()
-                .unwrap_or_default(),
+            disks.iter().map(|it| it.free).min().unwrap_or_default(),
         ),
         (
             "disk_min_free_bytes",
@@ -173,7 +141,7 @@ pub async fn metrics(api: State) -> impl IntoResponse {
     ];
     (
         [(header::CONTENT_TYPE, "text/plain; version=0.0.4")],
-        api.metrics.render(&gauges),
+        api.metrics.render(&gauges, &report.paused),
     )
 }
 
@@ -183,8 +151,16 @@ pub async fn live(api: State) -> &'static str {
     "ok\n"
 }
 
-/// Work would be taken: the engine answers, and what ran before a restart has been adopted.
+/// Work would be taken: the state can be written, the engine answers, and what ran before a restart has been adopted.
 pub async fn ready(api: State) -> Result<&'static str> {
+    let folder = api.layout.state.clone();
+    if let Err(error) = blocking(move || tempfile::tempfile_in(folder)).await {
+        return Err(ApiError::new(
+            503,
+            Reason::StorageFailed.as_str(),
+            storage_failed(error),
+        ));
+    }
     api.controller.publish().await;
     match api.store.statuses.report().engine {
         Some(Err(refusal)) => Err(refusal.into()),

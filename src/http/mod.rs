@@ -8,12 +8,14 @@ mod conversations;
 mod discovery;
 mod ensure;
 mod error;
+mod exec;
 mod extract;
 mod files;
 mod health;
 mod leases;
 mod linger;
 mod listen;
+mod local;
 mod openapi;
 mod page;
 pub mod patch;
@@ -28,6 +30,7 @@ mod table;
 mod threads;
 mod tls;
 mod tokens;
+mod top;
 
 use std::sync::{Arc, OnceLock};
 
@@ -73,6 +76,7 @@ pub struct Listening {
     /// The page serves the same routes on a port of its own.
     router: OnceLock<axum::Router<Arc<Api>>>,
     page: page::Page,
+    buffers: exec::Buffers,
     /// What is left of each caller's share of open watches.
     watches: parking_lot::Mutex<std::collections::HashMap<berth_specs::Principal, Arc<Semaphore>>>,
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use Content::{Bytes, List, One, Text, WebSocket};
+use axum::response::IntoResponse;
 use axum::{
     Json, Router,
     body::Body,
@@ -16,6 +17,7 @@ use berth_client::api::{
     Pull, Pulled, ROOT, Removal, Restored, Revoked, SignalRequest, Stop, Sudo, Token, TokenRequest,
     Used,
 };
+use berth_client::api::{Consumer, Total};
 use berth_specs::{Kind, RunRequest};
 use futures_util::StreamExt;
 use hyper::body::Body as _;
@@ -30,6 +32,7 @@ use super::{
     route::{Content, Route, json, route},
     runs, storage, stream, threads, tokens,
 };
+use super::{exec, top};
 use crate::{state::Resource, work::threads::Route as RunRoute};
 
 const GET: Method = Method::GET;
@@ -103,7 +106,7 @@ fn that_start_runs(way: RunRoute) -> [Route; 3] {
         POST,
         &format!("{at}/exec"),
         &format!("Run a command {place}"),
-        conversations::exec,
+        exec::exec,
     );
     let detach = route(
         POST,
@@ -202,6 +205,9 @@ pub fn all() -> Vec<Route> {
         route(POST, "restore", "Restore a backup", storage::restore)
             .query::<storage::RestoreQuery>().takes(Bytes).gives(json::<Restored>()),
         route(GET, "health", "The host and its containers", health::health).gives(json::<Health>()),
+        route(GET, "top", "What each conversation uses now", top::live).gives(json::<Items<Consumer>>()),
+        route(GET, "top/totals", "What each conversation's runs have used", top::totals)
+            .query::<top::TotalsQuery>().gives(json::<Items<Total>>()),
         route(POST, "dashboard", "A link to the web page", page::link).takes(json::<PageRequest>()).gives(json::<Link>()),
         route(GET, "address", "Where the daemon serves TLS", tokens::address).gives(json::<Address>()),
     ];
@@ -248,6 +254,18 @@ async fn guard(
     request: Request,
     next: Next,
 ) -> Result<Response> {
+    if request
+        .extensions()
+        .get::<super::connection::PastItsShare>()
+        .is_some()
+    {
+        let error = ApiError::new(
+            429,
+            "TooManyRequests",
+            "this caller has too many connections open",
+        );
+        return Ok(([(axum::http::header::CONNECTION, "close")], error).into_response());
+    }
     if operator_only {
         caller.must_be_operator("use this route")?;
     }

@@ -322,7 +322,8 @@ async fn receive(
                 (None | Some(Err(_) | Ok(Message::Close(_))), _) => return Ok(()),
                 (Some(Ok(Message::Binary(tagged))), _) => {
                     let chunk = Chunk::from_tagged(tagged).filter(|chunk| chunk.channel() == Channel::Stdin);
-                    held = Some(chunk.ok_or_else(|| ApiError::bad_request("input starts with a zero byte, which names stdin"))?).filter(|_| has_input);
+                    let chunk = chunk.ok_or_else(|| ApiError::bad_request("input starts with a zero byte, which names stdin"))?;
+                    held = has_input.then_some(chunk);
                 }
                 (Some(Ok(Message::Text(order))), Some(live)) => match parse(order.as_bytes())? {
                     ToRun::Eof => if let Some(input) = &mut input {

@@ -58,6 +58,7 @@ pub async fn admit(
         detail: String::new(),
         thread,
         sender,
+        count: None,
     };
     Err(api.store.audit.add_refusal(entry, refusal).await.into())
 }

@@ -309,11 +309,19 @@ impl Links {
 
 /// What a container's processes use. The answer also shows that the supervisor has obeyed all that came before.
 pub async fn usage(link: &Link, timeout: Duration) -> Option<Usage> {
-    match tokio::time::timeout(timeout, link.open(Purpose::Usage).recv())
+    match ask(link, Purpose::Usage, timeout).await? {
+        Finish::Usage(usage) => Some(usage),
+        _ => None,
+    }
+}
+
+/// Asks a supervisor a question that has one answer.
+pub async fn ask(link: &Link, question: Purpose, timeout: Duration) -> Option<Finish> {
+    match tokio::time::timeout(timeout, link.open(question).recv())
         .await
         .ok()??
     {
-        Message::Finish(Finish::Usage(usage)) => Some(usage),
+        Message::Finish(answer) => Some(answer),
         _ => None,
     }
 }

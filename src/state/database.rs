@@ -76,16 +76,17 @@ impl Database {
     }
 
     /// Returns once the change is on disk.
-    pub async fn commit(
+    pub async fn commit<T: Send + 'static>(
         &self,
-        change: impl FnOnce(&Transaction) -> rusqlite::Result<()> + Send + 'static,
-    ) -> rusqlite::Result<()> {
+        change: impl FnOnce(&Transaction) -> rusqlite::Result<T> + Send + 'static,
+    ) -> rusqlite::Result<T> {
         let database = self.clone();
         blocking(move || {
             let mut connection = database.0.lock();
             let transaction = connection.transaction()?;
-            change(&transaction)?;
-            transaction.commit()
+            let result = change(&transaction)?;
+            transaction.commit()?;
+            Ok(result)
         })
         .await
     }

@@ -1,7 +1,7 @@
 //! Runs, leases, threads, events and activity: shown at once, and stored at once or within a second.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::Duration,
 };
@@ -21,6 +21,7 @@ use super::{
     database::Database,
     tables::{bodies, rows, save},
 };
+use crate::shares::Retention;
 
 const KEEP_EVENTS: usize = 2000;
 /// How many finished runs are kept of those that had a client, and of those that have a log.
@@ -38,41 +39,54 @@ pub struct History {
     saving: tokio::sync::Mutex<()>,
 }
 
-#[derive(Default)]
 struct State {
-    /// Oldest first.
-    events: VecDeque<Name>,
-    attached: VecDeque<Name>,
-    detached: VecDeque<Name>,
+    events: Retention,
+    attached: Retention,
+    detached: Retention,
     activity: BTreeMap<Name, Timestamp>,
     unsaved_objects: BTreeSet<(Resource, Name)>,
     unsaved_activity: bool,
 }
 
+impl Default for State {
+    fn default() -> Self {
+        Self {
+            events: Retention::new(KEEP_EVENTS),
+            attached: Retention::new(KEEP_ATTACHED),
+            detached: Retention::new(KEEP_DETACHED),
+            activity: BTreeMap::new(),
+            unsaved_objects: BTreeSet::new(),
+            unsaved_activity: false,
+        }
+    }
+}
+
 impl State {
-    /// Queues a new event or a run that has just finished, and returns the oldest if that has to make room.
-    fn add(&mut self, body: &Body, before: Option<&Body>) -> Option<Name> {
+    /// Counts an event or a finished run, and returns the one that has to make room for it, if one has.
+    fn add(&mut self, body: &Body) -> Option<Name> {
         let name = &body.metadata().name;
-        let was_finished = matches!(before, Some(Body::Run(run)) if run.status.phase.is_final());
-        let (queue, most) = match body {
-            Body::Event(_) if before.is_none() => (&mut self.events, KEEP_EVENTS),
+        let retention = match body {
+            Body::Event(_) => &mut self.events,
             Body::Run(run) if !run.status.phase.is_final() => {
                 // A key names the same run again, which must not expire in the turn of the one before it.
-                if run.spec.detached && (before.is_none() || was_finished) {
-                    self.detached.retain(|earlier| earlier != name);
-                }
+                self.detached.remove(name);
                 return None;
             }
-            Body::Run(_) if was_finished => return None,
-            Body::Run(run) if run.spec.detached => (&mut self.detached, KEEP_DETACHED),
-            Body::Run(_) => (&mut self.attached, KEEP_ATTACHED),
+            Body::Run(run) if run.spec.detached => &mut self.detached,
+            Body::Run(_) => &mut self.attached,
             _ => return None,
         };
-        queue.push_back(name.clone());
-        if queue.len() > most {
-            queue.pop_front()
-        } else {
-            None
+        retention.add(name, body.platform(), body.conversation())
+    }
+
+    fn remove(&mut self, resource: Resource, name: &Name) {
+        match resource {
+            Resource::Events => self.events.remove(name),
+            Resource::Runs => {
+                self.attached.remove(name);
+                self.detached.remove(name);
+            }
+            _ => {}
         }
     }
 }
@@ -185,8 +199,7 @@ impl History {
     pub fn show(&self, body: Body) {
         let resource = body.resource();
         let mut state = self.state.lock();
-        let before = self.view.get(resource, &body.metadata().name);
-        let expired = state.add(&body, before.as_ref().map(|object| &object.body));
+        let expired = state.add(&body);
         self.view.put(body);
         drop(state);
         if let Some(name) = expired {
@@ -219,6 +232,7 @@ impl History {
     }
 
     pub fn forget(&self, resource: Resource, name: &Name) {
+        self.state.lock().remove(resource, name);
         self.view.remove(resource, name);
         self.save_soon(resource, name);
     }

@@ -17,6 +17,7 @@ mod reporter;
 mod statuses;
 mod tables;
 mod tokens;
+mod totals;
 mod view;
 mod write;
 
@@ -66,6 +67,7 @@ pub struct Store {
     pub discarded: DiscardList,
     pub tokens: Arc<Tokens>,
     pub audit: AuditLog,
+    pub totals: totals::Totals,
     pub facts: Facts,
     database: Database,
     _locks: [Lock; 2],
@@ -135,6 +137,7 @@ impl Store {
             secret,
             discarded: DiscardList::new(database, kept.clone()),
             audit: AuditLog::new(database, history.clone()),
+            totals: totals::Totals::new(database),
             view,
             records,
             statuses,
@@ -155,6 +158,7 @@ impl Store {
     /// Leaves all that is stored in the database's one file, so that a copy of that is complete.
     pub async fn close(&self) -> Result<(), Refusal> {
         self.history.flush().await?;
+        self.totals.flush().await?;
         self.database.checkpoint().await.map_err(storage_failed)
     }
 

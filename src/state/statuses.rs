@@ -6,6 +6,7 @@ use berth_controllers::Report;
 use berth_specs::{
     Catalog, Condition, EngineInfo, Key, Kind, Name, Policy, Record, RuntimeStatus, Spec, Truth,
 };
+use berth_specs::{Reason, Refusal};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -165,6 +166,27 @@ impl Statuses {
 }
 
 impl State {
+    /// Only the operator reads the Runtime, so this may name any conversation.
+    fn disk_space(&self) -> Condition {
+        const TYPE: &str = "DiskSpace";
+        let paused: Vec<&str> = self.report.paused.iter().map(|name| &**name).collect();
+        if !paused.is_empty() {
+            let message = format!("paused for taking too much disk: {}", paused.join(", "));
+            let refusal = Refusal::new(Reason::DiskLimit, message)
+                .remedy("Run: berth describe conversation NAME");
+            return Condition::refused(TYPE, &refusal);
+        }
+        match &self.report.shortage {
+            Some(refusal) => Condition::refused(TYPE, refusal),
+            None => Condition::new(
+                TYPE,
+                Truth::True,
+                "Enough",
+                "every disk is above minFreeDisk",
+            ),
+        }
+    }
+
     fn runtime(&self, policy: &Policy) -> RuntimeStatus {
         let engine = match (&self.report.engine, &self.engine) {
             (Some(Err(refusal)), _) => Condition::refused("EngineReady", refusal),
@@ -200,7 +222,7 @@ impl State {
             max_running: policy.max_running,
             runs: self.report.runs,
             queued: self.report.queued,
-            conditions: [engine]
+            conditions: [engine, self.disk_space()]
                 .into_iter()
                 .chain(self.conditions.values().cloned())
                 .collect(),

@@ -4,6 +4,7 @@ mod api;
 mod daemon;
 mod leases;
 mod runs;
+mod shares;
 mod storage;
 
 use berth_engines::Engines;

@@ -10,10 +10,11 @@ use berth_specs::{
 };
 use parking_lot::Mutex;
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
+    sync::{mpsc, oneshot},
     time::sleep,
 };
 
+use crate::shares::{Holder, Pool, Share};
 use crate::{
     state::{Body, Resource, Store},
     work::names::unique_name,
@@ -21,8 +22,9 @@ use crate::{
 
 /// How long a lease that has ended can still be read.
 const AFTERLIFE: Duration = Duration::from_secs(60);
-/// How many leases there may be at once.
-const MAX_LEASES: usize = 10_000;
+/// How many leases there may be at once, in all and for one conversation.
+const MAX_LEASES: usize = 20_000;
+const MAX_LEASES_EACH: usize = 5_000;
 
 type Reply = oneshot::Sender<Result<(), Refusal>>;
 
@@ -36,7 +38,7 @@ enum Order {
 pub struct Leases {
     store: Arc<Store>,
     controller: Controller,
-    room: Arc<Semaphore>,
+    room: Arc<Pool>,
     keepers: Mutex<HashMap<Name, mpsc::UnboundedSender<Order>>>,
 }
 
@@ -73,7 +75,7 @@ impl Leases {
         let leases = Arc::new(Self {
             store,
             controller,
-            room: Arc::new(Semaphore::new(MAX_LEASES)),
+            room: Pool::new(MAX_LEASES, MAX_LEASES_EACH),
             keepers: Mutex::default(),
         });
         let mut in_order = leases.store.view.all(Resource::Leases);
@@ -103,7 +105,11 @@ impl Leases {
                     continue;
                 }
             };
-            leases.keep(lease, held, leases.room.clone().try_acquire_owned().ok());
+            let place = leases.room.try_take(&Holder::new(
+                &lease.status.platform,
+                &lease.spec.conversation,
+            ));
+            leases.keep(lease, held, place);
         }
         leases
     }
@@ -115,10 +121,10 @@ impl Leases {
         labels: Option<Labels>,
         owner: Principal,
     ) -> Result<Name, Refusal> {
-        let place = self.room.clone().try_acquire_owned().map_err(|_| {
+        let place = self.room.try_take(&Holder::of(settings)).ok_or_else(|| {
             Refusal::new(
                 Reason::NoCapacity,
-                format!("there are already {MAX_LEASES} leases"),
+                format!("{} has its whole share of leases", settings.name),
             )
             .remedy("Release some")
         })?;
@@ -156,7 +162,7 @@ impl Leases {
         stored.await.map_err(storage_failed)?.map(|()| name)
     }
 
-    fn keep(self: &Arc<Self>, lease: LeaseRecord, held: Held, place: Option<OwnedSemaphorePermit>) {
+    fn keep(self: &Arc<Self>, lease: LeaseRecord, held: Held, place: Option<Share>) {
         let (orders, ordered) = mpsc::unbounded_channel();
         self.keepers
             .lock()
@@ -208,7 +214,7 @@ struct Keeper {
     leases: Arc<Leases>,
     lease: LeaseRecord,
     awaiting: Vec<Reply>,
-    _place: Option<OwnedSemaphorePermit>,
+    _place: Option<Share>,
 }
 
 impl Keeper {

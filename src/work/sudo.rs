@@ -106,6 +106,7 @@ fn audit_entry(settings: &Settings, switch: &Switch) -> Audited {
         detail: String::new(),
         thread: Some(switch.thread.clone()),
         sender: Some(switch.claim.sender.clone()),
+        count: None,
     }
 }
 

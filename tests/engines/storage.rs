@@ -213,9 +213,7 @@ fn below_the_minimum_only_the_operator_is_served(engine: &Engine) {
         .1
     };
     assert_eq!(refusal()["reason"], "DiskLow");
-    eventually("the largest user is named", || {
-        text(&refusal()["message"]).contains("Largest: one (2.")
-    });
+    assert!(!text(&refusal()["message"]).contains("one"));
     assert_eq!(
         bot.refusal(
             "POST",

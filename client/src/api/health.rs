@@ -27,13 +27,18 @@ pub struct Health {
     pub images: std::collections::BTreeMap<String, ImageStatus>,
 }
 
-#[derive(Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Disk {
     pub path: std::path::PathBuf,
-    /// Which of `state`, `database`, `workspaces`, `homes` and `engine` lie on it.
+    /// Which of `state`, `database`, `workspaces`, `homes`, `engine` and `shared` folders lie on it.
     pub holds: Vec<String>,
     pub size: u64,
     pub free: u64,
+    /// Both are 0 on a file system with no fixed number of inodes.
+    pub inodes: u64,
+    pub free_inodes: u64,
+    pub device: u64,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -50,5 +55,32 @@ pub struct ContainerHealth {
     pub cpus: f64,
     pub memory: u64,
     pub pids: u32,
+    /// Bytes a second through the proxy.
+    #[serde(rename = "proxyRate")]
+    pub proxy_rate: u64,
     pub limits: Limits,
+}
+
+/// What one conversation uses at this moment. Sizes are in bytes.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Consumer {
+    pub conversation: Name,
+    pub runs: usize,
+    pub cpus: f64,
+    pub memory: u64,
+    pub pids: u32,
+    /// Bytes a second through the proxy.
+    pub proxy_rate: u64,
+    /// As last measured. Null if it has not been.
+    pub disk: Option<u64>,
+}
+
+/// What one conversation's finished runs have used together. The memory is the highest peak among them.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Total {
+    pub conversation: Name,
+    pub runs: u64,
+    #[serde(flatten)]
+    pub usage: berth_specs::RunUsage,
 }

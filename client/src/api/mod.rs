@@ -10,7 +10,7 @@ mod storage;
 
 pub use self::{
     access::{Address, Link, PageRequest, Revoked, Token, TokenRequest},
-    health::{ContainerHealth, Disk, Health, Waiter},
+    health::{Consumer, ContainerHealth, Disk, Health, Total, Waiter},
     images::{Pull, Pulled},
     records::{AS_TABLE, Applied, Apply, Column, Items, Row, Table},
     runs::{Artifact, Executed, FromRun, MAX_MESSAGE, OnBehalf, SignalRequest, Stop, Sudo, ToRun},

@@ -17,13 +17,16 @@ pub struct Used {
     pub home: Option<u64>,
     pub workspace: u64,
     pub artifacts: u64,
+    pub logs: u64,
+    /// Its containers' `/tmp`. That of a stopped one counts as it was last seen.
+    pub tmp: u64,
     /// Of the images that it uses, which others may use too.
     pub images: u64,
 }
 
 impl Used {
     pub fn own(&self) -> u64 {
-        self.home.unwrap_or(0) + self.workspace + self.artifacts
+        self.home.unwrap_or(0) + self.workspace + self.artifacts + self.logs + self.tmp
     }
 }
 

@@ -15,7 +15,15 @@ impl<E: Engine, S: Store> Executor<E, S> {
     pub fn add_lease(&mut self, id: LeaseId, lease: Lease, notifier: watch::Sender<Standing>) {
         self.notifiers.insert(id, notifier);
         self.activate(&lease.request.conversation);
+        if lease.is_granted() {
+            self.note_work(&lease.request.conversation, lease.arrived);
+        }
         self.world.leases.insert(id, lease);
+    }
+
+    /// The place in the queue that the lease was last told.
+    pub fn told_place(&self, id: LeaseId) -> Option<usize> {
+        self.notifiers.get(&id)?.borrow().place()
     }
 
     pub fn notify(&self, id: LeaseId, standing: Standing) {
@@ -38,10 +46,23 @@ impl<E: Engine, S: Store> Executor<E, S> {
         self.store
             .measure(Measure::Waited(lease.request.priority, waited));
         tracing::debug!(lease = lease.request.name, container = %blueprint.name, "admitted");
+        self.note_served(id, now);
+        self.note_work(&blueprint.settings.name, now);
         self.notify(id, Standing::Granted(blueprint));
     }
 
-    pub(super) fn permit(&mut self, id: LeaseId) {
+    fn note_served(&mut self, id: LeaseId, now: Timestamp) {
+        let world = &mut self.world;
+        if let Some(lease) = world.leases.get(&id)
+            && let Some(conversation) = world.conversations.get_mut(&lease.request.conversation)
+        {
+            world.grants += 1;
+            conversation.last_served = Some((now, world.grants));
+        }
+    }
+
+    pub(super) fn permit(&mut self, id: LeaseId, now: Timestamp) {
+        self.note_served(id, now);
         if let Some(lease) = self.world.leases.get_mut(&id) {
             lease.stage = Stage::Granted(None);
         }
@@ -82,7 +103,11 @@ impl<E: Engine, S: Store> Executor<E, S> {
 
     pub fn end_lease(&mut self, id: LeaseId) -> Option<Lease> {
         self.notifiers.remove(&id);
-        let lease = self.world.end_lease(id, self.clock.now())?;
+        let now = self.clock.now();
+        let lease = self.world.end_lease(id, now)?;
+        if lease.pins().is_some() {
+            self.note_work(&lease.request.conversation, now);
+        }
         if lease.request.hold.is_for_storage() {
             let name = &lease.request.conversation;
             let has_leases = self.world.leases_of(name).next().is_some();

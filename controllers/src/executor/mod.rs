@@ -1,9 +1,10 @@
 //! Owns the world, and carries out the planner's actions. The world is marked before any call begins.
 //!
 //! [`leases`] answers those who hold or await a lease, [`containers`] makes the calls that change a container,
-//! [`outcomes`] takes in how calls ended, and [`records`] keeps the desired state current.
+//! [`disks`] measures and pauses, [`outcomes`] takes in how calls ended, and [`records`] keeps the desired state current.
 
 mod containers;
+mod disks;
 mod leases;
 mod outcomes;
 mod records;
@@ -51,7 +52,7 @@ impl<E: Engine, S: Store> Executor<E, S> {
             Action::Resolve(reference) => self.resolve(reference, now),
             Action::Design(name, image) => self.design(name, image, now),
             Action::Admit(id, blueprint) => self.admit(id, blueprint, now),
-            Action::Permit(id) => self.permit(id),
+            Action::Permit(id) => self.permit(id, now),
             Action::Place(id) => self.place(id),
             Action::Refuse(id, refusal) => self.refuse(id, refusal),
             Action::Lose(id, why) => self.lose(id, why),
@@ -62,6 +63,10 @@ impl<E: Engine, S: Store> Executor<E, S> {
             Action::DropSuccessor(name) => self.activate(&name).successor = None,
             Action::Freeze(container) => self.freeze(container),
             Action::Thaw(container) => self.thaw(&container),
+            Action::LookAtDisks => self.look_at_disks(now),
+            Action::Measure(name) => self.measure(name, now),
+            Action::Pause(name, pause) => self.pause(&name, pause),
+            Action::Resume(name) => self.resume(&name, now),
         }
     }
 

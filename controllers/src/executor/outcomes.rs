@@ -3,6 +3,7 @@
 use berth_specs::{Event, ImageRef, Key, Name, Reason, Refusal, Severity, Timestamp};
 
 use super::Executor;
+use crate::disk::{Disk, Footprint};
 use crate::{Blueprint, ContainerName, ContainerState, Engine, ImageId, Listed, Store};
 
 /// How a call ended.
@@ -21,6 +22,9 @@ pub(crate) enum Outcome {
     Examined(Name, ContainerName, String),
     /// With whether the supervisor confirmed it.
     Froze(ContainerName, bool),
+    /// With when they were asked.
+    Disks(Timestamp, Vec<Disk>),
+    Measured(Name, Footprint),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,6 +48,8 @@ impl<E: Engine, S: Store> Executor<E, S> {
     fn take_outcome(&mut self, outcome: Outcome) {
         let now = self.clock.now();
         match outcome {
+            Outcome::Disks(asked, disks) => self.take_disks(asked, disks),
+            Outcome::Measured(name, footprint) => self.take_footprint(&name, footprint, now),
             Outcome::Listed(Ok(listing)) => self.take_listing(listing, now),
             Outcome::Listed(Err(refusal)) => self.take_failed_listing(refusal, now),
             Outcome::Resolved(reference, result) => self.take_image(&reference, result, now),

@@ -42,6 +42,7 @@ impl<E: Engine, S: Store> Executor<E, S> {
             conversation.set_settings(catalog.settings(name));
             conversation.blueprints.invalidate();
         }
+        self.world.disks.is_stale = true;
         let mut known = std::mem::take(&mut self.world.images);
         for reference in catalog.image_references() {
             let mut probe = known.remove(&reference).unwrap_or_default();

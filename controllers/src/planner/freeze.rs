@@ -10,7 +10,7 @@ impl Planner<'_> {
     pub(super) fn freeze_and_thaw(&mut self) {
         let world = self.world;
         let mut wanted = BTreeSet::<&ContainerName>::new();
-        for name in &self.paused {
+        for name in self.paused.iter().chain(&self.suspects) {
             wanted.extend(world.connected(name));
         }
         for container in &wanted {

@@ -24,11 +24,12 @@ use std::{
 
 use berth_specs::{Claim, ImageRef, Name, Role, State, Timestamp};
 
-pub use self::{
-    disk::{is_below_minimum, is_refused_by_low_disk},
-    host::not_an_admin,
+pub use self::host::not_an_admin;
+pub(crate) use self::{
+    disk::{refusal_for_disks, shortage},
+    serve::stopped,
+    slots::outdated,
 };
-pub(crate) use self::{serve::stopped, slots::outdated};
 use crate::{
     Action, Container, ContainerName, ContainerState, Conversation, Hold, Lease, Plan, Seen, Stage,
     World,
@@ -45,6 +46,7 @@ pub fn plan(world: &World, now: Timestamp) -> Plan {
     } else {
         planner.serve_without_engine();
     }
+    planner.watch_disks();
     planner.freeze_and_thaw();
     planner.trim_queue();
     planner.plan
@@ -61,6 +63,11 @@ struct Planner<'a> {
     /// Run permits that are left, if they are limited.
     permits: Option<usize>,
     pinned: HashSet<&'a ContainerName>,
+    /// How many runs each conversation has going, or is being given.
+    runs: HashMap<&'a Name, usize>,
+
+    /// The conversations that are frozen until they have been measured.
+    suspects: Vec<&'a Name>,
     /// The conversations with work in the queue.
     queued: HashSet<&'a Name>,
     /// The conversations that take no new work, because someone copies or replaces their files.
@@ -94,6 +101,8 @@ impl<'a> Planner<'a> {
                 .filter(|(.., it)| it.state == ContainerState::Stopping)
                 .count() as isize,
             permits: permits(world),
+            runs: runs_by_conversation(world),
+            suspects: Vec::new(),
             pinned: world.leases.values().filter_map(Lease::pins).collect(),
             queued: world
                 .leases
@@ -193,7 +202,7 @@ impl<'a> Planner<'a> {
         {
             for (id, lease) in self
                 .world
-                .queue()
+                .queue(self.now)
                 .into_iter()
                 .filter(|(_, it)| it.request.hold.needs_engine())
             {
@@ -231,6 +240,14 @@ fn kept_warm(world: &World) -> HashMap<&Name, Option<&Claim>> {
         }
     }
     warm
+}
+
+fn runs_by_conversation(world: &World) -> HashMap<&Name, usize> {
+    let mut runs = HashMap::new();
+    for lease in world.leases.values().filter(|it| it.holds_permit()) {
+        *runs.entry(&lease.request.conversation).or_default() += 1;
+    }
+    runs
 }
 
 /// The run permits that are left: none while a supervisor may still report runs, as after a restart.

@@ -15,6 +15,9 @@ use crate::{
     StartReason,
 };
 
+/// How much of `limits.pids` is set aside for each run.
+const PROCESSES_FOR_A_RUN: usize = 4;
+
 /// Someone's need for a running container.
 pub(super) struct Demand<'a> {
     pub name: &'a Name,
@@ -40,9 +43,13 @@ impl<'a> Planner<'a> {
         };
         if let Some((_, lease)) = demand.lease
             && lease.request.hold == Hold::Run
-            && self.permits == Some(0)
         {
-            return Progress::Waiting(Wait::Permit);
+            if self.permits == Some(0) {
+                return Progress::Waiting(Wait::Permit);
+            }
+            if self.has_too_many_runs(demand) {
+                return Progress::Waiting(Wait::Processes);
+            }
         }
         let progress = self.find_container(demand, fresh);
         if matches!(progress, Progress::Moving) {
@@ -52,6 +59,13 @@ impl<'a> Planner<'a> {
             }
         }
         progress
+    }
+
+    /// One more run could fail to start, or make another fail, for lack of processes.
+    fn has_too_many_runs(&self, demand: &Demand) -> bool {
+        let runs = self.runs.get(demand.name).copied().unwrap_or(0);
+        let limit = demand.settings.limits.pids;
+        runs > 0 && limit.is_some_and(|limit| (runs + 1) * PROCESSES_FOR_A_RUN > limit.0 as usize)
     }
 
     fn fresh_blueprint(&mut self, demand: &Demand<'a>) -> Result<Fresh<'a>, &'a Refusal> {

@@ -19,7 +19,7 @@ pub(crate) fn stopped() -> Refusal {
 impl<'a> Planner<'a> {
     pub(super) fn serve_all(&mut self) {
         let world = self.world;
-        let queue = world.queue();
+        let queue = world.queue(self.now);
         let placed = queue.partition_point(|(_, lease)| lease.stage == Stage::Placed);
         for &(id, lease) in &queue[..placed] {
             self.serve_lease(id, lease);
@@ -37,7 +37,7 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn serve_without_engine(&mut self) {
-        for (id, lease) in self.world.queue() {
+        for (id, lease) in self.world.queue(self.now) {
             if !lease.request.hold.needs_engine() {
                 self.serve_lease(id, lease);
             }
@@ -52,8 +52,10 @@ impl<'a> Planner<'a> {
         }
         let message = format!("{MAX_QUEUE} requests are already waiting");
         let refusal = Refusal::new(Reason::NoCapacity, message).remedy("Try again later");
-        self.plan.waiting.sort();
-        for id in self.plan.waiting.split_off(MAX_QUEUE) {
+        for id in self
+            .world
+            .left_without_a_place(&self.plan.waiting, MAX_QUEUE)
+        {
             self.act(Action::Refuse(id, refusal.clone()));
         }
     }
@@ -67,6 +69,7 @@ impl<'a> Planner<'a> {
             Progress::Moving => {
                 if request.hold.takes_permit() {
                     self.permits = self.permits.map(|left| left.saturating_sub(1));
+                    *self.runs.entry(&request.conversation).or_default() += 1;
                 }
             }
             Progress::Waiting(what) => {

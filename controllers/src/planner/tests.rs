@@ -31,6 +31,10 @@ fn describe(plan: &Plan) -> String {
         Action::DropSuccessor(name) => format!("drop successor of {name}"),
         Action::Freeze(container) => format!("freeze {container}"),
         Action::Thaw(container) => format!("thaw {container}"),
+        Action::LookAtDisks => "look at disks".into(),
+        Action::Measure(name) => format!("measure {name}"),
+        Action::Pause(name, _) => format!("pause {name}"),
+        Action::Resume(name) => format!("resume {name}"),
     };
     let waiting = plan.waiting.iter().map(|id| format!("{} waits", id.0));
     let wake = plan
@@ -167,6 +171,9 @@ table! {
         w.ask("c").arrived = at(NOW - 1);
         w.ask("d").stage = Stage::Placed
     } => "3 waits, 2 waits, wake in 299";
+    conversations_take_turns: |w| { fill(w); w.ask("c"); w.ask("c"); w.ask("d") } => "2 waits, 4 waits, 3 waits, wake in 300";
+    who_was_just_served_goes_last: |w| { fill(w); w.ask("c").arrived = at(NOW - 9); w.get("c").last_served = Some((at(NOW), 1)); w.ask("d") } => "3 waits, 2 waits, wake in 291";
+    runs_queue_for_the_process_limit: |w| { w.settings("a").limits.pids = Some(Count(8)); w.grant("a", Hold::Run); w.ask("a"); w.ask("a") } => "admit 1 to a-v1, 2 waits, wake in 300";
     a_warm_turn_skips_the_queue: |w| {
         fill(w);
         w.ask("c");

@@ -16,6 +16,7 @@ pub(super) enum Progress {
 pub(super) enum Wait {
     Slot,
     Permit,
+    Processes,
     Storage,
     Restart,
     CrashLoop,
@@ -28,6 +29,7 @@ impl Wait {
         let what = match self {
             Self::Slot => "a slot",
             Self::Permit => "a run permit",
+            Self::Processes => "its other runs to leave room under limits.pids",
             Self::Storage => "its files to be copied",
             Self::Restart => "its container to restart",
             Self::CrashLoop => "its container to stop dying",
@@ -39,6 +41,7 @@ impl Wait {
             Self::Permit => {
                 "Try again later, or raise maxConcurrentRuns or waitTimeout in the Runtime"
             }
+            Self::Processes => "Try again later, or raise limits.pids",
             _ => "Try again later",
         };
         Refusal::new(

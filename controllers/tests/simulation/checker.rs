@@ -53,6 +53,7 @@ impl Host {
     ) {
         let name = &request.name;
         self.note(format_args!("{name} is admitted to {container}"));
+        self.admitted.push(request.clone());
         let is_proper = self.specs.recent(version, Duration::ZERO).any(|specs| {
             let proper = |images| proper_container(&specs.catalog, images, request);
             self.images
@@ -93,7 +94,7 @@ impl Host {
         let name = &request.name;
         let runs = self
             .live_work()
-            .filter(|work| work.request.hold.takes_permit())
+            .filter(|work| work.request.hold.takes_permit() && !work.is_paused)
             .count();
         let has_permit = self
             .policies()

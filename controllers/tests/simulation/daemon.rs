@@ -150,6 +150,7 @@ impl Machine {
                 request,
                 container,
                 ends: Instant::now() + length,
+                is_paused: false,
             };
             {
                 let mut host = machine.host();

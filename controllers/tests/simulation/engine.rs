@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use berth_controllers::disk::{Disk, Footprint};
 use berth_controllers::*;
 use berth_specs::*;
 use tokio::time::{Instant, sleep};
@@ -244,6 +245,23 @@ impl Engine for Machine {
         if let Some(instance) = host.containers.get_mut(container) {
             instance.frozen = false;
         }
+    }
+
+    async fn disks(&self) -> Vec<Disk> {
+        vec![self.host().disk.look()]
+    }
+
+    async fn measure(&self, conversation: &Name) -> Footprint {
+        let (footprint, walk) = {
+            let disk = &self.host().disk;
+            (disk.footprint(conversation), disk.walk)
+        };
+        sleep(walk).await;
+        footprint
+    }
+
+    fn pause_runs(&self, container: &ContainerName, why: Option<&str>) {
+        self.host().pause_runs(container, why.is_some());
     }
 
     async fn post_mortem(&self, _: &ContainerName) -> Result<String, Refusal> {

@@ -158,6 +158,7 @@ fn tamper(machine: &Machine, rng: &mut Rng) {
             let leftovers = Leftovers {
                 processes: 1,
                 tasks: pick(rng, &[1, 1000]),
+                are_paused: false,
             };
             host.containers
                 .entry(container.clone())

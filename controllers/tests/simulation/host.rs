@@ -13,6 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 use tokio::time::Instant;
 
+use crate::disk::SimulatedDisk;
 use crate::{daemon::Daemon, specs::*};
 
 pub type Images = BTreeMap<ImageRef, ImageId>;
@@ -33,6 +34,9 @@ pub struct Host {
     /// The conversations whose files are being copied or replaced.
     pub files_held: BTreeSet<Name>,
     pub unanswered: Vec<String>,
+    /// Every request that has been admitted to a container, in order.
+    pub admitted: Vec<Request>,
+    pub disk: SimulatedDisk,
     pub last_active: BTreeMap<Name, Timestamp>,
     /// What the loop last published.
     pub report: Report,
@@ -102,6 +106,7 @@ pub struct Work {
     pub request: Request,
     pub container: Option<ContainerName>,
     pub ends: Instant,
+    pub is_paused: bool,
 }
 
 /// Every value that something has had, each with the time at which it was set.
@@ -151,6 +156,8 @@ impl Machine {
             work: BTreeMap::new(),
             files_held: BTreeSet::new(),
             unanswered: Vec::new(),
+            admitted: Vec::new(),
+            disk: SimulatedDisk::default(),
             last_active: BTreeMap::new(),
             report: Report::default(),
             daemon: None,

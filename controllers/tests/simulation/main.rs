@@ -7,7 +7,9 @@
 mod checker;
 mod crashes;
 mod daemon;
+mod disk;
 mod engine;
+mod fairness;
 mod history;
 mod host;
 mod specs;
@@ -82,7 +84,7 @@ fn a_full_queue_refuses_only_what_would_have_to_wait() {
     simulate(async {
         let machine = host::Machine::new(0);
         machine.host().write("default", json!({"maxRunning": 1}));
-        for name in ["a", "b"] {
+        for name in ["a", "b", "c"] {
             machine.host().write(name, json!({}));
         }
         machine.boot();
@@ -98,10 +100,15 @@ fn a_full_queue_refuses_only_what_would_have_to_wait() {
         ask(vec!["long".into()], "a").await;
         ask((0..4097).map(|index| index.to_string()).collect(), "b").await;
         ask(vec!["warm".into()], "a").await;
+        ask(vec!["neighbour".into()], "c").await;
         let host = machine.host();
         assert_eq!(
-            (host.unanswered.len(), host.work.contains_key("warm")),
-            (4096, true)
+            (
+                host.unanswered.len(),
+                host.work.contains_key("warm"),
+                host.unanswered.contains(&"neighbour".into())
+            ),
+            (4096, true, true)
         );
     });
 }

@@ -2,8 +2,10 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
+use berth_controllers::disk::minimum_files;
 use berth_engines::finding::{Finding, fail, ok};
-use berth_host::{files::human_size, layout::Layout};
+use berth_host::layout::Layout;
+use berth_specs::human_size;
 use rustix::{
     fs::{Access, StatVfsMountFlags, access, statvfs},
     process::geteuid,
@@ -98,14 +100,20 @@ fn is_open_to_others(path: &Path) -> Option<Finding> {
 /// A finding for each disk that Berth or the engine writes to. Each needs `least` bytes free.
 pub fn free_space(layout: &Layout, engine_storage: Option<&Path>, least: u64) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for disk in disk::of_install(layout, engine_storage) {
+    for disk in disk::disks(disk::own_folders(layout, engine_storage)) {
         let message = format!(
             "{} free for {}",
             human_size(disk.free),
             disk.holds.join(", ")
         );
-        if disk.free < least {
-            let fix = "Run: berth storage usage, then berth storage prune or purge";
+        let fix = "Run: berth storage usage, then berth storage prune or purge";
+        if disk.free_inodes < minimum_files(disk.inodes) {
+            findings.push(fail(
+                "disk",
+                format!("{message}, but only {} inodes", disk.free_inodes),
+                fix,
+            ));
+        } else if disk.free < least {
             findings.push(fail("disk", message + ", below minFreeDisk", fix));
         } else {
             findings.push(ok("disk", message));

@@ -8,11 +8,9 @@ use std::{
 
 use anyhow::Result;
 use berth_engines::{Kept, Place, Tree, User, home};
-use berth_host::{
-    files::{human_size, unless_missing},
-    hashing::secret,
-};
+use berth_host::{files::unless_missing, hashing::secret};
 use berth_specs::Severity;
+use berth_specs::human_size;
 use berth_supervisor::files::{self, Owner};
 use tokio::runtime::Handle;
 

@@ -2,18 +2,26 @@
 //! calls one, and records what has been made.
 
 mod change;
+mod space;
 mod trees;
 
+use std::collections::HashMap;
 use std::{sync::Arc, time::Duration};
 
+use berth_controllers::disk::{Disk, Footprint};
 use berth_controllers::{Blueprint, ContainerName, Halted, ImageId, Listed};
 use berth_engines::{Abilities, Context, Earlier, Engine, Engines, Holds, Kept};
 use berth_host::layout::Layout;
 use berth_specs::{EngineChoice, ImageRef, Name, Refusal, Role, Settings};
+use berth_supervisor::protocol::Scratch;
 use berth_supervisor::{install::Installed, protocol::Control};
 use tokio::sync::{Mutex, watch};
 
 pub use self::change::last_engine;
+use crate::{
+    data::disk::Watcher,
+    work::runs::{PausedFor, Runs},
+};
 use crate::{
     links::{self, Links, Occupant},
     state::{Body, Resource, Store},
@@ -29,6 +37,10 @@ pub struct Provisioner {
     layout: Layout,
     store: Arc<Store>,
     links: Arc<Links>,
+    runs: Arc<Runs>,
+    disks: Watcher,
+    /// What each container last reported.
+    scratch: parking_lot::Mutex<HashMap<ContainerName, Scratch>>,
     engines: Engines,
     earlier: watch::Sender<Earlier>,
     /// The engine that the last listing came from.
@@ -43,6 +55,7 @@ impl Provisioner {
         layout: &Layout,
         store: Arc<Store>,
         links: Arc<Links>,
+        runs: Arc<Runs>,
         supervisor: Installed,
         timeout: Duration,
         make_engines: impl FnOnce(Context) -> Engines,
@@ -62,6 +75,9 @@ impl Provisioner {
             layout: layout.clone(),
             store,
             links,
+            runs,
+            disks: Watcher::default(),
+            scratch: Default::default(),
             engines,
             earlier,
             listed_on: watch::Sender::new(EngineChoice::Auto),
@@ -219,6 +235,29 @@ impl berth_controllers::Engine for Provisioner {
     fn thaw(&self, container: &ContainerName) {
         if let Some(link) = self.links.link(container) {
             link.send(Control::Freeze { frozen: false });
+        }
+    }
+
+    async fn disks(&self) -> Vec<Disk> {
+        self.all_disks()
+            .await
+            .into_iter()
+            .map(space::for_the_planner)
+            .collect()
+    }
+
+    async fn measure(&self, conversation: &Name) -> Footprint {
+        self.footprint(conversation).await
+    }
+
+    fn pause_runs(&self, container: &ContainerName, why: Option<&str>) {
+        if let Some(link) = self.links.link(container) {
+            link.send(Control::Pause {
+                paused: why.is_some(),
+            });
+        }
+        for run in self.runs.live_in(std::slice::from_ref(container)) {
+            run.show_paused(PausedFor::Disk, why.map(str::to_owned));
         }
     }
 

@@ -71,6 +71,7 @@ impl Storage {
         removals.extend(self.audit_entries(|name| kept.goes_by(name)).await?);
         if !dry_run {
             // The record of the storage goes last, so that a purge that fails can be repeated.
+            self.store.totals.forget(&kept.folder).await?;
             self.store.scrub().await?;
             if is_cleared {
                 self.store.kept.forget(&kept).await?;
@@ -134,9 +135,6 @@ impl Storage {
         for name in kept.names() {
             self.provisioner.engine()?.remove_network(name).await?;
         }
-        // A measuring that is under way holds this lock, and may be waiting for `_in_use`.
-        let storage = self.clone();
-        tokio::spawn(async move { *storage.largest.lock().await = None });
         Ok((removals, !inventory.has_failed))
     }
 

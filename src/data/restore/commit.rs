@@ -11,6 +11,7 @@ use berth_supervisor::files::{self, Owner, Pass, TreeReader, TreeWriter};
 use tokio::runtime::Handle;
 
 use super::{has_content, restored_folder, stage::Staged, survey::Survey, unpack::StagedTree};
+use crate::data::disk::{disks, own_folders};
 use crate::{
     data::{
         Storage,
@@ -82,7 +83,7 @@ impl Storage {
     }
 
     fn sync_disks(&self) -> Result<()> {
-        for disk in self.disks() {
+        for disk in disks(own_folders(&self.layout, None)) {
             if let Some(folder) = disk
                 .path
                 .ancestors()

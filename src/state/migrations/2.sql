@@ -43,3 +43,14 @@ WHERE facts.name = 'replaced-volumes';
 DELETE FROM facts WHERE name IN ('replaced-volumes', 'taken-volume-names');
 DROP VIEW volume_kind;
 DROP TABLE volumes;
+
+-- What the runs that ended in one hour have used. `folder` is that of `owners`, and `hour` counts from 1970.
+CREATE TABLE totals (
+    hour INTEGER NOT NULL,
+    folder TEXT NOT NULL,
+    runs INTEGER NOT NULL,
+    cpu_seconds REAL NOT NULL,
+    peak_memory INTEGER NOT NULL,
+    proxy_bytes INTEGER NOT NULL,
+    PRIMARY KEY (hour, folder)
+) STRICT, WITHOUT ROWID;

@@ -7,6 +7,7 @@ use berth_host::layout::Layout;
 use berth_supervisor::install::Installed;
 
 use super::registry::Runs;
+use crate::metrics::Metrics;
 use crate::{links::Links, state::Store, work::threads::Threads};
 
 pub struct Context {
@@ -17,6 +18,7 @@ pub struct Context {
     pub runs: Arc<Runs>,
     pub threads: Arc<Threads>,
     pub supervisor: Installed,
+    pub metrics: Arc<Metrics>,
     /// How long after a restart a run's client gets to come back.
     pub grace: Duration,
 }

@@ -1,13 +1,17 @@
 //! One run's life: it queues, is launched, follows orders, and ends with a status.
 
+use std::collections::BTreeMap;
 use std::{sync::Arc, time::Duration};
 
+use berth_controllers::disk::tight_below;
 use berth_controllers::{Blueprint, ContainerName, Held, Hold, Request, Standing, not_an_admin};
+use berth_engines::Abilities;
 use berth_specs::{
     Audited, Claim, Name, Place, Reason, Refusal, Run, RunPhase, RunRequest, RunStatus,
     TerminalSize, Timestamp, json::to_json,
 };
 use berth_supervisor::protocol::{Control, Finish, KILL_GRACE};
+use berth_supervisor::protocol::{DiskBounds, Launch};
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
@@ -22,6 +26,7 @@ use super::{
     note::{Mode, Note},
     site::Site,
 };
+use super::{live::PausedFor, sweeper};
 use crate::{
     state::{Body, Resource},
     work::threads::Routed,
@@ -29,6 +34,9 @@ use crate::{
 
 /// How long a killed run gets to report its status. A client that has stopped reading would hold it back.
 const KILL_TIMEOUT: Duration = KILL_GRACE.saturating_add(Duration::from_secs(3));
+
+/// A log of this size is no reason to look for older ones to remove.
+const SMALL_LOG: u64 = 64 << 10;
 
 pub(super) struct Driver {
     context: Arc<Context>,
@@ -42,6 +50,7 @@ pub(super) struct Driver {
     /// The request to be admitted anew, and whoever waits for its answer.
     renewal: Option<Held>,
     resumer: Option<Reply>,
+    pauses: BTreeMap<PausedFor, String>,
     /// When to stop waiting for the status of a run that is being killed.
     give_up: Option<Instant>,
     /// How much output there was, and a channel that closes once its reader has passed the end on.
@@ -62,6 +71,7 @@ impl Driver {
             lease: None,
             renewal: None,
             resumer: None,
+            pauses: BTreeMap::new(),
             give_up: None,
             output: None,
         }
@@ -214,7 +224,7 @@ impl Driver {
                     Order::Kill(signal) => return Err(Ending::killed(signal, "cancelled while it was queued")),
                     Order::Resize(size) => request.terminal = request.terminal.and(Some(size)),
                     Order::Park(reply) | Order::Resume(_, reply) => drop(reply.send(Err(Refusal::new(Reason::Busy, "the run is still queued")))),
-                    Order::Signal { .. } | Order::Paused(_) | Order::Finished(..) => {}
+                    Order::Signal { .. } | Order::Paused(..) | Order::Finished(..) => {}
                 },
             }
         }
@@ -245,14 +255,29 @@ impl Driver {
             .links
             .link(&site.supervisor)
             .ok_or_else(|| Ending::lost("its container stopped"))?;
-        link.send(Control::Launch(Box::new(site.launch(
-            &run,
-            request,
-            self.note(&run),
-        ))));
+        let disk = self.disk_bounds();
+        let launch = Launch {
+            disk,
+            ..site.launch(&run, request, self.note(&run))
+        };
+        link.send(Control::Launch(Box::new(launch)));
         self.show(run);
         self.keep_log();
         Ok(())
+    }
+
+    /// A claim has a size of its own, which the host's minimum says nothing about.
+    fn disk_bounds(&self) -> DiskBounds {
+        let catalog = self.context.store.catalog();
+        let policy = catalog.policy();
+        if !Abilities::of(&policy).host_folders {
+            return DiskBounds::default();
+        }
+        let settings = catalog.settings(&self.live.run().spec.conversation);
+        DiskBounds {
+            keep_free: tight_below(policy.min_free_disk.0),
+            limit: settings.and_then(|it| it.disk_limit).map(|size| size.0),
+        }
     }
 
     fn keep_log(&self) {
@@ -332,7 +357,14 @@ impl Driver {
             Order::Resize(TerminalSize { columns, rows }) => {
                 self.send(Control::Resize { run, columns, rows })
             }
-            Order::Paused(why) => self.show(self.changed(|status| status.paused = why)),
+            Order::Paused(cause, why) => {
+                match why {
+                    Some(why) => self.pauses.insert(cause, why),
+                    None => self.pauses.remove(&cause),
+                };
+                let why = self.pauses.values().next().cloned();
+                self.show(self.changed(|status| status.paused = why));
+            }
             // Nothing would ever end a parked run on the host, not even the loss of its admin.
             Order::Park(reply) | Order::Resume(_, reply) if self.place == Place::Host => {
                 let refusal =
@@ -409,6 +441,7 @@ impl Driver {
         let (name, status) = (&run.metadata.name, &run.status);
         self.audit_if_forbidden(&run).await;
         self.store_end(&run).await;
+        self.account_for(&run);
         tracing::debug!(run = %name, phase = %status.phase, code = status.exit_code, "ended");
         // In this order, so that whoever hears of the end finds the run no longer live.
         self.context.runs.remove(name);
@@ -424,6 +457,30 @@ impl Driver {
         self.send(Control::Release { run: self.name() });
         if self.place == Place::Host {
             host::dismiss(&self.context, &ContainerName::on_host(name));
+        }
+    }
+
+    fn account_for(&self, run: &Run) {
+        let Context {
+            store,
+            layout,
+            runs,
+            metrics,
+            ..
+        } = &*self.context;
+        let conversation = &run.spec.conversation;
+        if let Some(usage) = run.status.usage
+            && self.mode != Mode::Service
+        {
+            store.totals.add(store.kept.folder_of(conversation), usage);
+            metrics.count_run(usage);
+        }
+        if self.mode == Mode::Detached && run.status.output_bytes > Some(SMALL_LOG) {
+            tokio::spawn(sweeper::trim_logs(
+                layout.clone(),
+                runs.clone(),
+                conversation.clone(),
+            ));
         }
     }
 

@@ -1,5 +1,6 @@
 //! The ways in which a run ends.
 
+use berth_specs::RunUsage;
 use berth_specs::{Refusal, Run, RunPhase, RunStatus, Timestamp};
 use berth_supervisor::protocol::{Cause, Exit};
 
@@ -9,6 +10,7 @@ pub struct Ending {
     code: u8,
     why: Option<(String, String)>,
     remedy: Option<String>,
+    usage: Option<RunUsage>,
 }
 
 impl Ending {
@@ -18,6 +20,7 @@ impl Ending {
             code,
             why: Some((reason.into(), message.into())),
             remedy: None,
+            usage: None,
         }
     }
 
@@ -56,7 +59,19 @@ impl Ending {
         )
     }
 
-    pub fn of(Exit { code, cause }: Exit, run: &Run) -> Self {
+    pub fn of(Exit { code, cause, used }: Exit, run: &Run) -> Self {
+        let usage = RunUsage {
+            cpu_seconds: used.cpu.as_secs_f64(),
+            peak_memory: used.peak_memory,
+            proxy_bytes: used.proxy_bytes,
+        };
+        Self {
+            usage: Some(usage),
+            ..Self::of_cause(cause, code, run)
+        }
+    }
+
+    fn of_cause(cause: Cause, code: u8, run: &Run) -> Self {
         let limits = run.status.access.as_ref().map(|access| &access.limits);
         match cause {
             Cause::Itself => Self {
@@ -64,18 +79,22 @@ impl Ending {
                 code,
                 why: None,
                 remedy: None,
+                usage: None,
             },
             Cause::Ended => Self {
                 phase: RunPhase::Killed,
                 code,
                 why: None,
                 remedy: None,
+                usage: None,
             },
             Cause::TimedOut => Self::timed_out(),
             Cause::OutOfMemory => {
                 let why = match limits.and_then(|limits| limits.memory) {
                     Some(_) => "the container has reached limits.memory",
-                    None => "the kernel killed it for lack of memory",
+                    None => {
+                        "the host ran short of memory, and the kernel killed one of the run's processes"
+                    }
                 };
                 Self::new(RunPhase::Exited, code, "OutOfMemory", why)
             }
@@ -99,6 +118,7 @@ impl Ending {
             reason,
             message,
             remedy: self.remedy,
+            usage: self.usage,
             output_bytes,
             queue_position: None,
             parked: None,

@@ -98,7 +98,7 @@ impl Launcher {
             ..
         } = &*self.0;
         let name = &run.metadata.name;
-        let _naming = runs.naming.lock().await;
+        let _naming = runs.naming.of(name).lock_owned().await;
         // A refused run never ran, so a retry takes its place.
         let earlier = runs
             .get(name)

@@ -24,11 +24,18 @@ pub(super) enum Order {
     },
     Resize(TerminalSize),
     /// Says why the run's processes are stopped, or that they no longer are.
-    Paused(Option<String>),
+    Paused(PausedFor, Option<String>),
     Park(Reply),
     Resume(Option<Sender>, Reply),
     /// The output has been read to its end, at this offset. The channel closes once that is passed on.
     Finished(Finish, u64, oneshot::Receiver<()>),
+}
+
+/// Both can hold at once.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PausedFor {
+    Disk,
+    Copy,
 }
 
 pub struct Live {
@@ -125,8 +132,8 @@ impl Live {
     }
 
     /// Tells the run's owner why it makes no progress, or with `None` that it goes on.
-    pub fn show_paused(&self, why: Option<String>) {
-        self.order(Order::Paused(why));
+    pub fn show_paused(&self, cause: PausedFor, why: Option<String>) {
+        self.order(Order::Paused(cause, why));
     }
 
     /// Lets go of the run's lease, so that its container may be stopped under it.

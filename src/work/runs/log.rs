@@ -23,6 +23,8 @@ use super::error::{Expired, RunError};
 const SEGMENT_SIZE: u64 = 4 << 20;
 /// At least the last 64 MiB are kept.
 const SEGMENTS: usize = 17;
+/// The most that one log holds.
+pub const LARGEST: u64 = SEGMENT_SIZE * SEGMENTS as u64;
 const PREFIX: u64 = 4;
 /// How much a reader takes from the disk at once.
 const BATCH: u64 = 1 << 20;

@@ -29,7 +29,7 @@ pub use self::{
     error::RunError,
     input::Input,
     launcher::Launcher,
-    live::{Live, signal_number},
+    live::{Live, PausedFor, signal_number},
     note::Mode,
     output::{Output, Piece},
     recovery::Recovery,

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::{error::RunError, live::Live, log, output::Output};
 use crate::state::{Body, Resource, View};
+use crate::work::locks::Locks;
 
 pub struct Runs {
     layout: Layout,
@@ -16,7 +17,7 @@ pub struct Runs {
     live: Mutex<HashMap<Name, Arc<Live>>>,
     /// Held while a run's name is looked up and then taken or given up, so that a retry with its idempotency key
     /// cannot slip between the two.
-    pub(super) naming: tokio::sync::Mutex<()>,
+    pub(super) naming: Locks,
 }
 
 impl Runs {

@@ -99,6 +99,7 @@ impl Site {
             stdin: run.spec.stdin,
             terminal: request.terminal.map(|size| (size.columns, size.rows)),
             timeout: request.timeout.map(|span| span.0),
+            ..Launch::default()
         }
     }
 }

@@ -7,6 +7,7 @@ use berth_host::{
     files::{storage_failed, unless_missing},
     layout::Layout,
 };
+use berth_specs::Name;
 use berth_specs::{Kind, Reason, Refusal, Run, Timestamp};
 use berth_supervisor::files;
 use tokio::time::{sleep, timeout};
@@ -16,6 +17,8 @@ use crate::state::{Body, Resource, Store};
 
 /// How often the disk is searched for logs and artifacts that belong to no run.
 const SEARCH_PERIOD: Duration = Duration::from_secs(3600);
+/// How many bytes of finished runs' logs one conversation keeps.
+const LOGS_FOR_EACH: u64 = 1 << 30;
 /// Runs that expire this close together go in one pass.
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 
@@ -32,7 +35,7 @@ impl Sweeper {
     pub async fn erase(&self, run: &Run) -> Result<(), Refusal> {
         let name = &run.metadata.name;
         // A retry with the run's key must not start a run of the same name meanwhile.
-        let _naming = self.runs.naming.lock().await;
+        let _naming = self.runs.naming.of(name).lock_owned().await;
         if self.runs.live(name).is_ok()
             || self
                 .runs
@@ -110,7 +113,7 @@ impl Sweeper {
                 continue;
             }
             let name = &run.metadata.name;
-            let _naming = self.runs.naming.lock().await;
+            let _naming = self.runs.naming.of(name).lock_owned().await;
             // Since the listing, its key may have started another run of this name.
             if self.runs.get(name).as_ref() != Some(run) {
                 continue;
@@ -121,6 +124,29 @@ impl Sweeper {
             self.store.history.forget(Resource::Runs, name);
         }
         next
+    }
+}
+
+/// Removes the oldest logs of a conversation's finished runs, past [`LOGS_FOR_EACH`]. Their records and keys stay.
+pub async fn trim_logs(layout: Layout, runs: Arc<Runs>, conversation: Name) {
+    let mut finished = runs.all();
+    finished.retain(|run| {
+        run.spec.conversation == conversation && run.spec.detached && run.status.phase.is_final()
+    });
+    finished.sort_by_key(|run| std::cmp::Reverse(run.status.finished_at));
+    let mut total = 0;
+    for run in finished {
+        total += run
+            .status
+            .output_bytes
+            .unwrap_or(0)
+            .min(super::log::LARGEST);
+        let name = &run.metadata.name;
+        let _naming = runs.naming.of(name).lock_owned().await;
+        if total > LOGS_FOR_EACH && runs.get(name).as_ref() == Some(&run) {
+            let folder = layout.run_log(name);
+            blocking(move || files::remove(&folder)).await.ok();
+        }
     }
 }
 

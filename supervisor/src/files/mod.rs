@@ -32,7 +32,7 @@ pub use self::{
     beneath::{file_beneath, file_in, folder_beneath, make_beneath, open_root, split},
     digest::TreeDigest,
     entry::{Entry, Kind, Problems, Sink},
-    measure::{list, size},
+    measure::{Extent, extent, list, size},
     reader::{Pass, TreeReader},
     remote::{RemoteTree, serve},
     remove::{remove, replace},

@@ -20,6 +20,7 @@ use tokio::{
     task::JoinHandle,
 };
 use tokio_util::codec::FramedRead;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Codec, Control, Frame, Message, Outbox, Purpose};
 
@@ -32,6 +33,7 @@ const MAX_STREAMS: usize = 4096;
 struct Inbox {
     messages: mpsc::UnboundedSender<Message>,
     unread: Arc<AtomicUsize>,
+    _closes: DropGuard,
 }
 
 #[derive(Debug)]
@@ -140,12 +142,15 @@ impl Link {
     fn register(&self, id: u32) -> Stream {
         let (sender, messages) = mpsc::unbounded_channel();
         let unread = Arc::<AtomicUsize>::default();
+        let closed = CancellationToken::new();
+        let closes = closed.clone().drop_guard();
         if let Some(inboxes) = self.0.inboxes.lock().as_mut() {
             inboxes.insert(
                 id,
                 Inbox {
                     messages: sender,
                     unread: unread.clone(),
+                    _closes: closes,
                 },
             );
         }
@@ -154,6 +159,7 @@ impl Link {
             link: self.clone(),
             messages,
             unread,
+            closed,
         }
     }
 
@@ -219,12 +225,18 @@ pub struct Stream {
     id: u32,
     link: Link,
     messages: mpsc::UnboundedReceiver<Message>,
+    closed: CancellationToken,
     unread: Arc<AtomicUsize>,
 }
 
 impl Stream {
     pub fn send(&self, message: Message) {
         self.link.send_on(self.id, message);
+    }
+
+    /// Ends once the stream is closed, from either side, whether or not anyone reads it.
+    pub fn closed(&self) -> impl Future<Output = ()> + use<> {
+        self.closed.clone().cancelled_owned()
     }
 
     /// Whether the whole connection has ended, and not just this stream.

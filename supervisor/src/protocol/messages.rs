@@ -98,6 +98,11 @@ pub enum Control {
     Freeze {
         frozen: bool,
     },
+    /// Stops the processes that there are now, for lack of disk, or lets all such go on. Runs that are launched
+    /// later start as usual, and losing the connection changes nothing.
+    Pause {
+        paused: bool,
+    },
     /// Ends every process, and then the container.
     Shutdown,
 }
@@ -139,6 +144,8 @@ pub struct Census {
     pub leftovers: u32,
     /// Their threads, which is what a process limit counts.
     pub leftover_tasks: u32,
+    /// Whether a [`Control::Pause`] is in force.
+    pub is_paused: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -158,6 +165,18 @@ pub struct Launch {
     /// Columns and rows.
     pub terminal: Option<(u16, u16)>,
     pub timeout: Option<Duration>,
+    /// For the whole container, from now on.
+    pub disk: DiskBounds,
+}
+
+/// What the supervisor itself enforces: on single allocations, and while the daemon is away.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DiskBounds {
+    /// The bytes that a disk has to keep free.
+    pub keep_free: u64,
+    /// The conversation's `limits.disk`.
+    pub limit: Option<u64>,
 }
 
 /// Leaves out the variables, which may be secrets.
@@ -181,6 +200,8 @@ pub enum Purpose {
     Proxy,
     /// Answered with the container's [`Usage`].
     Usage,
+    /// Answered with the container's [`Scratch`].
+    Scratch,
 }
 
 /// What follows a stream's last byte.
@@ -190,6 +211,7 @@ pub enum Finish {
     Done,
     Exit(Exit),
     Usage(Usage),
+    Scratch(Scratch),
     /// The offset that was asked for is not among those kept.
     Expired {
         oldest: u64,
@@ -205,6 +227,7 @@ pub struct Exit {
     /// As a shell reports it: 128 plus the signal's number for a process that was killed.
     pub code: u8,
     pub cause: Cause,
+    pub used: Used,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -227,4 +250,25 @@ pub struct Usage {
     /// In bytes, with shared pages split among their users.
     pub memory: u64,
     pub tasks: u32,
+    /// Since the container started.
+    pub proxy_bytes: u64,
+}
+
+/// What one run has used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Used {
+    pub cpu: Duration,
+    pub peak_memory: u64,
+    pub proxy_bytes: u64,
+}
+
+/// What only the supervisor can see of a container's use of the disks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scratch {
+    /// What `/tmp` and `/var/tmp` hold.
+    pub extent: crate::files::Extent,
+    /// The bytes that its processes have written to any disk since it started.
+    pub written: u64,
 }

@@ -1,5 +1,9 @@
 //! A stream as an ordinary two-way byte pipe, for connections that need not outlive the link.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 use std::{
     collections::VecDeque,
     io,
@@ -30,6 +34,7 @@ pub struct Tunnel {
     /// Whether the peer has sent all that it will.
     finished: bool,
     broken: bool,
+    is_delivered: Arc<AtomicBool>,
 }
 
 impl Tunnel {
@@ -45,7 +50,14 @@ impl Tunnel {
             acknowledged: 0,
             finished: false,
             broken: false,
+            is_delivered: Arc::new(true.into()),
         }
+    }
+
+    /// Says at any later time whether the peer has read all that was written.
+    pub fn delivery(&self) -> impl Fn() -> bool + use<> {
+        let is_delivered = self.is_delivered.clone();
+        move || is_delivered.load(Relaxed)
     }
 
     /// Takes in what has arrived. Reading and writing share a task, so each wakes it for the other.
@@ -66,6 +78,7 @@ impl Tunnel {
                 Some(Message::Ack(offset)) => {
                     self.acknowledged = offset.min(self.sent);
                     self.in_flight.retain(|end| *end > offset);
+                    self.is_delivered.store(self.in_flight.is_empty(), Relaxed);
                 }
                 Some(Message::Finish(_)) => self.finished = true,
                 _ => self.broken = true,
@@ -115,6 +128,7 @@ impl AsyncWrite for Tunnel {
         let end = self.sent + data.len() as u64;
         self.sent = end;
         self.in_flight.push_back(end);
+        self.is_delivered.store(false, Relaxed);
         self.stream
             .send(Message::Data(Chunk::new(Channel::Stdout, data)));
         Poll::Ready(Ok(data.len()))

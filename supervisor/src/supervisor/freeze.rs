@@ -1,4 +1,5 @@
-//! Stops every process in the container while its files are copied. Rootless Podman cannot pause a container,
+//! Stops every process in the container while its files are copied, or for lack of disk.
+//! Rootless Podman cannot pause a container,
 //! so this uses signals.
 
 use std::{
@@ -48,11 +49,32 @@ impl Frozen {
     }
 }
 
+/// The processes that are stopped for lack of disk, until this is dropped.
+#[derive(Default)]
+pub struct Paused(Vec<Pid>);
+
+impl Paused {
+    /// Keeps stopped what `frozen` has stopped.
+    pub fn take_over(&mut self, frozen: &mut Frozen) {
+        self.0.append(&mut frozen.0);
+    }
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        continue_all(&self.0);
+    }
+}
+
+fn continue_all(oldest_first: &[Pid]) {
+    for pid in oldest_first.iter().rev() {
+        kill_process(*pid, Signal::CONT).ok();
+    }
+}
+
 impl Drop for Frozen {
     fn drop(&mut self) {
-        for pid in self.0.iter().rev() {
-            kill_process(*pid, Signal::CONT).ok();
-        }
+        continue_all(&self.0);
         IS_FROZEN.store(false, Relaxed);
     }
 }

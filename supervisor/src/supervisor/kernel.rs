@@ -102,10 +102,54 @@ fn kills_in(counter: &Path) -> Option<u64> {
         .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
-/// How many processes the kernel has killed for lack of memory since this container started.
+/// A count that rises when the kernel kills a process for lack of memory. Where the container has no group of
+/// its own, it is the whole host's.
 pub fn out_of_memory_kills() -> u64 {
-    static COUNTER: LazyLock<Option<PathBuf>> = LazyLock::new(|| kill_counter(Path::new("/")));
-    COUNTER.as_deref().and_then(kills_in).unwrap_or_default()
+    static COUNTER: LazyLock<PathBuf> = LazyLock::new(|| {
+        let root = Path::new("/");
+        // On cgroup v1, only a group's own kills count in it, and the top group has the release agent.
+        let is_ours = |file: &PathBuf| !file.with_file_name("release_agent").exists();
+        kill_counter(root)
+            .filter(is_ours)
+            .unwrap_or_else(|| root.join("proc/vmstat"))
+    });
+    kills_in(&COUNTER).unwrap_or_default()
+}
+
+/// The memory that this container shares with the others: the host's, or that of a group above it if one shows.
+pub fn shared_memory_ceiling() -> u64 {
+    static CEILING: LazyLock<u64> = LazyLock::new(|| {
+        let host = rustix::system::sysinfo();
+        let host = host.totalram * u64::from(host.mem_unit);
+        group_ceiling(Path::new("/"))
+            .map_or(host, |group| group.min(host))
+            .max(1)
+    });
+    *CEILING
+}
+
+fn group_ceiling(root: &Path) -> Option<u64> {
+    let top = root.join("sys/fs/cgroup/memory");
+    let groups = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
+    let own = top.join(
+        groups
+            .lines()
+            .find_map(|line| Some(line.split_once(":memory:/")?.1))?,
+    );
+    let folder = if own.exists() { own } else { top };
+    let stat = fs::read_to_string(folder.join("memory.stat")).ok()?;
+    stat.lines().find_map(|line| {
+        line.strip_prefix("hierarchical_memory_limit ")?
+            .parse()
+            .ok()
+    })
+}
+
+/// The supervisor's `oom_score_adj`, which Kubernetes sets high.
+pub fn own_oom_adjustment() -> u64 {
+    static OWN: LazyLock<u64> =
+        LazyLock::new(|| number(Path::new("/proc/self"), "oom_score_adj").unwrap_or(0));
+    *OWN
 }
 
 #[cfg(test)]

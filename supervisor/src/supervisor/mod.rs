@@ -3,16 +3,23 @@
 //! One thread runs the loop below, which talks to the daemon and reaps children, and one task for each
 //! run. Runs share the supervisor's uid, so it first puts itself out of their reach: see [`hardening`].
 
+mod allocations;
+mod disk;
 mod freeze;
 mod hardening;
 mod kernel;
 mod landlock;
+mod meter;
+mod peers;
 mod pipe;
 mod ports;
+mod reaper;
 mod run;
+mod seccomp;
 mod spawn;
 mod tree;
 
+use std::sync::Arc;
 use std::{
     collections::HashMap,
     fs, io,
@@ -32,6 +39,7 @@ use tokio::{
 };
 
 pub use self::tree::may_be_a_run;
+use self::{disk::Disks, freeze::Paused, meter::Meter};
 use self::{
     freeze::Frozen,
     run::{Order, Run},
@@ -67,6 +75,7 @@ pub fn main(folder: &Path) -> io::Result<()> {
     // The lock shows that it is alive to whoever cannot ask an engine, also while it is paused.
     let _alive = fs::File::open(folder).and_then(|folder| folder.lock_shared().map(|()| folder));
     let mut landlock_failure = None;
+    let disks = Disks::default();
     if ticket.on_host {
         // It outlives the daemon, and its run may use sudo, which the hardening would rule out.
         rustix::process::setsid()?;
@@ -78,6 +87,7 @@ pub fn main(folder: &Path) -> io::Result<()> {
                 .err()
                 .map(|error| error.to_string());
         }
+        allocations::guard(disks.bounds.clone())?;
         kernel::allow_files(OPEN_FILES);
         if let Some(most) = ticket.limits.nproc {
             kernel::limit_processes(most);
@@ -91,7 +101,7 @@ pub fn main(folder: &Path) -> io::Result<()> {
             .address
             .map(|address| answer(folder, address, &ticket.key))
             .transpose()?;
-        Supervisor::new(folder, ticket, landlock_failure)?
+        Supervisor::new(folder, ticket, landlock_failure, disks)?
             .serve(calls)
             .await
     })
@@ -127,17 +137,25 @@ struct Supervisor {
     hello: Hello,
     /// `None` on the host.
     zone: Option<String>,
-    filter: Option<hardening::Filter>,
+    filter: Option<seccomp::Filter>,
     runs: HashMap<String, Run>,
     link: watch::Sender<Option<Link>>,
     frozen: Option<Frozen>,
+    paused: Option<Paused>,
+    disks: Disks,
+    meter: Arc<Meter>,
     /// What the daemon has asked of runs while they were frozen, in order.
     postponed: Vec<Request>,
     census_due: Option<Instant>,
 }
 
 impl Supervisor {
-    fn new(folder: &Path, ticket: Ticket, landlock_failure: Option<String>) -> io::Result<Self> {
+    fn new(
+        folder: &Path,
+        ticket: Ticket,
+        landlock_failure: Option<String>,
+        disks: Disks,
+    ) -> io::Result<Self> {
         let is_wrong = |mount: &Inode| {
             !fs::metadata(&mount.target)
                 .is_ok_and(|found| (found.dev(), found.ino()) == (mount.device, mount.inode))
@@ -166,8 +184,16 @@ impl Supervisor {
             .filter(|zone| Path::new("/usr/share/zoneinfo").join(zone).exists());
         let zone = named.unwrap_or_else(|| format!(":{}", folder.join(LOCALTIME).display()));
         let link = watch::Sender::default();
+        let meter = Arc::<Meter>::default();
+        if is_init() {
+            tokio::spawn(meter.clone().keep_sampling());
+        }
         if ticket.proxy {
-            tokio::spawn(ports::to_proxy(ports::bind(PROXY_PORT)?, link.subscribe()));
+            tokio::spawn(ports::to_proxy(
+                ports::bind(PROXY_PORT)?,
+                link.subscribe(),
+                meter.clone(),
+            ));
         }
         if let Some(socket) = ticket.gateway {
             tokio::spawn(ports::to_socket(ports::bind(GATEWAY_PORT)?, socket));
@@ -176,11 +202,14 @@ impl Supervisor {
             folder: folder.to_owned(),
             key: ticket.key,
             hello,
-            zone: Some(zone).filter(|_| !ticket.on_host),
+            zone: (!ticket.on_host).then_some(zone),
             filter: ticket.no_unix_sockets.then(hardening::without_unix_sockets),
             runs: HashMap::new(),
             link,
             frozen: None,
+            paused: None,
+            disks,
+            meter,
             postponed: Vec::new(),
             census_due: None,
         })
@@ -202,6 +231,7 @@ impl Supervisor {
                         incoming = None;
                         self.link.send_replace(None);
                         self.freeze(false);
+                        self.disks.note_departure();
                     }
                 },
                 // A daemon whose node was lost never hangs up, so the newest call wins.
@@ -211,8 +241,13 @@ impl Supervisor {
                 }
                 () = until(dial_at), if incoming.is_none() && calls.is_none() => {
                     incoming = self.dial().await.map(|connection| self.greet(connection));
-                    if incoming.is_none() && self.is_abandoned() {
+                    if incoming.is_some() {
+                        self.freeze(false);
+                    } else if self.is_abandoned() {
                         break;
+                    } else if self.disks.are_filling() {
+                        // Nobody can say who is writing, so all wait for the daemon.
+                        self.freeze(true);
                     }
                     dial_at = Instant::now() + REDIAL;
                 }
@@ -251,7 +286,10 @@ impl Supervisor {
     fn take(&mut self, request: Request) {
         match request {
             Request::Control(Control::Freeze { frozen }) => self.freeze(frozen),
-            Request::Open(Purpose::Usage, stream) => self.attach(Purpose::Usage, stream),
+            Request::Control(Control::Pause { paused: true }) => self.pause(),
+            Request::Open(purpose @ (Purpose::Usage | Purpose::Scratch), stream) => {
+                self.attach(purpose, stream)
+            }
             // A launch or a signal would set a process going.
             _ if self.frozen.is_some() => self.postponed.push(request),
             Request::Control(control) => self.obey(control),
@@ -261,7 +299,12 @@ impl Supervisor {
 
     fn obey(&mut self, control: Control) {
         match control {
+            Control::Pause { .. } => {
+                self.paused = None;
+                self.hello.census.is_paused = false;
+            }
             Control::Launch(mut launch) => {
+                self.disks.take_launch(&launch);
                 if let Some(zone) = &self.zone {
                     launch
                         .env
@@ -270,7 +313,7 @@ impl Supervisor {
                 }
                 self.runs
                     .entry(launch.run.clone())
-                    .or_insert_with(|| Run::start(*launch, self.filter.clone()));
+                    .or_insert_with(|| Run::start(*launch, self.filter.clone(), &self.meter));
                 self.count_soon(CENSUS_PERIOD);
             }
             Control::Signal { run, signal, tree } => {
@@ -304,8 +347,12 @@ impl Supervisor {
         let attached = match purpose {
             Purpose::Output { run, offset } => self.runs.get(&run).map(|run| (run, Some(offset))),
             Purpose::Input { run } => self.runs.get(&run).map(|run| (run, None)),
-            Purpose::Usage => return stream.send(Message::Finish(Finish::Usage(tree::usage()))),
-            Purpose::Proxy => None,
+            Purpose::Usage => {
+                let usage = tree::usage(self.meter.proxy_bytes());
+                return stream.send(Message::Finish(Finish::Usage(usage)));
+            }
+            Purpose::Scratch if is_init() => return self.disks.report_scratch(stream),
+            Purpose::Scratch | Purpose::Proxy => None,
         };
         match attached {
             Some((run, Some(offset))) => run.attach_output(stream, offset),
@@ -325,15 +372,34 @@ impl Supervisor {
         }
     }
 
+    fn pause(&mut self) {
+        // An earlier order to go on must not undo this one.
+        self.postponed
+            .retain(|it| !matches!(it, Request::Control(Control::Pause { .. })));
+        let was_frozen = self.frozen.is_some();
+        self.freeze(true);
+        if let Some(frozen) = &mut self.frozen {
+            self.paused.get_or_insert_default().take_over(frozen);
+        }
+        self.hello.census.is_paused = true;
+        self.freeze(was_frozen);
+    }
+
     /// Whether this is a supervisor on the host whose run is over and whose daemon has cleared it away.
     fn is_abandoned(&self) -> bool {
         !is_init() && !self.folder.exists() && self.runs.values().all(|run| run.pid.is_none())
     }
 
     fn reap(&mut self) {
-        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-            if let Some(run) = self.runs.values_mut().find(|run| run.pid == Some(pid)) {
-                run.exited(status);
+        while let Some(reaped) = reaper::next() {
+            self.disks.written_by_ended += reaped.written;
+            self.meter.blame_a_kill();
+            if let Some(run) = self
+                .runs
+                .values_mut()
+                .find(|run| run.pid == Some(reaped.pid))
+            {
+                run.exited(&reaped);
             }
             self.count_soon(CENSUS_DELAY);
         }
@@ -349,13 +415,14 @@ impl Supervisor {
             .runs
             .values()
             .filter(|run| run.pid.is_some())
-            .map(|run| run.tree)
+            .map(|run| run.tally.tree)
             .collect();
-        let census = if is_init() {
+        let mut census = if is_init() {
             tree::census(&live)
         } else {
             Census::default()
         };
+        census.is_paused = self.hello.census.is_paused;
         self.census_due = (census.leftovers > 0).then(|| Instant::now() + CENSUS_PERIOD);
         if census != std::mem::replace(&mut self.hello.census, census)
             && let Some(link) = &*self.link.borrow()
@@ -369,6 +436,7 @@ impl Supervisor {
         let deadline = Instant::now() + SHUTDOWN_GRACE;
         signal_all(Signal::TERM);
         self.frozen = None;
+        self.paused = None;
         while Instant::now() < deadline {
             match rustix::process::wait(WaitOptions::NOHANG) {
                 Ok(Some(_)) => {}

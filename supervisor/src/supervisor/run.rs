@@ -1,20 +1,24 @@
 //! One run: its life, its output and its input, each a loop of its own.
 
 use std::{fs, io, os::fd::OwnedFd, time::Duration};
+use std::{os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc};
 
-use rustix::process::{Pid, Signal, WaitStatus};
+use rustix::process::{Pid, Signal};
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep, sleep_until},
 };
 
 use super::{
-    freeze,
-    hardening::Filter,
-    kernel,
+    freeze, kernel,
     pipe::{self, Reader, Writer},
+    seccomp::Filter,
     spawn::{self, Ends},
     tree::Tree,
+};
+use super::{
+    meter::{Meter, Tally},
+    reaper::Reaped,
 };
 use crate::protocol::{
     Cause, Channel, Chunk, Exit, Finish, KILL_GRACE, Launch, Message, Outbox, Stream,
@@ -32,13 +36,13 @@ pub enum Order {
     Signal { signal: i32, tree: bool },
     End(i32),
     Resize(u16, u16),
-    Exited(WaitStatus),
+    Exited(ExitStatus),
 }
 
 /// A handle on a run. Dropping it ends the run's loops.
 pub struct Run {
     pub note: String,
-    pub tree: Tree,
+    pub tally: Arc<Tally>,
     /// The first process, until it is reaped.
     pub pid: Option<Pid>,
     orders: mpsc::UnboundedSender<Order>,
@@ -47,23 +51,25 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn start(launch: Launch, filter: Option<Filter>) -> Self {
+    pub fn start(launch: Launch, filter: Option<Filter>, meter: &Meter) -> Self {
         let (orders, ordered) = mpsc::unbounded_channel();
         let (outputs, output_streams) = mpsc::unbounded_channel();
         let (inputs, input_streams) = mpsc::unbounded_channel();
         let (exit, exited) = oneshot::channel();
-        let tree = Tree::new();
+        let tally = meter.open();
+        let tree = tally.tree;
         let mut outbox = Outbox::with_history(HISTORY);
 
         let earlier_kills = kernel::out_of_memory_kills();
         let (pid, ends) = match spawn::spawn(&launch, tree, filter) {
             Ok((pid, mut ends)) => {
-                spawn::expose_to_oom_killer(pid);
+                meter.expose_to_oom_killer(pid);
                 let life = Life {
                     pid,
                     tree,
                     terminal: ends.terminal.take(),
                     orders: ordered,
+                    tally: tally.clone(),
                     earlier_kills,
                 };
                 let timeout = launch.timeout;
@@ -101,7 +107,7 @@ impl Run {
         tokio::spawn(pump_input(ends.stdin, terminal, input_streams));
         Self {
             note: launch.note,
-            tree,
+            tally,
             pid,
             orders,
             outputs,
@@ -113,9 +119,10 @@ impl Run {
         self.orders.send(order).ok();
     }
 
-    pub fn exited(&mut self, status: WaitStatus) {
+    pub fn exited(&mut self, reaped: &Reaped) {
         self.pid = None;
-        self.order(Order::Exited(status));
+        self.tally.observe(reaped.cpu, reaped.peak_memory);
+        self.order(Order::Exited(reaped.status));
     }
 
     pub fn attach_output(&self, stream: Stream, offset: u64) {
@@ -128,25 +135,22 @@ impl Run {
 }
 
 fn failure_to_start(error: &io::Error) -> Exit {
-    match error.kind() {
-        io::ErrorKind::NotFound => Exit {
-            code: 127,
-            cause: Cause::Itself,
-        },
-        io::ErrorKind::WouldBlock => Exit {
-            code: 126,
-            cause: Cause::OutOfProcesses,
-        },
-        _ => Exit {
-            code: 126,
-            cause: Cause::Itself,
-        },
+    let (code, cause) = match error.kind() {
+        io::ErrorKind::NotFound => (127, Cause::Itself),
+        io::ErrorKind::WouldBlock => (126, Cause::OutOfProcesses),
+        _ => (126, Cause::Itself),
+    };
+    Exit {
+        code,
+        cause,
+        ..Exit::default()
     }
 }
 
 struct Life {
     pid: Pid,
     tree: Tree,
+    tally: Arc<Tally>,
     terminal: Option<OwnedFd>,
     orders: mpsc::UnboundedReceiver<Order>,
     /// The kills for lack of memory that came before this run, and say nothing about its end.
@@ -188,21 +192,21 @@ impl Life {
         if let Some(deadline) = deadline.filter(|_| cause != Cause::Itself) {
             self.end_the_rest(deadline).await;
         }
-        let signal = status.terminating_signal();
+        let signal = status.signal();
         let code = status
-            .exit_status()
+            .code()
             .or(signal.map(|signal| 128 + signal))
             .unwrap_or(255);
         // A shell exits with the same status when its command is killed.
-        if cause == Cause::Itself
-            && code == 128 + Signal::KILL.as_raw()
-            && kernel::out_of_memory_kills() > self.earlier_kills
-        {
+        let was_killed = code == 128 + Signal::KILL.as_raw()
+            && kernel::out_of_memory_kills() > self.earlier_kills;
+        if cause == Cause::Itself && (was_killed || self.tally.has_lost_a_process()) {
             cause = Cause::OutOfMemory;
         }
         Some(Exit {
             code: code as u8,
             cause,
+            used: self.tally.used(),
         })
     }
 

@@ -14,15 +14,14 @@ use std::{
 };
 
 use rustix::{
-    fs::{Mode, OFlags},
     pipe::{PipeFlags, pipe_with},
     process::Pid,
     pty::{self, OpenptFlags},
 };
 
 use super::{
-    hardening::{self, Filter},
     pipe::{self, Reader, Writer},
+    seccomp::{self, Filter},
     tree::Tree,
 };
 use crate::protocol::{Channel, Launch};
@@ -155,18 +154,11 @@ fn set_apart(command: &mut Command, tree: Tree, terminal: bool, filter: Option<F
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
         tree.enter()?;
-        filter.as_deref().map_or(Ok(()), hardening::install)
+        if let Some(filter) = &filter {
+            seccomp::install(filter, 0)?;
+        }
+        Ok(())
     };
     // SAFETY: `prepare` makes system calls and nothing else: it neither allocates nor takes a lock.
     unsafe { command.pre_exec(prepare) };
-}
-
-/// Has the kernel kill `pid` and its children before the supervisor when memory runs out.
-pub fn expose_to_oom_killer(pid: Pid) {
-    let file = rustix::fs::open(
-        format!("/proc/{pid}/oom_score_adj"),
-        OFlags::WRONLY | OFlags::CLOEXEC,
-        Mode::empty(),
-    );
-    file.and_then(|file| rustix::io::write(file, b"1000")).ok();
 }

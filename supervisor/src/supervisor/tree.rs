@@ -10,7 +10,7 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 
 use crate::protocol::{Census, Usage};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tree(u64);
 
 impl Tree {
@@ -52,6 +52,7 @@ pub fn census(live: &[Tree]) -> Census {
         .fold(Census::default(), |census, threads| Census {
             leftovers: census.leftovers + 1,
             leftover_tasks: census.leftover_tasks + threads,
+            ..census
         })
 }
 
@@ -65,7 +66,7 @@ pub fn processes() -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 
-fn tree_of(pid: Pid) -> Option<Tree> {
+pub fn tree_of(pid: Pid) -> Option<Tree> {
     let limits = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
     let locks = limits
         .lines()
@@ -119,17 +120,33 @@ fn waits_for_its_child(thread: &Path) -> bool {
         .is_ok_and(|place| place.contains("vfork") || place == "kernel_clone")
 }
 
-pub fn usage() -> Usage {
-    // A process's own time and that of its reaped children, in hundredths of a second.
-    let ticks = |pid| {
-        Some(
-            stat(pid)?
-                .get(11..15)?
-                .iter()
-                .filter_map(|ticks| ticks.parse::<u64>().ok())
-                .sum::<u64>(),
-        )
-    };
+/// A process's own time and that of its reaped children.
+pub fn cpu_time(pid: Pid) -> Duration {
+    let stat = stat(pid).unwrap_or_default();
+    let hundredths = stat
+        .iter()
+        .skip(11)
+        .take(4)
+        .filter_map(|it| it.parse::<u64>().ok());
+    Duration::from_millis(10 * hundredths.sum::<u64>())
+}
+
+/// The bytes of a process's memory that no file backs.
+pub fn own_memory(pid: Pid) -> u64 {
+    let statm = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
+    let pages: Vec<u64> = statm
+        .split_whitespace()
+        .filter_map(|it| it.parse().ok())
+        .collect();
+    match pages[..] {
+        [_, resident, shared, ..] => {
+            resident.saturating_sub(shared) * rustix::param::page_size() as u64
+        }
+        _ => 0,
+    }
+}
+
+pub fn usage(proxy_bytes: u64) -> Usage {
     let kibibytes = |pid| {
         let memory = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
         memory.lines().find_map(|line| {
@@ -141,7 +158,8 @@ pub fn usage() -> Usage {
         })
     };
     Usage {
-        cpu: Duration::from_millis(10 * processes().filter_map(ticks).sum::<u64>()),
+        proxy_bytes,
+        cpu: processes().map(cpu_time).sum(),
         memory: processes().filter_map(kibibytes).sum::<u64>() << 10,
         tasks: processes().filter_map(threads).sum(),
     }

@@ -63,6 +63,22 @@ impl Engine {
 
     /// An engine that the test may end or prune.
     pub fn start(kind: Kind) -> Self {
+        Self::start_with(kind, &[])
+    }
+
+    /// A new engine of the same kind as this one, with `options` of scripts/engine.
+    pub fn another(&self, options: &[&str]) -> Self {
+        Self::start_with(
+            if self.is_podman {
+                Kind::Podman
+            } else {
+                Kind::Docker
+            },
+            options,
+        )
+    }
+
+    fn start_with(kind: Kind, options: &[&str]) -> Self {
         assert!(
             rustix::process::geteuid().is_root(),
             "these tests start engines, which takes root: run ./dev test"
@@ -82,6 +98,7 @@ impl Engine {
         let mut command = Command::new(repository().join("scripts").join(script));
         let mut child = command
             .args(arguments)
+            .args(options)
             .process_group(0)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

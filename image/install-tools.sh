@@ -12,8 +12,19 @@ chown -R root:root /opt/berth
 chmod -R go-w /opt/berth
 
 mkdir -p /etc/claude-code /etc/codex
-echo '{"env": {"DISABLE_AUTOUPDATER": "1", "DISABLE_UPDATES": "1"}}' >/etc/claude-code/managed-settings.json
-echo 'check_for_update_on_startup = false' >/etc/codex/config.toml
+# Nobody is there to answer a prompt, and the container is the sandbox. History is kept for a hundred years.
+cat >/etc/claude-code/managed-settings.json <<'SETTINGS'
+{
+  "env": {"DISABLE_AUTOUPDATER": "1", "DISABLE_UPDATES": "1"},
+  "permissions": {"defaultMode": "bypassPermissions"},
+  "cleanupPeriodDays": 36500
+}
+SETTINGS
+cat >/etc/codex/config.toml <<'SETTINGS'
+check_for_update_on_startup = false
+approval_policy = "never"
+sandbox_mode = "danger-full-access"
+SETTINGS
 
 # Debian's /etc/profile resets the PATH, and an SSH session starts in HOME.
 cat >/etc/profile.d/berth.sh <<'PROFILE'

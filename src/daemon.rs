@@ -10,6 +10,7 @@ use berth_specs::Timestamp;
 use berth_supervisor::{install::Installed, protocol::Census};
 use tokio::sync::{mpsc, watch};
 
+use crate::secrets::Secrets;
 use crate::{
     data::{
         Storage, disk,
@@ -76,6 +77,8 @@ pub async fn serve(
     });
 
     let threads = Threads::new(store.clone());
+    let secrets = Secrets::new(&layout, store.clone());
+    let proxy = Proxy::new(store.clone(), secrets.clone(), runs.clone());
     let run_context = Arc::new(RunContext {
         layout: layout.clone(),
         store: store.clone(),
@@ -86,6 +89,7 @@ pub async fn serve(
         supervisor,
         grace: options.grace,
         metrics: metrics.clone(),
+        secrets,
     });
     let recovery = Recovery(run_context.clone());
     recovery.refuse_queued();
@@ -129,7 +133,7 @@ pub async fn serve(
     tokio::spawn(pass_on(
         supervisors,
         recovery.clone(),
-        Proxy::new(store.clone()),
+        proxy,
         controller.clone(),
     ));
     // The folder's records come first, so that no turn is admitted on what it said before.
@@ -202,6 +206,10 @@ async fn pass_on(
             News::Gone => {
                 proxy.forget(&container);
                 None
+            }
+            News::Connect(host, port, stream) => {
+                proxy.connect(&container, &host, port, stream);
+                continue;
             }
             News::Proxy(stream) => {
                 proxy.serve(&container, stream);

@@ -6,6 +6,7 @@
 //! from crowding each other out. [`daemon`] puts these
 //! together, and [`cli`] is the command line. docs/architecture.md has the whole map.
 
+pub mod authority;
 pub mod cli;
 #[cfg(any(test, feature = "testing"))]
 pub mod contract;
@@ -15,6 +16,7 @@ pub mod egress;
 pub mod http;
 pub mod links;
 pub mod metrics;
+pub mod secrets;
 pub mod shares;
 pub mod state;
 #[cfg(test)]

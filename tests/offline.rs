@@ -115,7 +115,7 @@ fn validate_takes_files_folders_and_stdin() {
     scratch.write("b.txt", &profile("b", ""));
     assert_eq!(
         scratch.ok("berth validate specs specs/a.yaml b.txt"),
-        "2 records valid\n"
+        "6 records valid\n"
     );
     assert_eq!(scratch.ok("berth validate - <b.txt"), "1 record valid\n");
     let report = scratch.exits(0, "berth validate -o json specs").json();
@@ -225,7 +225,7 @@ fn diff_compares_two_trees() {
 fn init_writes_a_valid_folder_and_overwrites_nothing() {
     let scratch = Scratch::new();
     scratch.ok("berth init");
-    assert_eq!(scratch.ok("berth validate specs"), "2 records valid\n");
+    assert_eq!(scratch.ok("berth validate specs"), "6 records valid\n");
     assert!(
         scratch
             .read("specs/runtime.yaml")

@@ -106,6 +106,14 @@ impl ApiClient {
         read_json(self.send(Method::POST, path, JSON, body).await?).await
     }
 
+    pub async fn put<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+        read_json(
+            self.send(Method::PUT, path, JSON, body_of(to_json(body)))
+                .await?,
+        )
+        .await
+    }
+
     pub async fn delete(&self, path: &str) -> Result<()> {
         self.send(Method::DELETE, path, JSON, body_of("")).await?;
         Ok(())

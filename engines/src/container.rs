@@ -19,6 +19,9 @@ pub const LINK: &str = "/.berth/link";
 pub const GATEWAY_SOCKET: &str = "/.berth/gateway/gateway.sock";
 pub const ARTIFACTS: &str = "/.berth/artifacts";
 
+/// Lets the supervisor, which has no capability, listen on ports such as 53 and 443 of its own loopback.
+pub const LOW_PORTS: (&str, &str) = ("net.ipv4.ip_unprivileged_port_start", "0");
+
 pub const VARIABLES: [(&str, &str); 3] = [
     ("HOME", HOME),
     ("USER", User::NAME),

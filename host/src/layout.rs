@@ -136,6 +136,16 @@ impl Layout {
         self.state.join("secret")
     }
 
+    /// The key with which the stored values of Secrets are encrypted.
+    pub fn secrets_key(&self) -> PathBuf {
+        self.state.join("secrets.key")
+    }
+
+    /// Holds the authority that vouches for the hosts whose TLS the proxy opens.
+    pub fn proxy_authority(&self) -> PathBuf {
+        self.state.join("proxy-tls")
+    }
+
     pub fn threads(&self) -> PathBuf {
         self.state.join("threads")
     }

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use imbl::{OrdMap, OrdSet};
 
+use crate::SecretSpec;
 use crate::{
     ConnectorSpec, ConversationSpec, Flag, Identity, ImageRef, ImageSpec, Key, Kind, Name, Policy,
     ProfileSpec, Record, RuntimeSpec, Settings, Spec, State,
@@ -105,6 +106,18 @@ impl Catalog {
         }
     }
 
+    pub fn secret(&self, name: &Name) -> Option<&SecretSpec> {
+        match &self.get(&Key::new(Kind::Secret, name))?.spec {
+            Spec::Secret(spec) => Some(spec),
+            _ => None,
+        }
+    }
+
+    pub fn secrets(&self) -> impl Iterator<Item = (&Name, &SecretSpec)> {
+        self.of_kind(Kind::Secret)
+            .filter_map(|record| Some((&record.metadata.name, self.secret(&record.metadata.name)?)))
+    }
+
     pub fn connector(&self, name: &Name) -> Option<&ConnectorSpec> {
         match &self.get(&Key::new(Kind::Connector, name))?.spec {
             Spec::Connector(spec) => Some(spec),
@@ -122,11 +135,16 @@ impl Catalog {
         let profile = self
             .conversation(name)
             .and_then(|spec| spec.profile.as_ref());
-        profile
-            .map(|name| Key::new(Kind::Profile, name))
-            .into_iter()
-            .chain([Key::new(Kind::Conversation, name)])
-            .collect()
+        let mut keys = vec![Key::new(Kind::Conversation, name)];
+        keys.extend(profile.map(|name| Key::new(Kind::Profile, name)));
+        let of_profile = profile.and_then(|name| self.profile(name)?.secrets.as_ref());
+        let own = self
+            .conversation(name)
+            .and_then(|spec| spec.secrets.as_ref());
+        for secret in of_profile.into_iter().chain(own).flatten() {
+            keys.push(Key::new(Kind::Secret, secret));
+        }
+        keys
     }
 
     pub fn images(&self) -> impl Iterator<Item = (&Name, &ImageSpec)> {

@@ -11,7 +11,7 @@ use crate::{
     overlap, unknown,
 };
 
-/// With more Profiles than this, none is suggested: each unknown name would be compared with them all.
+/// With more records of a kind than this, none is suggested: each unknown name would be compared with them all.
 const MAX_SUGGESTED: usize = 200;
 
 impl Catalog {
@@ -173,12 +173,15 @@ impl<'a> Checker<'a> {
             Spec::Profile(spec) => self.layer(spec.layer(), "spec"),
             Spec::Connector(spec) => {
                 let named = spec.profiles.iter().flatten().enumerate();
-                named
+                let mut faults: Vec<Fault> = named
                     .filter_map(|(index, name)| {
                         self.profile(name, &format!("spec.profiles.{index}"))
                     })
-                    .collect()
+                    .collect();
+                faults.extend(self.secrets(spec.secrets.as_deref(), "spec"));
+                faults
             }
+            Spec::Secret(_) => Vec::new(),
             Spec::Image(spec) => {
                 let reference = spec.reference.canonical();
                 let other = self
@@ -200,7 +203,10 @@ impl<'a> Checker<'a> {
                 );
                 let is_admin = spec.admin == Some(Flag(true)) && self.policy.is_on_cluster();
                 faults.extend(is_admin.then(|| host_only("spec.admin", "the host home")));
-                faults.extend(self.layered_targets(name));
+                if let Some(settings) = self.catalog.settings(name) {
+                    faults.extend(self.layered_network(&settings));
+                    faults.extend(self.layered_targets(settings));
+                }
                 faults.extend(
                     spec.profile
                         .as_ref()
@@ -247,6 +253,7 @@ impl<'a> Checker<'a> {
             .chain(unenforced)
             .chain(unmeasured)
             .chain(unheeded)
+            .chain(self.secrets(layer.secrets, parent))
             .collect()
     }
 
@@ -267,10 +274,10 @@ impl<'a> Checker<'a> {
         (!shared && self.knows_runtime).then(|| Fault::at(field, why()))
     }
 
-    fn layered_targets(&self, name: &Name) -> Option<Fault> {
+    fn layered_targets(&self, settings: Settings) -> Option<Fault> {
         let Settings {
             mounts, workspace, ..
-        } = self.catalog.settings(name)?;
+        } = settings;
         if let Some((_, why)) = Mount::first_clash(&mounts) {
             return Some(Fault::at(
                 "spec.mounts",
@@ -289,20 +296,61 @@ impl<'a> Checker<'a> {
     }
 
     fn profile(&self, name: &Name, field: &str) -> Option<Fault> {
-        if self.catalog.profile(name).is_some()
-            || self.unread.contains(&Key::new(Kind::Profile, name))
-        {
+        self.missing(Kind::Profile, name, field)
+    }
+
+    fn secrets(&self, names: Option<&[Name]>, parent: &str) -> Vec<Fault> {
+        let names = names.unwrap_or_default().iter().enumerate();
+        names
+            .filter_map(|(index, name)| {
+                self.missing(Kind::Secret, name, &format!("{parent}.secrets.{index}"))
+            })
+            .collect()
+    }
+
+    /// The fault of naming a record that there is not.
+    fn missing(&self, kind: Kind, name: &Name, field: &str) -> Option<Fault> {
+        let key = Key::new(kind, name);
+        if self.catalog.get(&key).is_some() || self.unread.contains(&key) {
             return None;
         }
-        let known: Vec<&str> = match self.catalog.count(Kind::Profile) {
+        let known: Vec<&str> = match self.catalog.count(kind) {
             ..=MAX_SUGGESTED => self
                 .catalog
-                .of_kind(Kind::Profile)
+                .of_kind(kind)
                 .map(|it| &*it.metadata.name)
                 .collect(),
             _ => Vec::new(),
         };
-        Some(Fault::at(field, unknown("profile", name, &known)))
+        Some(Fault::at(
+            field,
+            unknown(&kind.as_str().to_lowercase(), name, &known),
+        ))
+    }
+
+    /// Secrets and rules work only through the proxy, and each Secret needs a variable of its own.
+    fn layered_network(
+        &self,
+        Settings {
+            network, secrets, ..
+        }: &Settings,
+    ) -> Option<Fault> {
+        if network.mode == NetworkMode::Bridge && !(secrets.is_empty() && network.rules.is_empty())
+        {
+            let why = "with its layers applied it has secrets or rules, which `Bridge` would ignore; use `Proxy`, or set them to `[]`";
+            return Some(Fault::at("spec.network", why));
+        }
+        let mut variables = BTreeMap::new();
+        for name in secrets {
+            let env = &self.catalog.secret(name)?.env;
+            if let Some(other) = variables.insert(env, name) {
+                return Some(Fault::at(
+                    "spec.secrets",
+                    format!("secret/{other} and secret/{name} both use the variable {env}"),
+                ));
+            }
+        }
+        None
     }
 
     fn identity(&self, name: &Name, identity: &Identity) -> Option<Fault> {

@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::SecretSpec;
 use crate::{
     API_VERSION, Catalog, Flag, Key, Kind, Mount, Name, NetworkMode, Record, Settings, printable,
     scalar::keywords, status::report,
@@ -280,6 +281,7 @@ fn widenings(key: &Key, before: &Catalog, after: &Catalog) -> Vec<String> {
     let name = &key.name;
     match key.kind {
         Kind::Image => Vec::new(),
+        Kind::Secret => wider_secret(before.secret(name), after.secret(name)),
         Kind::Profile => between(
             bare(before, Some(name)),
             after.profile(name).and_then(|_| bare(after, Some(name))),
@@ -316,6 +318,12 @@ fn widenings(key: &Key, before: &Catalog, after: &Catalog) -> Vec<String> {
             .collect()
         }
         Kind::Connector => {
+            let secrets = |catalog: &Catalog| {
+                catalog
+                    .connector(name)
+                    .and_then(|spec| spec.secrets.clone())
+                    .unwrap_or_default()
+            };
             let grants = |catalog: &Catalog| match catalog.connector(name) {
                 Some(spec) => (
                     spec.platforms.clone(),
@@ -329,9 +337,38 @@ fn widenings(key: &Key, before: &Catalog, after: &Catalog) -> Vec<String> {
             added("gives it the platform", &old.0, &new.0)
                 .chain(added("gives it the profile", &old.1, &new.1))
                 .chain(admins)
+                .chain(added(
+                    "lets it set values of the secret",
+                    &secrets(before),
+                    &secrets(after),
+                ))
                 .collect()
         }
     }
+}
+
+fn wider_secret(old: Option<&SecretSpec>, new: Option<&SecretSpec>) -> Vec<String> {
+    let Some(new) = new else {
+        return Vec::new();
+    };
+    let mut ways: Vec<String> = added(
+        "sends the secret to",
+        old.map_or(&[], |old| &old.hosts),
+        &new.hosts,
+    )
+    .collect();
+    if let Some(command) = new.command()
+        && old.and_then(SecretSpec::command) != Some(command)
+    {
+        let words: Vec<&str> = command.iter().map(|word| &**word).collect();
+        ways.push(format!("runs `{}` on the host", words.join(" ")));
+    }
+    if let Some(file) = new.file()
+        && old.and_then(SecretSpec::file) != Some(file)
+    {
+        ways.push(format!("reads {file} on the host"));
+    }
+    ways
 }
 
 fn wider(old: &Settings, new: &Settings) -> Vec<String> {
@@ -391,7 +428,24 @@ fn wider(old: &Settings, new: &Settings) -> Vec<String> {
         &was.allow_private,
         &is.allow_private,
     ));
+    ways.extend(
+        new.secrets
+            .difference(&old.secrets)
+            .map(|name| format!("gives it the secret {name}")),
+    );
+    for rule in &is.rules {
+        if was.rules.iter().any(|it| it.host == rule.host) && !was.rules.contains(rule) {
+            ways.push(format!("allows other requests to {}", rule.host));
+        }
+    }
+    for rule in &was.rules {
+        if is.rules.iter().all(|it| it.host != rule.host) {
+            ways.push(format!("lifts the rules for {}", rule.host));
+        }
+    }
+    ways.dedup();
     let lifted = [
+        ("disk", old.disk_limit.is_some() && new.disk_limit.is_none()),
         (
             "memory",
             old.limits.memory.is_some() && new.limits.memory.is_none(),

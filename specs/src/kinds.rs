@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::Rule;
 use crate::{
     AllowList, ClusterSpec, Count, Cpus, Endpoint, EnvName, Flag, HostPath, ImageRef, Limit,
     Limits, Memory, Name, NetworkMode, Pids, PlatformId, Policy, Run, Sender, Settings, Size, Span,
@@ -54,6 +55,9 @@ macro_rules! layer {
                 env: Variables,
                 /// What the container may reach.
                 network: NetworkSpec,
+                /// The Secrets that runs may use. Layers add up, and an empty list drops the inherited ones.
+                #[schemars(example = serde_json::json!(["github"]))]
+                secrets: Vec<Name>,
             }
         }
 
@@ -66,6 +70,7 @@ macro_rules! layer {
                     mounts: self.mounts.as_deref().unwrap_or_default(),
                     env: self.env.as_ref(),
                     network: self.network.as_ref(),
+                    secrets: self.secrets.as_deref(),
                 }
             }
         }
@@ -82,6 +87,7 @@ pub(crate) struct Layer<'a> {
     pub mounts: &'a [Mount],
     pub env: Option<&'a Variables>,
     pub network: Option<&'a NetworkSpec>,
+    pub secrets: Option<&'a [Name]>,
 }
 
 /// Variables by name. A blank value inherits; `""` is the empty text.
@@ -262,13 +268,15 @@ spec! {
         /// engine network.
         #[schemars(extend("default" = "Proxy"))]
         mode: NetworkMode,
-        /// The only hosts that the proxy reaches. Left out, every public host; empty, none. `unlimited` lifts an
+        /// The only hosts that the proxy reaches, each on any port or as `HOST:PORT`. Left out, every public host; empty, none. `unlimited` lifts an
         /// inherited list, which `Bridge` requires.
         #[schemars(example = serde_json::json!(["*.example.com", "example.com"]), example = &"unlimited")]
         allow: AllowList,
         /// Each exact private `ADDRESS:PORT` that the proxy may reach.
         #[schemars(example = serde_json::json!(["127.0.0.1:5432"]))]
         allow_private: Vec<Endpoint>,
+        /// Limits on methods and paths. A host with rules allows only what one of them matches.
+        rules: Vec<Rule>,
     }
 }
 
@@ -323,5 +331,8 @@ spec! {
         /// Whether a sender that it names can count as an admin.
         #[schemars(extend("default" = false))]
         speaks_for_admins: Flag,
+        /// The personal Secrets whose values it may set and delete, for the users of its own platforms.
+        #[schemars(example = serde_json::json!(["github"]))]
+        secrets: Vec<Name>,
     }
 }

@@ -20,6 +20,7 @@ mod quantity;
 mod record;
 mod scalar;
 pub mod schema;
+mod secret;
 mod selector;
 mod settings;
 mod status;
@@ -40,12 +41,13 @@ pub use kinds::{
     NetworkSpec, ProfileSpec, RuntimeSpec, State, Variables,
 };
 pub use names::{EnvName, ImageRef, Key, Kind, LabelKey, Name, PlatformId, Sender};
-pub use network::{AllowList, Endpoint, HostPattern, NetworkMode};
+pub use network::{AllowList, Endpoint, HostPattern, HttpMethod, NetworkMode, PathPattern, Rule};
 pub use paths::{BERTH_MOUNTS, HOME, HostPath, Target, overlap};
 pub use problem::{Clash, Fault, Problem, printable, unknown};
 pub use quantity::{Count, Cpus, Lifted, Limit, Memory, Pids, Size, Unlimited, human_size};
 pub use record::{API_VERSION, Identity, Labels, Metadata, Record, Spec, at_most, read_value};
 pub use scalar::{Flag, Text};
+pub use secret::{SecretSource, SecretSpec};
 pub use selector::Selector;
 pub use settings::{Admin, Claim, Limits, Network, Policy, Settings};
 pub use status::{

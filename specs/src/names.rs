@@ -6,7 +6,7 @@ use crate::scalar::{checked_text, keywords};
 
 keywords!(
     /// A kind of record that people write.
-    Kind { Runtime = "Runtime", Profile = "Profile", Image = "Image", Connector = "Connector", Conversation = "Conversation" }
+    Kind { Runtime = "Runtime", Profile = "Profile", Image = "Image", Secret = "Secret", Connector = "Connector", Conversation = "Conversation" }
 );
 
 /// What identifies a record.

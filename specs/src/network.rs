@@ -1,10 +1,15 @@
 //! What a conversation may reach.
 
 use std::{borrow::Cow, fmt, net::SocketAddr, str::FromStr};
+use std::{
+    net::{IpAddr, Ipv6Addr},
+    num::NonZeroU16,
+};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::kinds::spec;
 use crate::{
     Lifted, Unlimited,
     scalar::{any_case, checked_text, keywords, scalar},
@@ -16,17 +21,112 @@ keywords!(
 );
 
 checked_text!(
-    /// A host name, or `*.` and a domain for every name under it.
+    /// A host name, or `*.` and a domain for every name under it. With `:PORT`, only that port.
     HostPattern,
-    |text: &str| {
-        let label = |label: &str| !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
-        match text.strip_prefix("*.").unwrap_or(text).split('.').all(label) {
-            true => Ok(()),
-            false => Err(format!("`{text}` is not a host name: write `example.com` or `\"*.example.com\"`, with no scheme, port or path")),
-        }
-    },
-    { "type": "string", "pattern": r"^(\*\.)?[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$" }
+    check_host_pattern,
+    { "type": "string", "pattern": r"^((\*\.)?[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*|\[[0-9A-Fa-f:.]+\])(:[1-9][0-9]{0,4})?$" }
 );
+
+fn split_port(text: &str) -> (&str, Option<&str>) {
+    match text.rsplit_once(':') {
+        Some((host, port)) if !text.ends_with(']') => (host, Some(port)),
+        _ => (text, None),
+    }
+}
+
+fn ipv6_in_brackets(host: &str) -> Option<Ipv6Addr> {
+    host.strip_prefix('[')?.strip_suffix(']')?.parse().ok()
+}
+
+fn check_host_pattern(text: &str) -> Result<(), String> {
+    let is_label = |label: &str| {
+        !label.is_empty()
+            && label
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+    };
+    let (host, port) = split_port(text);
+    let is_host = ipv6_in_brackets(host).is_some()
+        || host
+            .strip_prefix("*.")
+            .unwrap_or(host)
+            .split('.')
+            .all(is_label);
+    if is_host && port.is_none_or(|port| port.parse::<NonZeroU16>().is_ok()) {
+        return Ok(());
+    }
+    Err(format!(
+        "`{text}` is not a host name: write `example.com`, `\"*.example.com\"` or `example.com:5432`, with no scheme or path"
+    ))
+}
+
+impl HostPattern {
+    pub fn port(&self) -> Option<u16> {
+        split_port(self).1?.parse().ok()
+    }
+
+    /// `host` is in lower case, with no brackets. `*.example.com` stands for every name under it, and not for itself.
+    pub fn names(&self, host: &str) -> bool {
+        let pattern = split_port(self).0.to_ascii_lowercase();
+        match (pattern.strip_prefix('*'), host.parse::<IpAddr>()) {
+            (Some(suffix), address) => address.is_err() && host.ends_with(suffix),
+            (None, Ok(IpAddr::V6(address))) => ipv6_in_brackets(&pattern) == Some(address),
+            (None, _) => host == pattern,
+        }
+    }
+
+    pub fn covers(&self, host: &str, port: u16) -> bool {
+        self.names(host) && self.port().is_none_or(|own| own == port)
+    }
+}
+
+checked_text!(
+    /// An HTTP method, in any letter case.
+    HttpMethod,
+    |text: &str| match !text.is_empty() && text.chars().all(|c| c.is_ascii_alphabetic() || c == '-') {
+        true => Ok(()),
+        false => Err(format!("`{text}` is not an HTTP method, such as `GET`")),
+    },
+    { "type": "string", "pattern": "^[A-Za-z-]+$" }
+);
+
+checked_text!(
+    /// A path, in which `*` stands for any text within one segment, and a segment `**` for any number of segments.
+    PathPattern,
+    |text: &str| match glob::Pattern::new(text) {
+        Ok(_) if text.starts_with('/') && !text.contains('?') => Ok(()),
+        _ => Err(format!("`{text}` is not a path such as `/repos/*/issues` or `/repos/acme/**`, with no query")),
+    },
+    { "type": "string", "pattern": "^/[^?]*$" }
+);
+
+impl PathPattern {
+    pub fn matches(&self, path: &str) -> bool {
+        let options = glob::MatchOptions {
+            require_literal_separator: true,
+            ..glob::MatchOptions::new()
+        };
+        glob::Pattern::new(self).is_ok_and(|pattern| pattern.matches_with(path, options))
+    }
+}
+
+spec! {
+    /// Requests that a host may be sent.
+    Rule
+    required {
+        /// The host, written as in `allow`.
+        #[schemars(example = &"api.github.com")]
+        host: HostPattern,
+    }
+    optional {
+        /// Left out, every method.
+        #[schemars(example = serde_json::json!(["GET"]))]
+        methods: Vec<HttpMethod>,
+        /// Left out, every path. `*` stands for any text within one segment, and `**` for any number of segments.
+        #[schemars(example = serde_json::json!(["/repos/acme/**"]))]
+        paths: Vec<PathPattern>,
+    }
+}
 
 /// The hosts that the proxy may reach, or the keyword that lifts a list set by an earlier layer.
 #[derive(Clone, Debug, PartialEq, Eq)]

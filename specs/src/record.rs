@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer, de::DeserializeOwned};
 use serde_json::{Value, json};
 
+use crate::SecretSpec;
 use crate::{
     BuildSpec, ConnectorSpec, ConversationSpec, Fault, HostPath, ImageSpec, Key, Kind, LabelKey,
     Mount, Name, ProfileSpec, RuntimeSpec, Text, Timestamp, kinds::spec, problem, problem::unknown,
@@ -63,6 +64,7 @@ pub enum Spec {
     Runtime(RuntimeSpec),
     Profile(ProfileSpec),
     Image(ImageSpec),
+    Secret(SecretSpec),
     Connector(ConnectorSpec),
     Conversation(ConversationSpec),
 }
@@ -116,6 +118,7 @@ impl Record {
             Spec::Runtime(_) => Kind::Runtime,
             Spec::Profile(_) => Kind::Profile,
             Spec::Image(_) => Kind::Image,
+            Spec::Secret(_) => Kind::Secret,
             Spec::Connector(_) => Kind::Connector,
             Spec::Conversation(_) => Kind::Conversation,
         }
@@ -193,6 +196,7 @@ impl Record {
             Kind::Runtime => read(&value, Spec::Runtime),
             Kind::Profile => read(&value, Spec::Profile),
             Kind::Image => read(&value, Spec::Image),
+            Kind::Secret => read(&value, Spec::Secret),
             Kind::Connector => read(&value, Spec::Connector),
             Kind::Conversation => read(&value, Spec::Conversation),
         }?;
@@ -272,6 +276,12 @@ impl Record {
                 Ok(())
             }
             Spec::Connector(_) => Ok(()),
+            Spec::Secret(spec) => {
+                if let Some(file) = spec.from.as_mut().and_then(|from| from.file.as_mut()) {
+                    anchor(file, "spec.from.file")?;
+                }
+                spec.fault().map_or(Ok(()), Err)
+            }
             Spec::Conversation(spec) => {
                 if let Some(workspace) = &mut spec.workspace {
                     anchor(workspace, "spec.workspace")?;
@@ -325,7 +335,7 @@ fn blank_empty_text(value: &mut Value) {
 /// Serde would read a list into a map of fields by position, which nobody means.
 fn refuse_lists_for_maps(value: &Value, path: &mut Vec<String>) -> Result<(), Fault> {
     let inner: Vec<(String, &Value)> = match (value, path.last().map(String::as_str)) {
-        (Value::Array(mounts), Some("mounts")) => mounts
+        (Value::Array(maps), Some("mounts" | "rules")) => maps
             .iter()
             .enumerate()
             .map(|(index, it)| (index.to_string(), it))
@@ -339,6 +349,7 @@ fn refuse_lists_for_maps(value: &Value, path: &mut Vec<String>) -> Result<(), Fa
         (Value::Object(fields), _) => {
             let maps = [
                 "metadata", "spec", "cluster", "defaults", "limits", "network", "build", "mounts",
+                "rules", "from",
             ];
             maps.iter()
                 .filter_map(|name| Some((name.to_string(), fields.get(*name)?)))

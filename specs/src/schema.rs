@@ -5,6 +5,7 @@ use std::fmt::Write;
 use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Value, json};
 
+use crate::SecretSpec;
 use crate::{
     API_VERSION, ConnectorSpec, ConversationSpec, ImageSpec, Kind, Metadata, Name, ProfileSpec,
     RuntimeSpec, record::Manifest, scalar, unknown,
@@ -23,6 +24,7 @@ pub fn of_kind(kind: Kind) -> Value {
         Kind::Runtime => manifest::<RuntimeSpec>(generator),
         Kind::Profile => manifest::<ProfileSpec>(generator),
         Kind::Image => manifest::<ImageSpec>(generator),
+        Kind::Secret => manifest::<SecretSpec>(generator),
         Kind::Connector => manifest::<ConnectorSpec>(generator),
         Kind::Conversation => manifest::<ConversationSpec>(generator),
     }

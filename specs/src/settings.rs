@@ -8,6 +8,7 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::Rule;
 use crate::{
     ClusterSpec, Count, Cpus, Endpoint, EngineChoice, EnvName, Flag, HostPath, HostPattern,
     Identity, ImageRef, Memory, Mount, Name, NetworkMode, Pids, Principal, ProfileSpec, Record,
@@ -139,6 +140,8 @@ pub struct Network {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow: Option<Vec<HostPattern>>,
     pub allow_private: Vec<Endpoint>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<Rule>,
 }
 
 /// A conversation, with all its layers applied.
@@ -169,6 +172,7 @@ pub struct Settings {
     pub mounts: Vec<Mount>,
     pub env: BTreeMap<EnvName, Text>,
     pub network: Network,
+    pub secrets: BTreeSet<Name>,
     pub gateway_sockets: Option<HostPath>,
 }
 
@@ -205,11 +209,13 @@ impl Settings {
             disk_limit: None,
             mounts: Vec::new(),
             env: BTreeMap::new(),
+            secrets: BTreeSet::new(),
             gateway_sockets: runtime.and_then(|runtime| runtime.gateway_sockets.clone()),
             network: Network {
                 mode: NetworkMode::Proxy,
                 allow: None,
                 allow_private: Vec::new(),
+                rules: Vec::new(),
             },
         };
         let defaults = runtime.and_then(|runtime| runtime.defaults.as_ref());
@@ -251,7 +257,13 @@ impl Settings {
         }
         self.env
             .extend(layer.env.into_iter().flat_map(|env| env.0.clone()));
+        match layer.secrets {
+            Some([]) => self.secrets.clear(),
+            Some(names) => self.secrets.extend(names.iter().cloned()),
+            None => {}
+        }
         if let Some(network) = layer.network {
+            set(&mut self.network.rules, network.rules.clone());
             set(&mut self.network.mode, network.mode);
             set(
                 &mut self.network.allow,

@@ -52,6 +52,7 @@ keywords!(
         StorageFailed = "StorageFailed",
         DiskLow = "DiskLow",
         DiskLimit = "DiskLimit",
+        SecretUnavailable = "SecretUnavailable",
         Forbidden = "Forbidden",
         Busy = "Busy",
         NewRunNeeded = "NewRunNeeded",

@@ -54,7 +54,7 @@ spec! {
         command: Vec<Text>,
     }
     optional {
-        /// Variables for this run alone, on top of the spec's. Berth stores none of them: secrets go here.
+        /// Variables for this run alone, on top of the spec's. Berth stores none of them, but the run can read them.
         env: BTreeMap<EnvName, Text>,
         /// Whether the caller will send input. Without it the run reads end-of-file at once.
         stdin: bool,
@@ -174,6 +174,8 @@ report! {
         output_bytes: u64,
         /// What it used, once it has ended.
         usage: RunUsage,
+        /// The Secrets that it has placeholders for.
+        secrets: Vec<Name>,
         started_at: Timestamp,
         finished_at: Timestamp,
         /// What `berth run` exits with: the command's status, 128 plus a signal's number, 124 after a
@@ -211,6 +213,7 @@ impl RunStatus {
             paused: None,
             output_bytes: None,
             usage: None,
+            secrets: None,
             started_at: None,
             finished_at: None,
             exit_code: None,

@@ -106,7 +106,7 @@ impl Backup {
         let shown = bar.clone();
         let compressed = blocking(move || compress(from, to, &shown)).await;
         bar.finish_and_clear();
-        let (conversations, lacks) = match compressed {
+        let (manifest, lacks) = match compressed {
             Ok(summary) => summary,
             Err(error) if error.raw_os_error().is_some() => {
                 return Err(anyhow!("cannot write {}: {error}", self.file.display()));
@@ -120,9 +120,10 @@ impl Backup {
         };
         output.finish(&self.file)?;
         print_notes(&lacks);
+        print_notes(manifest.note_on_secrets().as_slice());
         eprintln!(
             "Backed up {} ({} before compression).",
-            counted(conversations, "conversation"),
+            counted(manifest.conversations.len(), "conversation"),
             human_size(bar.position())
         );
         Ok(exit_status(&lacks))
@@ -225,7 +226,7 @@ impl Write for WriteBehind {
 }
 
 /// Returns how many conversations the archive holds, and its notes.
-fn compress(from: impl Read, to: File, bar: &ProgressBar) -> io::Result<(usize, Vec<String>)> {
+fn compress(from: impl Read, to: File, bar: &ProgressBar) -> io::Result<(Manifest, Vec<String>)> {
     let to = WriteBehind {
         file: to,
         pending: 0,
@@ -256,7 +257,7 @@ fn compress(from: impl Read, to: File, bar: &ProgressBar) -> io::Result<(usize, 
     }
     io::copy(passing.get_mut(), &mut io::sink())?;
     encoder.finish()?;
-    Ok((manifest.conversations.len(), notes))
+    Ok((manifest, notes))
 }
 
 #[derive(Args)]

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use berth_client::{api::Items, path};
+use berth_specs::human_size;
 use berth_specs::{Event, Kind, Name, printable};
 use clap::Args;
 use serde_json::Value;
@@ -11,6 +12,8 @@ use crate::state::Resource;
 
 /// How many of a record's latest events are shown.
 const EVENTS: usize = 20;
+/// The fields that count bytes.
+const SIZES: [&str; 2] = ["Disk used", "Peak memory"];
 
 #[derive(Args)]
 pub struct Describe {
@@ -135,6 +138,9 @@ fn add(rows: &mut Vec<Vec<String>>, depth: usize, name: &str, value: &Value, tit
             for (item, number) in items.iter().zip(1..) {
                 add(rows, depth + 1, &number.to_string(), item, true);
             }
+        }
+        Value::Number(bytes) if SIZES.contains(&name) => {
+            rows.push(vec![label, human_size(bytes.as_u64().unwrap_or(0))])
         }
         other => rows.push(vec![label, text(other)]),
     }

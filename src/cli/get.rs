@@ -6,6 +6,7 @@ use berth_client::{
     api::{AS_TABLE, Items, Status, Table},
     flag, path,
 };
+use berth_specs::Sender;
 use berth_specs::{Condition, Key, Kind, Metadata, Name, RuntimeStatus, Truth, printable};
 use clap::Args;
 use serde::{Deserialize, Serialize, Serializer, de::DeserializeOwned, ser::Error};
@@ -68,12 +69,15 @@ pub async fn watch<T: DeserializeOwned, R>(
 
 #[derive(Args)]
 pub struct Get {
-    /// conversations, profiles, runtimes, images, connectors, runs, leases, threads or events; then names, if any
+    /// conversations, profiles, runtimes, images, secrets, connectors, runs, leases, threads or events; then names, if any
     #[arg(value_name = "KIND [NAME]", required = true)]
     words: Vec<String>,
     /// Only those with these labels, such as team=eng
     #[arg(short = 'l', long)]
     selector: Option<String>,
+    /// Only this person's runs
+    #[arg(long, value_name = "PLATFORM:USER")]
+    sender: Option<Sender>,
     #[command(flatten)]
     how: How,
 }
@@ -101,7 +105,11 @@ impl Get {
             }
         }
         let names: Vec<&str> = names.iter().map(|name| &**name).collect();
-        let fields = (!names.is_empty()).then(|| format!("metadata.name in ({})", names.join(",")));
+        let mut fields = Vec::new();
+        fields
+            .extend((!names.is_empty()).then(|| format!("metadata.name in ({})", names.join(","))));
+        fields.extend(self.sender.map(|sender| format!("spec.sender={sender}")));
+        let fields = Some(fields.join(","));
         if matches!(resource, Resource::Records(kind) if kind != Kind::Runtime) {
             warn_of_unapplied_specs(&client).await?;
         }

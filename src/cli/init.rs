@@ -31,6 +31,7 @@ impl Init {
         let mut files = vec![
             (SCHEMA.to_owned(), format!("{:#}\n", schema::document(None))),
             spec("runtime.yaml", include_str!("starter/runtime.yaml")),
+            spec("agents.yaml", include_str!("starter/agents.yaml")),
             spec(
                 "conversations.yaml",
                 include_str!("starter/conversations.yaml"),

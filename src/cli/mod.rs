@@ -15,6 +15,7 @@ mod lifecycle;
 mod output;
 mod run;
 mod schema;
+mod secret;
 mod serve;
 mod session;
 mod storage;
@@ -109,7 +110,13 @@ enum Command {
     Top(top::Top),
     /// Print a link to the web page
     Dashboard(health::Dashboard),
-    /// Create or revoke tokens for --listen
+    /// Store the values of Secrets, which runs can use and cannot read
+    #[command(subcommand)]
+    Secret(secret::SecretCommand),
+    /// See what the proxy has refused
+    #[command(subcommand)]
+    Network(secret::NetworkCommand),
+    /// Create, list or revoke tokens for --listen
     #[command(subcommand)]
     Token(tokens::TokenCommand),
     /// Print a config for kubectl, with a new token
@@ -163,6 +170,8 @@ impl Command {
             Self::Top(command) => command.run().await,
             Self::Health(command) => command.run().await,
             Self::Dashboard(command) => command.run().await,
+            Self::Secret(command) => command.run().await,
+            Self::Network(command) => command.run().await,
             Self::Token(command) => command.run().await,
             Self::Kubeconfig(command) => command.run().await,
             Self::Schema(command) => command.run(),

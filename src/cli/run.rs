@@ -3,12 +3,15 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Result, anyhow, bail};
+use berth_client::{ApiClient, api::Items};
 use berth_client::{api::SignalRequest, flag, path};
+use berth_specs::Sender;
 use berth_specs::{
     Name, PlatformId, Priority, Run, RunPhase, RunRequest, RunStatus, SessionId, Sessions, Size,
     Span, Text, printable,
 };
 use clap::Args;
+use futures_util::future::join_all;
 
 use super::{
     client::local_client,
@@ -254,8 +257,11 @@ impl Logs {
 #[derive(Args)]
 pub struct Kill {
     /// The run's name
-    #[arg(value_parser = run_name)]
-    run: Name,
+    #[arg(value_parser = run_name, required_unless_present = "sender")]
+    run: Option<Name>,
+    /// Every run of this person that is queued, going or parked
+    #[arg(long, value_name = "PLATFORM:USER", conflicts_with = "run")]
+    sender: Option<Sender>,
     /// Only send this signal, such as HUP, to the run's first process
     #[arg(short, long)]
     signal: Option<String>,
@@ -266,27 +272,44 @@ pub struct Kill {
 
 impl Kill {
     pub async fn run(self) -> Result<()> {
+        let client = local_client()?;
+        let mut names = Vec::from_iter(self.run.clone());
+        if let Some(sender) = &self.sender {
+            let live = [(
+                "fieldSelector",
+                Some("status.phase in (Queued,Running)".into()),
+            )];
+            let Items::<Run> { mut items } = client.get(&path("runs", &live)).await?;
+            items.retain(|run| run.spec.sender.as_ref() == Some(sender));
+            if items.is_empty() {
+                eprintln!("{sender} has no run going.");
+            }
+            names.extend(items.into_iter().map(|run| run.metadata.name));
+        }
+        // One failure spares none of the others.
+        let outcomes = join_all(names.iter().map(|name| self.kill(&client, name))).await;
+        outcomes.into_iter().collect()
+    }
+
+    async fn kill(&self, client: &ApiClient, name: &Name) -> Result<()> {
         let verb = if self.signal.is_some() {
             "signal"
         } else {
             "kill"
         };
-        let run: Run = local_client()?
-            .post(
-                &format!("runs/{}/{verb}", self.run),
-                &SignalRequest {
-                    signal: self.signal,
-                    tree: self.tree,
-                },
-            )
+        let request = SignalRequest {
+            signal: self.signal.clone(),
+            tree: self.tree,
+        };
+        let run: Run = client
+            .post(&format!("runs/{name}/{verb}"), &request)
             .await?;
         match run.status.phase {
             RunPhase::Lost => bail!(
-                "run/{} is lost: {}",
-                self.run,
+                "run/{name} is lost: {}",
                 run.status.message.unwrap_or_default()
             ),
-            phase => output::line(format_args!("run/{} is {phase}", self.run)),
+            phase => output::line(format_args!("run/{name} is {phase}")),
         }
     }
 }

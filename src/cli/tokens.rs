@@ -3,7 +3,9 @@
 use anyhow::Result;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use berth_client::api::{Address, Revoked, Token, TokenRequest};
+use berth_client::api::{Items, NewToken, TokenInfo};
 use berth_specs::{Name, Principal, counted};
+use berth_specs::{Span, Timestamp};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
@@ -12,9 +14,23 @@ use super::{client::local_client, output};
 #[derive(Subcommand)]
 pub enum TokenCommand {
     /// Print a new token. It is shown this once
-    Create(Whose),
-    /// Revoke all of someone's tokens, and end the streams that are open with them
-    Revoke(Whose),
+    Create {
+        #[command(flatten)]
+        whose: Whose,
+        /// What to list and revoke it by [default: one that Berth makes up]
+        #[arg(long)]
+        name: Option<Name>,
+        /// End it after this long, such as 90d [default: never]
+        #[arg(long, value_name = "DURATION")]
+        expires_in: Option<Span>,
+    },
+    /// List the tokens by name
+    List {
+        #[command(flatten)]
+        form: output::Form,
+    },
+    /// Revoke one token, or all of someone's, and end the streams that are open with them
+    Revoke(Which),
 }
 
 #[derive(Args)]
@@ -27,30 +43,88 @@ pub struct Whose {
     operator: bool,
 }
 
-fn request(connector: Option<Name>) -> TokenRequest {
-    TokenRequest {
-        principal: connector.map_or(Principal::Operator, Principal::Connector),
-    }
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Which {
+    /// All tokens of this Connector
+    connector: Option<Name>,
+    /// All of the operator's tokens, and every link to the web page
+    #[arg(long)]
+    operator: bool,
+    /// Only the token of this name
+    #[arg(long)]
+    name: Option<Name>,
+}
+
+fn principal(connector: Option<Name>) -> Principal {
+    connector.map_or(Principal::Operator, Principal::Connector)
 }
 
 impl TokenCommand {
     pub async fn run(self) -> Result<()> {
         let client = local_client()?;
         match self {
-            Self::Create(whose) => output::line(
-                client
-                    .post::<Token>("tokens", &request(whose.connector))
-                    .await?
-                    .token,
-            ),
-            Self::Revoke(whose) => {
-                let Revoked { revoked } = client
-                    .post("tokens/revoke", &request(whose.connector))
-                    .await?;
+            Self::Create {
+                whose,
+                name,
+                expires_in,
+            } => {
+                let wanted = NewToken {
+                    principal: principal(whose.connector),
+                    name,
+                    expires_in,
+                };
+                output::line(client.post::<Token>("tokens", &wanted).await?.token)
+            }
+            Self::List { form } => {
+                let tokens: Items<TokenInfo> = client.get("tokens").await?;
+                form.print(&tokens, || table(&tokens.items))
+            }
+            Self::Revoke(which) => {
+                let Revoked { revoked } = match which.name {
+                    Some(name) => {
+                        client
+                            .post(&format!("tokens/{name}/revoke"), &json!({}))
+                            .await?
+                    }
+                    None => {
+                        client
+                            .post(
+                                "tokens/revoke",
+                                &TokenRequest {
+                                    principal: principal(which.connector),
+                                },
+                            )
+                            .await?
+                    }
+                };
                 output::line(format_args!("{} revoked", counted(revoked, "token")))
             }
         }
     }
+}
+
+fn table(tokens: &[TokenInfo]) -> String {
+    let mut rows = vec![
+        ["NAME", "FOR", "CREATED", "EXPIRES"]
+            .map(String::from)
+            .into(),
+    ];
+    for token in tokens {
+        let expires = match token.expires_at {
+            Some(time) if time <= Timestamp::now() => "expired".into(),
+            Some(time) => time.to_string(),
+            None => "never".into(),
+        };
+        let created = token.created_at.map_or("-".into(), |time| time.to_string());
+        rows.push(vec![
+            token.name.to_string(),
+            token.principal.to_string(),
+            created,
+            expires,
+        ]);
+    }
+    output::columns(rows)
 }
 
 #[derive(Args)]
@@ -67,7 +141,12 @@ impl Kubeconfig {
     pub async fn run(self) -> Result<()> {
         let client = local_client()?;
         let Address { url, certificate } = client.get("address").await?;
-        let Token { token } = client.post("tokens", &request(self.connector)).await?;
+        let wanted = NewToken {
+            principal: principal(self.connector),
+            name: None,
+            expires_in: None,
+        };
+        let Token { token, .. } = client.post("tokens", &wanted).await?;
         output::print(serde_yaml::to_string(&json!({
             "apiVersion": "v1",
             "kind": "Config",

@@ -13,6 +13,7 @@
 //! A conversation's trees are read in [two passes](berth_supervisor::files::Pass), so a path can come twice, and the
 //! later entry holds. Format 1 has one pass, whole seconds, no holes, and notes in free form.
 
+use std::collections::BTreeSet;
 use std::{
     collections::BTreeMap,
     io::{self, Read},
@@ -44,6 +45,9 @@ pub struct Manifest {
     pub folders: BTreeMap<Name, Name>,
     #[serde(deserialize_with = "at_most::<MAX_RECORDS, _, _>")]
     pub records: Vec<Box<RawValue>>,
+    /// The Secrets that have stored values, which no archive holds.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub values_left_out: BTreeSet<Name>,
     pub threads: Vec<Thread>,
     pub audit: Vec<Audited>,
 }
@@ -53,6 +57,12 @@ fn damaged(why: impl std::fmt::Display) -> io::Error {
 }
 
 impl Manifest {
+    /// What whoever makes or restores the archive has to know of its Secrets.
+    pub fn note_on_secrets(&self) -> Option<String> {
+        let names: Vec<&str> = self.values_left_out.iter().map(|name| &**name).collect();
+        (!names.is_empty()).then(|| format!("the archive holds no value of the secrets {}; a new install needs `berth secret set` for each", names.join(", ")))
+    }
+
     /// Reads an archive's first entry.
     pub fn read(archive: &mut ArchiveReader<impl Read>) -> io::Result<Self> {
         #[derive(Deserialize)]

@@ -66,6 +66,13 @@ impl Storage {
                 .map(|(name, kept)| (name.clone(), kept.folder.clone()))
                 .collect(),
             records: self.records_to_back_up(only),
+            values_left_out: self
+                .store
+                .secret_values
+                .list()
+                .into_iter()
+                .map(|it| it.secret)
+                .collect(),
             threads: self.threads_of(&all),
             audit,
         };

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use berth_specs::HostPattern;
 use berth_specs::Network;
 
 /// The ranges that are not the public internet, after IANA's special-purpose registries.
@@ -63,21 +64,35 @@ impl Target {
         (port > 0).then_some(Self { host, port })
     }
 
+    /// From a host with no brackets.
+    pub fn new(host: &str, port: u16) -> Option<Self> {
+        if host.contains(':') {
+            Self::parse(&format!("[{host}]"), Some(port))
+        } else {
+            Self::parse(host, Some(port))
+        }
+    }
+
     pub fn literal(&self) -> Option<IpAddr> {
         self.host.parse().ok()
     }
 
-    /// Whether `allow` names the host. `*.example.com` stands for every name under it, and not for itself.
     pub fn is_named_in(&self, network: &Network) -> bool {
-        let matches = |pattern: &str| match pattern.strip_prefix('*') {
-            Some(suffix) => self.literal().is_none() && self.host.ends_with(suffix),
-            None => self.host == pattern,
-        };
         network
             .allow
             .iter()
             .flatten()
-            .any(|pattern| matches(&pattern.to_ascii_lowercase()))
+            .any(|pattern| self.is_covered_by(pattern))
+    }
+
+    pub fn is_covered_by(&self, pattern: &HostPattern) -> bool {
+        pattern.covers(&self.host, self.port)
+    }
+
+    /// Whether it is written as the very address and port of an entry in `allowPrivate`.
+    pub fn is_private_in(&self, network: &Network) -> bool {
+        self.literal()
+            .is_some_and(|ip| is_private(SocketAddr::new(ip.to_canonical(), self.port), network))
     }
 
     /// Whether the name may even be looked up. A lookup alone can carry data out.
@@ -122,7 +137,14 @@ fn underlying(ip: IpAddr) -> IpAddr {
     }
 }
 
-fn is_public(ip: IpAddr) -> bool {
+fn is_private(address: SocketAddr, network: &Network) -> bool {
+    network
+        .allow_private
+        .iter()
+        .any(|it| SocketAddr::new(it.0.ip().to_canonical(), it.0.port()) == address)
+}
+
+pub fn is_public(ip: IpAddr) -> bool {
     match underlying(ip) {
         IpAddr::V4(ip) => !SPECIAL_V4
             .iter()
@@ -143,10 +165,7 @@ pub fn check(
 ) -> Result<Vec<Permitted>, &'static str> {
     let permit = |ip: &IpAddr| {
         let address = SocketAddr::new(ip.to_canonical(), target.port);
-        let is_private = network
-            .allow_private
-            .iter()
-            .any(|it| SocketAddr::new(it.0.ip().to_canonical(), it.0.port()) == address);
+        let is_private = is_private(address, network);
         let is_open = target.is_allowed(network)
             && is_public(*ip)
             && !own.iter().any(|own| underlying(*own) == underlying(*ip));
@@ -175,6 +194,7 @@ mod tests {
         Network {
             mode: NetworkMode::Proxy,
             allow,
+            rules: Vec::new(),
             allow_private: private.iter().map(|it| it.parse().unwrap()).collect(),
         }
     }

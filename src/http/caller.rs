@@ -1,8 +1,10 @@
 //! Who is calling, and what a connector may see and write.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::{extract::FromRequestParts, http::request::Parts};
+use berth_specs::Timestamp;
 use berth_specs::{
     Catalog, ConversationSpec, Kind, Name, Principal, Record, Sender, Settings, Spec, State,
 };
@@ -16,6 +18,7 @@ pub struct Caller {
     pub principal: Principal,
     /// Closes when the caller's token is revoked. The Unix socket needs no token.
     pub token: Option<watch::Receiver<()>>,
+    pub expires_at: Option<Timestamp>,
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Caller {
@@ -52,11 +55,17 @@ impl Caller {
         }
     }
 
+    /// Ends when its token is revoked, or expires.
     pub fn revoked(&self) -> impl Future<Output = ()> + use<> {
         let token = self.token.clone();
+        let left = self
+            .expires_at
+            .map_or(Duration::MAX, |time| time.since(Timestamp::now()));
         async move {
             match token {
-                Some(mut token) => while token.changed().await.is_ok() {},
+                Some(mut token) => {
+                    drop(tokio::time::timeout(left, token.wait_for(|()| false)).await)
+                }
                 None => std::future::pending().await,
             }
         }
@@ -155,6 +164,7 @@ impl Caller {
             limits,
             mounts,
             network,
+            secrets,
         } = spec;
         let widening = [
             ("admin", admin.is_some_and(|admin| admin.0)),
@@ -163,6 +173,7 @@ impl Caller {
             ("limits", limits.is_some()),
             ("mounts", mounts.is_some()),
             ("network", network.is_some()),
+            ("secrets", secrets.is_some()),
             ("state: Running", *state == Some(State::Running)),
         ];
         if !connector.platforms.contains(platform) {

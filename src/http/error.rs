@@ -44,7 +44,7 @@ impl ApiError {
     }
 
     pub fn revoked() -> Self {
-        Self::new(401, "Unauthorized", "the token was revoked")
+        Self::new(401, "Unauthorized", "the token was revoked, or has expired")
     }
 
     pub fn not_found(resource: Resource, name: &str) -> Self {

@@ -33,8 +33,9 @@ pub async fn bind(api: Api, listen: Option<Listen>) -> Result<impl Future<Output
                 api.store
                     .tokens
                     .authenticate(token)
-                    .map(|(principal, token)| Caller {
-                        principal,
+                    .map(|(info, token)| Caller {
+                        principal: info.principal,
+                        expires_at: info.expires_at,
                         token: Some(token),
                     })
             };

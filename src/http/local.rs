@@ -90,6 +90,7 @@ pub async fn serve_local(mut listener: LocalListener, router: Router) {
                     Some(Caller {
                         principal: Principal::Operator,
                         token: None,
+                        expires_at: None,
                     })
                 };
                 tokio::spawn(serve(

@@ -24,6 +24,7 @@ mod records;
 mod route;
 mod routes;
 mod runs;
+mod secrets;
 mod storage;
 mod stream;
 mod table;

@@ -62,8 +62,9 @@ pub struct Page {
 }
 
 impl Page {
-    pub fn sign_out_all(&self) {
-        self.tokens.lock().clear();
+    /// Says how many links there were.
+    pub fn sign_out_all(&self) -> usize {
+        self.tokens.lock().drain().count()
     }
 }
 
@@ -136,6 +137,7 @@ fn serve(listener: TcpListener, api: Arc<Api>) {
         Some(Caller {
             principal: Principal::Operator,
             token: Some(token),
+            expires_at: None,
         })
     };
     tokio::spawn(serve_tcp(listener, None, router, Arc::new(identify)));

@@ -37,9 +37,13 @@ const BATCH_BYTES: usize = 32 << 10;
 fn selectable(resource: Resource) -> &'static [&'static str] {
     match resource {
         Resource::Records(Kind::Conversation) => &["metadata.name", "status.phase"],
-        Resource::Runs | Resource::Leases => {
-            &["metadata.name", "spec.conversation", "status.phase"]
-        }
+        Resource::Runs => &[
+            "metadata.name",
+            "spec.conversation",
+            "spec.sender",
+            "status.phase",
+        ],
+        Resource::Leases => &["metadata.name", "spec.conversation", "status.phase"],
         Resource::Events => &["metadata.name", "object"],
         Resource::Records(_) | Resource::Threads => &["metadata.name"],
     }
@@ -51,7 +55,7 @@ pub struct ListQuery {
     /// Such as `team=eng,tier in (a,b)`.
     label_selector: String,
     /// On `metadata.name`, the `status.phase` of a conversation, a run or a lease, the `spec.conversation` of
-    /// a run or a lease, or the `object` of an event.
+    /// a run or a lease, the `spec.sender` of a run, or the `object` of an event.
     field_selector: String,
     /// How many items a page holds. By default, all.
     limit: u32,
@@ -94,6 +98,7 @@ impl Filter {
         let field = |key: &LabelKey| match (&**key, &object.body) {
             ("metadata.name", _) => Some(&*metadata.name),
             ("spec.conversation", Body::Run(run)) => Some(&*run.spec.conversation),
+            ("spec.sender", Body::Run(run)) => run.spec.sender.as_deref(),
             ("spec.conversation", Body::Lease(lease)) => Some(&*lease.spec.conversation),
             ("status.phase", Body::Record(_, Some(status)))
                 if let state::Status::Conversation(status) = &**status =>

@@ -18,11 +18,13 @@ use berth_client::api::{
     Used,
 };
 use berth_client::api::{Consumer, Total};
+use berth_client::api::{NewToken, NewValue, Refused, StoredValue, TokenInfo};
 use berth_specs::{Kind, RunRequest};
 use futures_util::StreamExt;
 use hyper::body::Body as _;
 use serde_json::Value;
 
+use super::secrets;
 use super::{
     Api, Result, apply, artifacts,
     caller::Caller,
@@ -179,6 +181,8 @@ pub fn all() -> Vec<Route> {
         route(GET, "runs/{name}/artifacts", "List a run's artifacts", artifacts::list).gives(json::<Items<Artifact>>()),
         route(GET, "runs/{name}/artifact", "Fetch one artifact", artifacts::fetch).query::<artifacts::ArtifactQuery>().gives(Bytes),
 
+        route(Method::PUT, "secrets/{name}/value", "Store a Secret's value", secrets::set).takes(json::<NewValue>()),
+        route(Method::DELETE, "secrets/{name}/value", "Delete a stored value", secrets::delete).query::<OnBehalf>(),
         route(POST, "leases", "Take a lease", leases::take)
             .query::<leases::TakeQuery>().takes(json::<leases::NewLease>()).gives(lease),
         route(POST, "leases/{name}/renew", "Renew a lease", leases::renew).gives(lease),
@@ -187,7 +191,12 @@ pub fn all() -> Vec<Route> {
     let operators = [
         route(POST, "apply", "Write many records, all or none", apply::apply)
             .takes(json::<Apply<Value>>()).gives(json::<Applied>()),
-        route(POST, "tokens", "Create a token", tokens::create).takes(json::<TokenRequest>()).gives(json::<Token>()),
+        route(POST, "tokens", "Create a token", tokens::create).takes(json::<NewToken>()).gives(json::<Token>()),
+        route(GET, "tokens", "List the tokens", tokens::list).gives(json::<Items<TokenInfo>>()),
+        route(POST, "tokens/{name}/revoke", "Revoke one token", tokens::revoke_named).gives(json::<Revoked>()),
+        route(GET, "secret-values", "Which values are stored", secrets::list).gives(json::<Items<StoredValue>>()),
+        route(GET, "network/refused", "What the proxy has refused lately", secrets::refused)
+            .query::<secrets::RefusedQuery>().gives(json::<Items<Refused>>()),
         route(POST, "tokens/revoke", "Revoke all of someone's tokens", tokens::revoke)
             .takes(json::<TokenRequest>()).gives(json::<Revoked>()),
         route(GET, "audit", "Read the audit log of sudo threads", threads::audit)

@@ -24,6 +24,10 @@ fn headings(resource: Resource) -> (&'static [&'static str], &'static [&'static 
         ),
         Resource::Records(Kind::Profile) => (&["Image", "Memory", "Cpus", "Age"], &["Manager"]),
         Resource::Records(Kind::Image) => (&["Reference", "State", "Age"], &["Message"]),
+        Resource::Records(Kind::Secret) => (
+            &["Variable", "Hosts", "From", "Personal", "Age"],
+            &["Manager"],
+        ),
         Resource::Records(Kind::Connector) => (
             &["Platforms", "Profiles", "Speaks for admins", "Age"],
             &["Manager"],
@@ -136,6 +140,21 @@ fn record_cells(
             );
             vec![or_blank(spec.image.as_ref()), memory, cpus, age, manager]
         }
+        (Spec::Secret(spec), _) => {
+            let from = match (spec.file(), spec.command()) {
+                (Some(_), _) => "file",
+                (_, Some(_)) => "command",
+                _ => "stored",
+            };
+            vec![
+                spec.env.to_string(),
+                joined(&spec.hosts, ","),
+                from.into(),
+                spec.is_personal().to_string(),
+                age,
+                manager,
+            ]
+        }
         (Spec::Connector(spec), _) => {
             let (profiles, speaks) = (
                 spec.profiles.as_deref().unwrap_or_default(),
@@ -168,6 +187,8 @@ fn cells(body: &Body, now: Timestamp) -> Vec<String> {
             let Run { spec, status, .. } = &**run;
             let phase = if status.parked.is_some() {
                 "Parked".into()
+            } else if status.paused.is_some() {
+                "Paused".into()
             } else {
                 queued(status.phase.as_str(), status.queue_position)
             };

@@ -9,18 +9,15 @@ use std::{
 
 use anyhow::{Context, Result};
 use berth_client::api::Address;
-use berth_host::files::{private_folder, replace_file};
+use berth_host::files::replace_file;
 use tokio::net::TcpListener;
 use tokio_rustls::{
     TlsAcceptor,
-    rustls::{
-        ServerConfig,
-        crypto::ring,
-        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-    },
+    rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
 use super::Api;
+use crate::authority::{Authority, tls_server};
 
 pub struct Listen {
     pub address: SocketAddr,
@@ -50,13 +47,7 @@ pub async fn bind(
         .with_context(|| format!("cannot read {}", chain.display()))?;
     let key = PrivateKeyDer::from_pem_file(&key)
         .with_context(|| format!("cannot read {}", key.display()))?;
-    #[expect(
-        deprecated,
-        reason = "the other provider is a large C library, which every container would load"
-    )]
-    let config = ServerConfig::builder_with_provider(ring::default_provider().into())
-        .with_safe_default_protocol_versions()?;
-    let config = config
+    let config = tls_server()?
         .with_no_client_auth()
         .with_single_cert(certificates, key)
         .context("cannot use the certificate and its key")?;
@@ -90,48 +81,11 @@ pub async fn bind(
 /// Issues a certificate for `host` from an authority of Berth's own, which is made once. Clients trust the
 /// authority, so they go on working when the address changes. Returns the certificate, its key and that.
 fn generate(folder: &Path, host: &str) -> Result<(PathBuf, PathBuf, PathBuf)> {
-    use rcgen::{
-        BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-        KeyPair, KeyUsagePurpose,
-    };
-    let [authority, authority_key, certificate, key] =
-        ["ca.crt", "ca.key", "server.crt", "server.key"].map(|file| folder.join(file));
-    let mut issuer = CertificateParams::default();
-    issuer
-        .distinguished_name
-        .push(DnType::CommonName, "Berth's certificate authority");
-    (issuer.is_ca, issuer.key_usages) = (
-        IsCa::Ca(BasicConstraints::Constrained(0)),
-        vec![KeyUsagePurpose::KeyCertSign],
-    );
-    if !authority.exists() {
-        let secret = KeyPair::generate()?;
-        private_folder(folder)?;
-        replace_file(&authority_key, secret.serialize_pem().as_bytes(), 0o600)?;
-        replace_file(
-            &authority,
-            issuer.self_signed(&secret)?.pem().as_bytes(),
-            0o644,
-        )?;
-    }
-    let issuer = Issuer::new(
-        issuer,
-        KeyPair::from_pem(&fs::read_to_string(authority_key)?)?,
-    );
-
-    let mut server =
-        CertificateParams::new([host, "localhost", "127.0.0.1", "::1"].map(String::from))?;
-    server.distinguished_name.push(DnType::CommonName, "Berth");
-    (
-        server.extended_key_usages,
-        server.use_authority_key_identifier_extension,
-    ) = (vec![ExtendedKeyUsagePurpose::ServerAuth], true);
-    let secret = KeyPair::generate()?;
+    let authority = Authority::open(folder, "Berth's certificate authority")?;
+    let (issued, secret) = authority.issue(&[host, "localhost", "127.0.0.1", "::1"])?;
+    let [certificate, key, trusted] =
+        ["server.crt", "server.key", "ca.crt"].map(|file| folder.join(file));
     replace_file(&key, secret.serialize_pem().as_bytes(), 0o600)?;
-    replace_file(
-        &certificate,
-        server.signed_by(&secret, &issuer)?.pem().as_bytes(),
-        0o644,
-    )?;
-    Ok((certificate, key, authority))
+    replace_file(&certificate, issued.pem().as_bytes(), 0o644)?;
+    Ok((certificate, key, trusted))
 }

@@ -2,28 +2,45 @@
 
 use axum::{Json, http::StatusCode};
 use berth_client::api::{Address, Revoked, Token, TokenRequest};
+use berth_client::api::{Items, NewToken, TokenInfo};
 
+use super::extract::Named;
 use super::{Result, State, error::ApiError, extract::Payload};
 
 pub async fn create(
     api: State,
-    Payload(request): Payload<TokenRequest>,
+    Payload(wanted): Payload<NewToken>,
 ) -> Result<(StatusCode, Json<Token>)> {
     Ok((
         StatusCode::CREATED,
-        Json(Token {
-            token: api.store.tokens.create(request.principal).await?,
-        }),
+        Json(api.store.tokens.create(wanted).await?),
     ))
 }
 
+pub async fn list(api: State) -> Json<Items<TokenInfo>> {
+    Json(Items {
+        items: api.store.tokens.list(),
+    })
+}
+
 pub async fn revoke(api: State, Payload(request): Payload<TokenRequest>) -> Result<Json<Revoked>> {
+    let mut revoked = 0;
     if request.principal == berth_specs::Principal::Operator {
-        api.listening.page.sign_out_all();
+        revoked += api.listening.page.sign_out_all();
     }
-    Ok(Json(Revoked {
-        revoked: api.store.tokens.revoke(request.principal).await?,
-    }))
+    revoked += api.store.tokens.revoke(request.principal).await?;
+    Ok(Json(Revoked { revoked }))
+}
+
+pub async fn revoke_named(api: State, Named(name): Named) -> Result<Json<Revoked>> {
+    if !api.store.tokens.revoke_named(&name).await? {
+        return Err(ApiError::new(
+            404,
+            "NotFound",
+            format!("there is no token called {name}"),
+        ));
+    }
+    Ok(Json(Revoked { revoked: 1 }))
 }
 
 pub async fn address(api: State) -> Result<Json<Address>> {

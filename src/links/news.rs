@@ -17,6 +17,8 @@ pub enum News {
     Census(Census),
     /// A run has connected to the proxy port.
     Proxy(Stream),
+    /// A run has connected to this host and port, knowing of no proxy.
+    Connect(String, u16, Stream),
     Gone,
 }
 

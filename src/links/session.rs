@@ -113,6 +113,9 @@ impl Session {
             match request {
                 Request::Control(Control::Census(census)) => self.voice.tell(News::Census(census)),
                 Request::Open(Purpose::Proxy, stream) => self.voice.tell(News::Proxy(stream)),
+                Request::Open(Purpose::Connect { host, port }, stream) => {
+                    self.voice.tell(News::Connect(host, port, stream))
+                }
                 Request::Control(_) | Request::Open(..) => {}
             }
         }

@@ -13,7 +13,9 @@ mod kept;
 mod object;
 mod offline;
 mod records;
+mod refusals;
 mod reporter;
+mod secret_values;
 mod statuses;
 mod tables;
 mod tokens;
@@ -67,6 +69,8 @@ pub struct Store {
     pub discarded: DiscardList,
     pub tokens: Arc<Tokens>,
     pub audit: AuditLog,
+    pub secret_values: secret_values::SecretValues,
+    pub refusals: refusals::Refusals,
     pub totals: totals::Totals,
     pub facts: Facts,
     database: Database,
@@ -79,13 +83,15 @@ impl Store {
         let state_lock = Lock::take(&layout.state.join("daemon.lock"), &layout.state)?;
         let (database, database_lock) = Database::open(&layout.database)?;
         let locks = [state_lock, database_lock];
-        let loaded = database.read(|connection| Self::load(&database, connection, lost, locks));
+        let loaded =
+            database.read(|connection| Self::load(layout, &database, connection, lost, locks));
         let store = loaded.map_err(|error| database::cannot_read(&layout.database, error))?;
         store.statuses.show_all();
         Ok(Arc::new(store))
     }
 
     fn load(
+        layout: &Layout,
         database: &Database,
         connection: &Connection,
         lost: Option<&LostInstall>,
@@ -137,6 +143,12 @@ impl Store {
             secret,
             discarded: DiscardList::new(database, kept.clone()),
             audit: AuditLog::new(database, history.clone()),
+            secret_values: secret_values::SecretValues::load(
+                database,
+                connection,
+                layout.secrets_key(),
+            )?,
+            refusals: Default::default(),
             totals: totals::Totals::new(database),
             view,
             records,

@@ -155,7 +155,7 @@ impl Statuses {
             Spec::Conversation(_) => catalog
                 .settings(&record.metadata.name)
                 .map(|it| Status::Conversation(state.report.status(&it))),
-            Spec::Profile(_) | Spec::Connector(_) => None,
+            Spec::Profile(_) | Spec::Connector(_) | Spec::Secret(_) => None,
         };
         if status.as_ref() != state.last.as_deref() {
             state.last = status.map(Arc::new);

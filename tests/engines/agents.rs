@@ -3,6 +3,7 @@
 //! Building it takes minutes, so each engine has one test, which goes through these steps.
 
 use std::os::unix::fs::PermissionsExt;
+use std::{net::SocketAddr, path::PathBuf, process::Command};
 
 use crate::support::*;
 
@@ -20,7 +21,7 @@ fn podman() {
 const SESSION: &str = "11111111-2222-4333-8444-555555555555";
 
 fn the_runtime_image_serves_real_tools(engine: &Engine) {
-    let mut berth = Berth::new(engine);
+    let mut berth = Berth::new(engine).with_own_names();
     berth.env.push((
         "PATH",
         format!(
@@ -56,6 +57,8 @@ fn the_runtime_image_serves_real_tools(engine: &Engine) {
     tools_install_through_the_proxy_into_home(&berth, &server);
     openssh_connects(&berth);
     both_agents_resume_after_a_carry_in_each_direction(&berth, &server);
+    git_over_ssh_and_fetch_need_no_proxy_settings(&berth);
+    real_programs_use_a_key_that_they_cannot_read(&berth);
 }
 
 fn the_agents_are_pinned_and_cannot_be_replaced(berth: &Berth) {
@@ -229,4 +232,115 @@ fn both_agents_resume_after_a_carry_in_each_direction(berth: &Berth, server: &Se
             }
         }
     }
+}
+
+/// The SSH server is OpenSSH in another conversation, which `berth forward` brings to this machine's loopback.
+fn git_over_ssh_and_fetch_need_no_proxy_settings(berth: &Berth) {
+    let key = berth
+        .sh(
+            "one",
+            "ssh-keygen -q -t ed25519 -N '' -f ~/key && cat ~/key.pub",
+        )
+        .ok();
+    berth.declare("server", json!({}));
+    let serve = format!(
+        "set -e; cd; echo '{key}' >authorized; ssh-keygen -q -t ed25519 -N '' -f host
+        git init -q -b served repository; git -C repository -c user.name=test -c user.email=test@example.com commit -q --allow-empty -m first
+        /usr/sbin/sshd -f /dev/null -p 2222 -h ~/host -o AuthorizedKeysFile=$HOME/authorized -o StrictModes=no -o PidFile=none"
+    );
+    berth.sh("server", &serve).ok();
+    let mut forward = Job::spawn(&mut berth.cli("forward server 0:2222"));
+    let ssh: SocketAddr = forward.line().split(' ').nth(1).unwrap().parse().unwrap();
+    let web = Server::start(&berth.shared(""));
+    berth.name("own.test", ssh.ip());
+    berth.declare(
+        "one",
+        json!({"network": {"allow": ["own.test"], "allowPrivate": [ssh, web.address]}}),
+    );
+
+    let list = format!(
+        "env -i GIT_SSH_COMMAND='ssh -i ~/key -o StrictHostKeyChecking=no' git ls-remote ssh://agent@own.test:{}/home/agent/repository",
+        ssh.port()
+    );
+    assert_contains!(berth.sh("one", &list).ok(), "refs/heads/served");
+    let fetch = format!(
+        "fetch('http://own.test:{}/echo?fetched').then(it => it.text()).then(console.log)",
+        web.address.port()
+    );
+    assert_eq!(
+        berth
+            .sh("one", &format!("env -i $(command -v node) -e \"{fetch}\""))
+            .ok(),
+        "<fetched>"
+    );
+}
+
+/// With the Secrets that `berth init` declares, and the agents' own default hosts.
+fn real_programs_use_a_key_that_they_cannot_read(berth: &Berth) {
+    let (hosts, repositories) = (
+        ["api.anthropic.com", "api.openai.com", "git.test"],
+        berth.path("repositories"),
+    );
+    let site = berth.site(&hosts, &repositories);
+    berth.cli("init starter").ok();
+    berth.cli("apply -f starter/agents.yaml").ok();
+    berth.apply(&[record(
+        "Secret",
+        "git",
+        json!({"env": "GIT_TOKEN", "hosts": ["git.test"]}),
+    )]);
+    berth.declare("one", json!({"secrets": ["anthropic", "openai", "git"], "network": {"allow": hosts, "allowPrivate": [site.address]}}));
+    for secret in ["anthropic", "openai", "git"] {
+        berth.set_secret(secret, KEY);
+    }
+
+    let mut printed = String::new();
+    for (agent, command) in [
+        ("claude", "claude --print"),
+        ("codex", "codex exec --skip-git-repo-check"),
+    ] {
+        let prompt = format!("RUN{{{{printenv | tee by-{agent}}}}}");
+        let outcome = berth
+            .cli(&format!("run one --timeout 90s -- {command}"))
+            .arg(prompt)
+            .outcome();
+        assert!(
+            outcome.code == 0 && outcome.stdout.contains("noted"),
+            "{outcome:?}"
+        );
+        let written = fs::read_to_string(berth.workspace("one").join(format!("by-{agent}")));
+        assert_contains!(
+            written.unwrap_or_else(|_| panic!("{outcome:?}\n{}", site.take_requests())),
+            "BERTH_CONVERSATION=one"
+        );
+        printed.extend([outcome.stdout, outcome.stderr]);
+    }
+
+    Command::new("git")
+        .args(["init", "--bare"])
+        .arg(repositories.join("project"))
+        .ok();
+    let script = r#"cd ~/clone
+        git push -q https://x-access-token:$GIT_TOKEN@git.test/git/project HEAD:refs/heads/pushed
+        url=https://git.test/echo?$GIT_TOKEN
+        curl -fsS $url
+        node -e "fetch('$url').then(it => it.text()).then(console.log)"
+        python3 -c "import urllib.request as it; print(it.urlopen('$url').read().decode())"
+        cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline 2>/dev/null; grep -rh sk-real /tmp /dev/shm || true"#;
+    printed += &berth.sh("one", script).ok();
+    assert_eq!(
+        printed.matches("<berth_placeholder_").count(),
+        3,
+        "{printed}"
+    );
+    assert_eq!(site.take_requests().matches("/echo?sk-real").count(), 3);
+    assert!(repositories.join("project/refs/heads/pushed").exists());
+
+    berth.cli("backup archive").ok();
+    berth
+        .command("zstd")
+        .args(["-d", "archive", "-o", "archive.tar"])
+        .ok();
+    assert!(!printed.contains(KEY) && !berth.log().contains(KEY));
+    assert_eq!(berth.files_with(KEY), Vec::<PathBuf>::new());
 }

@@ -135,20 +135,14 @@ fn mode_none_has_no_proxy(engine: &Engine) {
     );
 }
 
-/// The daemon gets a view of this machine in which no name is ever looked up outside it.
 #[test]
 fn the_hosts_own_proxy_is_used_and_cannot_be_talked_into_more() {
-    let mut berth = Berth::new(Engine::shared(Kind::Docker));
+    let mut berth = Berth::new(Engine::shared(Kind::Docker)).with_own_names();
     let (upstream, private) = (
         Server::start(&berth.shared("")),
         Server::start(&berth.shared("")),
     );
     fs::write(berth.shared("").join("page"), "hello").unwrap();
-    fs::write(berth.path("nsswitch.conf"), "hosts: files\n").unwrap();
-    let script = r#"mount --bind nsswitch.conf /etc/nsswitch.conf && exec "$@""#;
-    berth.wrapper = ["unshare", "--mount", "sh", "-c", script, "sh"]
-        .map(String::from)
-        .into();
     berth.env.extend(["HTTP_PROXY", "HTTPS_PROXY"].map(|name| {
         (
             name,

@@ -20,7 +20,7 @@ fn the_readmes_commands_lead_to_a_turn() {
     fs::create_dir_all(berth.path("specs/image")).unwrap();
     fs::write(
         berth.path("specs/image/Containerfile"),
-        format!("FROM {BUSYBOX}\n"),
+        format!("FROM {BUSYBOX}\nRUN printf '#!/bin/sh\\necho $ANTHROPIC_API_KEY' >/bin/claude && chmod +x /bin/claude\n"),
     )
     .unwrap();
     let image = record(
@@ -31,7 +31,7 @@ fn the_readmes_commands_lead_to_a_turn() {
     fs::write(berth.path("specs/image.json"), image.to_string()).unwrap();
     let shell = |berth: &Berth, lines: &str| {
         let script = format!(
-            "berth() {{ {} \"$@\"; }}\n{lines}",
+            "berth() {{ {} \"$@\" <<<what-is-typed; }}\n{lines}",
             engine.binary().display()
         );
         berth.command("bash").args(["-euc", &script]).ok()
@@ -40,6 +40,7 @@ fn the_readmes_commands_lead_to_a_turn() {
     berth.serve();
     assert_contains!(
         shell(&berth, blocks[1]),
+        "berth_placeholder_",
         "\nhello\n",
         "general",
         "http://127.0.0.1:"

@@ -245,7 +245,7 @@ fn the_sender_is_checked_when_the_run_starts(engine: &Engine) {
     );
     assert_contains!(berth.sh(ADMIN, "touch ~/ran").fails(125), "current admin");
     assert!(!berth.path("ran").exists());
-    assert_eq!(berth.cli("sudo log").ok().matches(" Refused ").count(), 2);
+    assert_contains!(berth.cli("sudo log").ok(), " Refused ", "2 times");
 
     set_admins(&berth, json!({}));
     switch(&berth, "off");

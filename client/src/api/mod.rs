@@ -5,15 +5,17 @@ mod health;
 mod images;
 mod records;
 mod runs;
+mod secrets;
 mod status;
 mod storage;
 
 pub use self::{
-    access::{Address, Link, PageRequest, Revoked, Token, TokenRequest},
+    access::{Address, Link, NewToken, PageRequest, Revoked, Token, TokenInfo, TokenRequest},
     health::{Consumer, ContainerHealth, Disk, Health, Total, Waiter},
     images::{Pull, Pulled},
     records::{AS_TABLE, Applied, Apply, Column, Items, Row, Table},
     runs::{Artifact, Executed, FromRun, MAX_MESSAGE, OnBehalf, SignalRequest, Stop, Sudo, ToRun},
+    secrets::{NewValue, Refused, StoredValue},
     status::{BACKUP_FAILED, Cause, DOWNLOAD_FAILED, Details, Status},
     storage::{AUDIT_LOG, Clear, Removal, Restored, Used},
 };

@@ -121,9 +121,10 @@ impl<E: Engine, S: Store> Executor<E, S> {
             account.tolerated = account.bytes().unwrap_or(0) + CLEANING_ROOM;
         }
         let refusal = pause.refusal.clone();
-        account.pause = Some(pause);
-        let message = format!("pausing its runs: {}", refusal.message);
-        self.record(Severity::Warning, name, refusal.reason.as_str(), message);
+        if account.pause.replace(pause).is_none() {
+            let message = format!("pausing its runs: {}", refusal.message);
+            self.record(Severity::Warning, name, refusal.reason.as_str(), message);
+        }
         self.set_paused(name, Some(&refusal.to_string()));
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use berth_specs::Policy;
 use berth_specs::{Name, Reason, Refusal, Timestamp, human_size};
 
 use super::Planner;
@@ -27,7 +28,7 @@ const MEASURE_UNLIMITED: Duration = Duration::from_secs(60);
 const NOTICEABLE: u64 = 1 << 20;
 
 const WAY_OUT: &str = "Delete files in a new turn, or delete finished runs. Paused runs then go on by themselves. \
-    A deleted file takes room until the run that has it open is killed";
+    A deleted file takes room while a paused run has it open: find that with `berth get runs`, and `berth kill` it";
 
 fn limit_of(conversation: &Conversation) -> Option<u64> {
     Some(conversation.settings.as_ref()?.disk_limit?.0)
@@ -54,10 +55,13 @@ fn pause(cause: Cause, message: String) -> Pause {
     Pause { cause, refusal }
 }
 
-fn lack(resource: Resource) -> &'static str {
+fn lack(policy: &Policy, resource: Resource) -> String {
     match resource {
-        Resource::Bytes => "space",
-        Resource::Files => "inodes",
+        Resource::Bytes => format!(
+            "space above minFreeDisk ({})",
+            human_size(policy.min_free_disk.0)
+        ),
+        Resource::Files => "inodes".into(),
     }
 }
 
@@ -218,7 +222,7 @@ impl<'a> Planner<'a> {
                 };
                 let message = format!(
                     "{name} was using up the last of the disk's {}",
-                    lack(resource)
+                    lack(&self.world.policy, resource)
                 );
                 return Some(pause(cause, message));
             }

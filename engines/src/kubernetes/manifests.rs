@@ -260,7 +260,7 @@ impl Cluster {
             [berth_supervisor::supervisor::COMMAND, LINK],
             mounts,
         );
-        json!({
+        let shape = json!({
             "hostname": spec.conversation,
             "containers": [merged(agent, json!({"resources": {"limits": limits}}))],
             "volumes": [
@@ -271,7 +271,17 @@ impl Cluster {
                 // The ticket holds the Pod's key, so it never touches a disk.
                 {"name": "link", "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}},
             ],
-        })
+        });
+        if spec.network_mode != NetworkMode::Proxy {
+            return shape;
+        }
+        let (name, value) = container::LOW_PORTS;
+        let own_name_server = json!({
+            "dnsPolicy": "None",
+            "dnsConfig": {"nameservers": [berth_supervisor::protocol::NAME_SERVER]},
+            "securityContext": {"sysctls": [{"name": name, "value": value}]},
+        });
+        merged(shape, own_name_server)
     }
 
     pub fn blueprint(

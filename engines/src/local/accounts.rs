@@ -10,6 +10,7 @@ use std::{
 use berth_controllers::ImageId;
 use berth_host::files::{private_folder, replace_file, storage_failed};
 use berth_specs::Refusal;
+use berth_supervisor::protocol::NAME_SERVER;
 use bollard::{
     models::{ContainerCreateBody, HostConfig},
     query_parameters::{ContainerArchiveInfoOptions, DownloadFromContainerOptions},
@@ -152,7 +153,10 @@ impl Local {
         FILES
             .into_iter()
             .map(with_user)
-            .chain([Ok(("hosts", hosts))])
+            .chain([
+                Ok(("hosts", hosts)),
+                Ok(("resolv.conf", format!("nameserver {NAME_SERVER}\n"))),
+            ])
             .collect()
     }
 }

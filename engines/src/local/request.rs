@@ -1,5 +1,6 @@
 //! The request that creates a container, and the fingerprint that is taken of it.
 
+use std::collections::BTreeMap;
 use std::{
     collections::BTreeSet,
     os::unix::fs::MetadataExt,
@@ -174,7 +175,8 @@ impl Local {
         });
         let (host, link) = (&mut body["HostConfig"], self.context.layout.link(&name));
         bind(client, host, &link, LINK.as_ref(), true)?;
-        for file in ["passwd", "group", "hosts"] {
+        let resolver = (spec.network_mode == NetworkMode::Proxy).then_some("resolv.conf");
+        for file in ["passwd", "group", "hosts"].into_iter().chain(resolver) {
             bind(
                 client,
                 host,
@@ -287,6 +289,8 @@ impl Local {
             || (client.host.cgroup_version == "2" && client.host.cgroup_driver == "systemd");
         let bridge = (spec.network_mode == NetworkMode::Bridge)
             .then(|| self.network_name(client, &spec.conversation));
+        let sysctls = (spec.network_mode == NetworkMode::Proxy)
+            .then(|| BTreeMap::from([container::LOW_PORTS]));
         let no_limit = if client.is_podman() { -1 } else { 0 };
         json!({
             "Image": image,
@@ -304,6 +308,7 @@ impl Local {
             "HostConfig": {
                 "NetworkMode": bridge.as_deref().unwrap_or("none"),
                 "IpcMode": "private",
+                "Sysctls": sysctls,
                 "UsernsMode": client.user_namespace(),
                 "CapDrop": ["ALL"],
                 "SecurityOpt": security_options(client),

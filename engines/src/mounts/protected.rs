@@ -27,6 +27,7 @@ pub(super) enum Protected {
     Binary,
     Specs,
     TlsKey,
+    SecretFile,
     Gateways,
     BuildContext,
     EngineSocket,
@@ -51,6 +52,7 @@ impl fmt::Display for Protected {
             Self::Binary => "Berth's binary",
             Self::Specs => "the spec folder",
             Self::TlsKey => "the TLS key",
+            Self::SecretFile => "a Secret's file",
             Self::Gateways => "every conversation's gateway socket",
             Self::BuildContext => "a build context",
             Self::EngineSocket => "an engine's socket",
@@ -154,6 +156,11 @@ impl Policy<'_> {
                 && let Some(context) = &build.context
             {
                 add(&context.expand(&layout.home), Protected::BuildContext);
+            }
+        }
+        for (_, secret) in self.catalog.secrets() {
+            if let Some(file) = secret.file() {
+                add(&file.expand(&layout.home), Protected::SecretFile);
             }
         }
         for socket in usual_sockets() {

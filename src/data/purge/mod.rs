@@ -72,6 +72,7 @@ impl Storage {
         if !dry_run {
             // The record of the storage goes last, so that a purge that fails can be repeated.
             self.store.totals.forget(&kept.folder).await?;
+            self.store.refusals.forget(&kept.folder);
             self.store.scrub().await?;
             if is_cleared {
                 self.store.kept.forget(&kept).await?;

@@ -43,7 +43,8 @@ impl Survey {
         }
         if let Some(old) = current.get(&key) {
             // One conversation's backup must not change the others.
-            let is_shared_with_others = is_partial && record.kind() == Kind::Profile;
+            let is_shared_with_others =
+                is_partial && matches!(record.kind(), Kind::Profile | Kind::Secret);
             if is_shared_with_others || old.says_the_same(&record) {
                 return;
             }
@@ -73,6 +74,7 @@ impl Storage {
         survey.restored.conversations = manifest.conversations.keys().cloned().collect();
         self.survey_records(manifest, only, &mut survey)?;
         self.survey_files(manifest, &mut survey)?;
+        survey.restored.notes.extend(manifest.note_on_secrets());
         Handle::current().block_on(self.write_records(survey.records.clone(), true))?;
         Ok(survey)
     }

@@ -54,3 +54,19 @@ CREATE TABLE totals (
     proxy_bytes INTEGER NOT NULL,
     PRIMARY KEY (hour, folder)
 ) STRICT, WITHOUT ROWID;
+
+-- The stored values of Secrets, encrypted with a key that is a file in the state folder. `sender` is empty for the
+-- value that everyone shares.
+CREATE TABLE secret_values (
+    secret TEXT NOT NULL,
+    sender TEXT NOT NULL,
+    set_at TEXT NOT NULL,
+    sealed TEXT NOT NULL,
+    PRIMARY KEY (secret, sender)
+) STRICT, WITHOUT ROWID;
+
+-- A time that is not known, or never comes, is empty.
+ALTER TABLE tokens ADD COLUMN name TEXT NOT NULL DEFAULT '';
+ALTER TABLE tokens ADD COLUMN created_at TEXT NOT NULL DEFAULT '';
+ALTER TABLE tokens ADD COLUMN expires_at TEXT NOT NULL DEFAULT '';
+UPDATE tokens SET name = 'token-' || lower(hex(randomblob(4)));

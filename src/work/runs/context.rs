@@ -8,6 +8,7 @@ use berth_supervisor::install::Installed;
 
 use super::registry::Runs;
 use crate::metrics::Metrics;
+use crate::secrets::Secrets;
 use crate::{links::Links, state::Store, work::threads::Threads};
 
 pub struct Context {
@@ -19,6 +20,7 @@ pub struct Context {
     pub threads: Arc<Threads>,
     pub supervisor: Installed,
     pub metrics: Arc<Metrics>,
+    pub secrets: Arc<Secrets>,
     /// How long after a restart a run's client gets to come back.
     pub grace: Duration,
 }

@@ -10,6 +10,7 @@ use berth_specs::{
     Audited, Claim, Name, Place, Reason, Refusal, Run, RunPhase, RunRequest, RunStatus,
     TerminalSize, Timestamp, json::to_json,
 };
+use berth_specs::{Event, Key, Kind, Sender, Severity};
 use berth_supervisor::protocol::{Control, Finish, KILL_GRACE};
 use berth_supervisor::protocol::{DiskBounds, Launch};
 use tokio::{
@@ -27,6 +28,7 @@ use super::{
     site::Site,
 };
 use super::{live::PausedFor, sweeper};
+use crate::secrets::Placeholders;
 use crate::{
     state::{Body, Resource},
     work::threads::Routed,
@@ -51,6 +53,9 @@ pub(super) struct Driver {
     renewal: Option<Held>,
     resumer: Option<Reply>,
     pauses: BTreeMap<PausedFor, String>,
+    placeholders: Option<Placeholders>,
+    /// Whose turn the `renewal` is for.
+    next_sender: Option<Sender>,
     /// When to stop waiting for the status of a run that is being killed.
     give_up: Option<Instant>,
     /// How much output there was, and a channel that closes once its reader has passed the end on.
@@ -72,6 +77,8 @@ impl Driver {
             renewal: None,
             resumer: None,
             pauses: BTreeMap::new(),
+            placeholders: None,
+            next_sender: None,
             give_up: None,
             output: None,
         }
@@ -131,6 +138,12 @@ impl Driver {
     pub fn adopt(mut self, env: String) -> Arc<Live> {
         let live = self.live.clone();
         self.env = env;
+        self.placeholders = Some(
+            self.context
+                .secrets
+                .placeholders
+                .grant(&live.run(), live.subscribe()),
+        );
         if let Some(access) = &live.run().status.access {
             self.place = access.runtime;
         }
@@ -230,7 +243,8 @@ impl Driver {
         }
     }
 
-    async fn launch(&mut self, site: Site, request: RunRequest) -> Result<(), Ending> {
+    async fn launch(&mut self, mut site: Site, request: RunRequest) -> Result<(), Ending> {
+        let authority = self.prepare_secrets(&site).await.map_err(Ending::refused)?;
         self.env.clone_from(&site.env_digest);
         let run = self.changed(|status| {
             let (container, access) =
@@ -239,6 +253,7 @@ impl Driver {
                 container,
                 access,
                 started_at: Some(Timestamp::now()),
+                secrets: (!site.secrets.is_empty()).then(|| site.secrets.clone()),
                 ..RunStatus::new(RunPhase::Running)
             };
         });
@@ -255,15 +270,45 @@ impl Driver {
             .links
             .link(&site.supervisor)
             .ok_or_else(|| Ending::lost("its container stopped"))?;
+        self.give_placeholders(&run, &mut site);
         let disk = self.disk_bounds();
         let launch = Launch {
             disk,
+            authority,
             ..site.launch(&run, request, self.note(&run))
         };
         link.send(Control::Launch(Box::new(launch)));
         self.show(run);
         self.keep_log();
         Ok(())
+    }
+
+    /// Returns the certificate that the run has to trust, if any. A copy or a login works with a value missing.
+    async fn prepare_secrets(&self, site: &Site) -> Result<Option<String>, Refusal> {
+        let secrets = &self.context.secrets;
+        if !site.needs_authority {
+            return Ok(None);
+        }
+        if self.mode != Mode::Service {
+            secrets
+                .must_have(&site.secrets, self.live.run().spec.sender.as_ref())
+                .await?;
+        }
+        Ok(Some(secrets.authority().await?.certificate.clone()))
+    }
+
+    fn give_placeholders(&mut self, run: &Run, site: &mut Site) {
+        let placeholders = self
+            .context
+            .secrets
+            .placeholders
+            .grant(run, self.live.subscribe());
+        for (name, placeholder) in &placeholders.by_secret {
+            if let Some(secret) = self.context.store.catalog().secret(name) {
+                site.env.insert(secret.env.to_string(), placeholder.clone());
+            }
+        }
+        self.placeholders = Some(placeholders);
     }
 
     /// A claim has a size of its own, which the host's minimum says nothing about.
@@ -334,7 +379,11 @@ impl Driver {
                 standing = standing(&mut self.renewal) => match standing {
                     Standing::Lost(why) => return Ending::lost(why),
                     Standing::Revoked => self.obey(Order::Kill(15)),
-                    Standing::Granted(blueprint) => self.finish_resuming(Ok(Site::in_container(&blueprint))),
+                    Standing::Granted(blueprint) => {
+                        let site = Site::in_container(&blueprint);
+                        let has_values = self.context.secrets.must_have(&site.secrets, self.next_sender.as_ref()).await;
+                        self.finish_resuming(has_values.map(|()| site));
+                    }
                     Standing::Refused(refusal) => self.finish_resuming(Err(refusal)),
                     other => self.show(self.changed(|status| status.queue_position = other.place())),
                 },
@@ -394,6 +443,7 @@ impl Driver {
                 if self.lease.is_some() {
                     request.hold = Hold::Pin;
                 }
+                self.next_sender = sender;
                 (self.renewal, self.resumer) =
                     (Some(self.context.controller.request(request)), Some(reply));
             }
@@ -418,9 +468,29 @@ impl Driver {
         let resumed = admitted.and_then(|site| if fits(site) { Ok(()) } else { Err(outdated()) });
         if resumed.is_ok() && !reply.is_closed() {
             self.lease = self.lease.take().or(renewal);
+            self.switch_sender();
         }
         self.annotate();
         reply.send(resumed).ok();
+    }
+
+    /// From here on the run is the new sender's, and uses their credentials.
+    fn switch_sender(&mut self) {
+        let mut run = Run::clone(&self.live.run());
+        let earlier = std::mem::replace(&mut run.spec.sender, self.next_sender.take());
+        if earlier != run.spec.sender {
+            let [from, to] =
+                [&earlier, &run.spec.sender].map(|sender| sender.as_deref().unwrap_or("no sender"));
+            let message = format!("run/{} goes on for {to}, after {from}", run.metadata.name);
+            let about = Key::new(Kind::Conversation, &run.spec.conversation);
+            self.context.store.history.record(Event::new(
+                Severity::Normal,
+                &about,
+                "SenderChanged",
+                message,
+            ));
+            self.show(Arc::new(run));
+        }
     }
 
     /// Shows whether the run is parked, and has its supervisor remember that.

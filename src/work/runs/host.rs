@@ -59,6 +59,9 @@ pub async fn site(
         directory,
         artifacts,
         env: BTreeMap::new(),
+        secrets: Vec::new(),
+        needs_authority: false,
+        routes: Default::default(),
     })
 }
 

@@ -195,12 +195,14 @@ fn note_from_record(record: &Run) -> Note {
         container,
         access,
         started_at,
+        secrets,
         ..
     } = record.status.clone();
     let status = RunStatus {
         container,
         access,
         started_at,
+        secrets,
         ..RunStatus::new(RunPhase::Running)
     };
     let mode = if record.spec.detached {

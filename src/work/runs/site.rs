@@ -1,11 +1,14 @@
 //! Where a run is launched, and what it is told there: in a container, or for a sudo thread on the host.
 
+use std::net::SocketAddr;
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use berth_controllers::{Blueprint, ContainerName};
 use berth_engines::{ARTIFACTS, GATEWAY_SOCKET};
 use berth_host::hashing::digest;
 use berth_specs::{Access, Network, NetworkMode, Role, Run, RunRequest, json::to_json};
+use berth_specs::{Endpoint, HostPattern, Name};
+use berth_supervisor::protocol::Routes;
 use berth_supervisor::protocol::{GATEWAY_PORT, Launch, PROXY_PORT};
 
 /// Like the run's own facts, these are Berth's to set.
@@ -24,6 +27,10 @@ pub struct Site {
     /// The folder that holds each run's artifacts folder.
     pub artifacts: PathBuf,
     pub env: BTreeMap<String, String>,
+    pub secrets: Vec<Name>,
+    /// Whether the proxy opens TLS for it.
+    pub needs_authority: bool,
+    pub routes: Routes,
 }
 
 impl Site {
@@ -36,9 +43,11 @@ impl Site {
             access,
             ..
         } = blueprint;
-        let mut env = BTreeMap::new();
+        let (mut env, mut routes, mut secrets) = (BTreeMap::new(), Routes::default(), Vec::new());
         if settings.network.mode == NetworkMode::Proxy {
-            env = proxy_variables(&settings.network);
+            env = proxy_variables();
+            routes = routes_for(&settings.network);
+            secrets.extend(settings.secrets.iter().cloned());
         }
         for (name, value) in &settings.env {
             env.insert(name.to_string(), value.to_string());
@@ -53,7 +62,7 @@ impl Site {
                 _ => env.insert("BERTH_GATEWAY_SOCKET".into(), GATEWAY_SOCKET.into()),
             };
         }
-        let env_digest = digest(&[&to_json(&env)])[..16].to_owned();
+        let env_digest = digest(&[&to_json(&env), &to_json(&secrets)])[..16].to_owned();
         Self {
             supervisor: name.clone(),
             access: access.clone(),
@@ -61,6 +70,9 @@ impl Site {
             directory: workspace.clone(),
             artifacts: ARTIFACTS.into(),
             env,
+            needs_authority: !secrets.is_empty() || !settings.network.rules.is_empty(),
+            secrets,
+            routes,
         }
     }
 
@@ -99,25 +111,39 @@ impl Site {
             stdin: run.spec.stdin,
             terminal: request.terminal.map(|size| (size.columns, size.rows)),
             timeout: request.timeout.map(|span| span.0),
+            routes: self.routes,
+            sender: run.spec.sender.as_deref().unwrap_or_default().to_owned(),
             ..Launch::default()
         }
     }
 }
 
-/// The variables that lead programs to the proxy.
-fn proxy_variables(network: &Network) -> BTreeMap<String, String> {
-    // `localhost` is always the container. 127.0.0.1 means the host's if the operator has opened that.
-    let opens_loopback = network
-        .allow_private
-        .iter()
-        .any(|it| it.0.ip().to_canonical().is_loopback());
-    let own = if opens_loopback {
-        "localhost"
-    } else {
-        "localhost,127.0.0.1,::1"
+fn routes_for(network: &Network) -> Routes {
+    let mut routes = Routes {
+        ports: [22, 80, 443].into(),
+        loopback: Vec::new(),
     };
+    routes
+        .ports
+        .extend(network.allow.iter().flatten().filter_map(HostPattern::port));
+    for Endpoint(address) in &network.allow_private {
+        routes.ports.insert(address.port());
+        let ip = address.ip().to_canonical();
+        if ip.is_loopback() {
+            routes.loopback.push(SocketAddr::new(ip, address.port()));
+        }
+    }
+    routes
+}
+
+/// The variables that lead programs to the proxy. Through it they reach every port, and are told why it refuses.
+fn proxy_variables() -> BTreeMap<String, String> {
+    let own = "localhost,127.0.0.1,0.0.0.0,::1";
     let url = format!("http://127.0.0.1:{PROXY_PORT}");
-    let mut env = BTreeMap::from([("NODE_USE_ENV_PROXY".into(), "1".into())]);
+    let mut env = BTreeMap::from([
+        ("NODE_USE_ENV_PROXY".into(), "1".into()),
+        ("BERTH_REFUSED".into(), format!("{url}/refused")),
+    ]);
     for (name, value) in [
         ("http_proxy", &*url),
         ("https_proxy", &url),

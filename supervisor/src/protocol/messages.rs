@@ -1,11 +1,15 @@
 //! The messages that travel as JSON.
 
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeSet,
+    net::{Ipv4Addr, SocketAddr},
+};
 
 use serde::{Deserialize, Serialize};
 
 /// Part of every container's fingerprint. Raise it when new work needs a newer supervisor.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 pub const KEY_LENGTH: usize = 64;
 
@@ -19,6 +23,8 @@ pub const LOCALTIME: &str = "localtime";
 /// Ports on a container's loopback.
 pub const PROXY_PORT: u16 = 3128;
 pub const GATEWAY_PORT: u16 = 3129;
+/// Where the supervisor answers DNS.
+pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 /// How many connections each of them carries at once.
 pub const MAX_TUNNELS: usize = 256;
 
@@ -167,6 +173,22 @@ pub struct Launch {
     pub timeout: Option<Duration>,
     /// For the whole container, from now on.
     pub disk: DiskBounds,
+    /// Also for the whole container.
+    pub routes: Routes,
+    /// Whose run it is. Different senders' runs cannot look into each other.
+    pub sender: String,
+    /// The certificate of Berth's authority, in PEM, if the run has to trust it.
+    pub authority: Option<String>,
+}
+
+/// Where programs that know of no proxy can connect to.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Routes {
+    /// The ports on which every name answers.
+    pub ports: BTreeSet<u16>,
+    /// The addresses on loopback that lead to the same ones on the host.
+    pub loopback: Vec<SocketAddr>,
 }
 
 /// What the supervisor itself enforces: on single allocations, and while the daemon is away.
@@ -198,6 +220,8 @@ pub enum Purpose {
     Input { run: String },
     /// From the supervisor: a connection to the proxy.
     Proxy,
+    /// From the supervisor: a connection that a program has made to this host, knowing of no proxy.
+    Connect { host: String, port: u16 },
     /// Answered with the container's [`Usage`].
     Usage,
     /// Answered with the container's [`Scratch`].

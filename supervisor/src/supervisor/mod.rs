@@ -10,15 +10,19 @@ mod hardening;
 mod kernel;
 mod landlock;
 mod meter;
+mod names;
 mod peers;
 mod pipe;
 mod ports;
 mod reaper;
 mod run;
 mod seccomp;
+mod senders;
 mod spawn;
 mod tree;
+mod trust;
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::{
     collections::HashMap,
@@ -44,6 +48,7 @@ use self::{
     freeze::Frozen,
     run::{Order, Run},
 };
+use self::{names::Names, senders::Senders};
 use crate::protocol::{
     self, Census, Connection, Control, Finish, GATEWAY_PORT, Hello, Incoming, Inode, KernelLimits,
     LOCALTIME, Link, Message, PROXY_PORT, Purpose, Request, SOCKET, Stream, TICKET, Ticket,
@@ -144,6 +149,9 @@ struct Supervisor {
     paused: Option<Paused>,
     disks: Disks,
     meter: Arc<Meter>,
+    /// `None` unless the container has the proxy.
+    names: Option<Arc<Names>>,
+    senders: Senders,
     /// What the daemon has asked of runs while they were frozen, in order.
     postponed: Vec<Request>,
     census_due: Option<Instant>,
@@ -188,15 +196,19 @@ impl Supervisor {
         if is_init() {
             tokio::spawn(meter.clone().keep_sampling());
         }
+        // These bind before any run exists, so that none can take their ports.
+        let mut names = None;
         if ticket.proxy {
-            tokio::spawn(ports::to_proxy(
-                ports::bind(PROXY_PORT)?,
-                link.subscribe(),
-                meter.clone(),
-            ));
+            let daemon = ports::ToDaemon::new(link.subscribe(), meter.clone());
+            let listener = ports::bind((Ipv4Addr::LOCALHOST, PROXY_PORT))?;
+            tokio::spawn(daemon.clone().serve(listener, Purpose::Proxy));
+            names = Some(Names::serve(daemon)?);
         }
         if let Some(socket) = ticket.gateway {
-            tokio::spawn(ports::to_socket(ports::bind(GATEWAY_PORT)?, socket));
+            tokio::spawn(ports::to_socket(
+                ports::bind((Ipv4Addr::LOCALHOST, GATEWAY_PORT))?,
+                socket,
+            ));
         }
         Ok(Self {
             folder: folder.to_owned(),
@@ -210,6 +222,8 @@ impl Supervisor {
             paused: None,
             disks,
             meter,
+            names,
+            senders: Senders::default(),
             postponed: Vec::new(),
             census_due: None,
         })
@@ -305,15 +319,18 @@ impl Supervisor {
             }
             Control::Launch(mut launch) => {
                 self.disks.take_launch(&launch);
+                if let Some(names) = &self.names {
+                    names.set_routes(&launch.routes);
+                }
                 if let Some(zone) = &self.zone {
                     launch
                         .env
                         .entry("TZ".into())
                         .or_insert_with(|| zone.clone());
                 }
-                self.runs
-                    .entry(launch.run.clone())
-                    .or_insert_with(|| Run::start(*launch, self.filter.clone(), &self.meter));
+                self.runs.entry(launch.run.clone()).or_insert_with(|| {
+                    Run::start(*launch, self.filter.clone(), &self.meter, &mut self.senders)
+                });
                 self.count_soon(CENSUS_PERIOD);
             }
             Control::Signal { run, signal, tree } => {
@@ -352,7 +369,7 @@ impl Supervisor {
                 return stream.send(Message::Finish(Finish::Usage(usage)));
             }
             Purpose::Scratch if is_init() => return self.disks.report_scratch(stream),
-            Purpose::Scratch | Purpose::Proxy => None,
+            Purpose::Scratch | Purpose::Proxy | Purpose::Connect { .. } => None,
         };
         match attached {
             Some((run, Some(offset))) => run.attach_output(stream, offset),

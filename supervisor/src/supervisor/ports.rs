@@ -1,12 +1,7 @@
 //! The loopback ports that lead out of a container.
 
-use std::{
-    io,
-    net::{Ipv4Addr, TcpListener as StdListener},
-    path::PathBuf,
-    sync::Arc,
-    time::Duration,
-};
+use std::net::ToSocketAddrs;
+use std::{io, net::TcpListener as StdListener, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy_bidirectional_with_sizes},
@@ -25,62 +20,80 @@ use crate::protocol::{Link, MAX_TUNNELS, Purpose, Tunnel};
 const DAEMON_TIMEOUT: Duration = Duration::from_secs(5);
 const AWAY: &[u8] =
     b"HTTP/1.1 503 Berth's daemon is away\r\nConnection: close\r\nContent-Length: 0\r\n\r\n";
-const BUFFER: usize = 64 << 10;
+const BUFFER: usize = 256 << 10;
 /// How often a client that has finished sending is looked for.
 const PEER_PERIOD: Duration = Duration::from_millis(250);
 /// After this many looks, what a client has left behind is no longer passed on to a server that does not read.
 const MOST_MISSES: u32 = 40;
 
-/// Binds before any run exists, so that none can take the port.
-pub fn bind(port: u16) -> io::Result<TcpListener> {
-    let listener = StdListener::bind((Ipv4Addr::LOCALHOST, port))?;
+pub fn bind(address: impl ToSocketAddrs) -> io::Result<TcpListener> {
+    let listener = StdListener::bind(address)?;
     listener.set_nonblocking(true)?;
     TcpListener::from_std(listener)
 }
 
-/// Carries each connection to the daemon's proxy.
-pub async fn to_proxy(
-    listener: TcpListener,
+/// The way to the daemon's proxy, which all of a container's listeners share.
+#[derive(Clone)]
+pub struct ToDaemon {
     link: watch::Receiver<Option<Link>>,
     meter: Arc<Meter>,
-) {
-    accept(listener, move |mut socket| {
-        let (mut link, meter) = (link.clone(), meter.clone());
-        async move {
-            let connected = async { link.wait_for(Option::is_some).await.ok()?.clone() };
-            match tokio::time::timeout(DAEMON_TIMEOUT, connected).await {
-                Ok(Some(link)) => {
-                    carry(socket, Tunnel::new(link.open(Purpose::Proxy)), &meter).await
-                }
-                _ => drop(socket.write_all(AWAY).await),
-            }
+    room: Arc<Semaphore>,
+}
+
+impl ToDaemon {
+    pub fn new(link: watch::Receiver<Option<Link>>, meter: Arc<Meter>) -> Self {
+        Self {
+            link,
+            meter,
+            room: Arc::new(Semaphore::new(MAX_TUNNELS)),
         }
-    })
-    .await;
+    }
+
+    /// Carries each connection to the daemon, in a stream for `purpose`.
+    pub async fn serve(self, listener: TcpListener, purpose: Purpose) {
+        accept(listener, self.room.clone(), move |socket| {
+            self.clone().pass_on(socket, purpose.clone())
+        })
+        .await;
+    }
+
+    async fn pass_on(mut self, mut socket: TcpStream, purpose: Purpose) {
+        let connected = async { self.link.wait_for(Option::is_some).await.ok()?.clone() };
+        match tokio::time::timeout(DAEMON_TIMEOUT, connected).await {
+            Ok(Some(link)) => carry(socket, Tunnel::new(link.open(purpose)), &self.meter).await,
+            _ if purpose == Purpose::Proxy => drop(socket.write_all(AWAY).await),
+            _ => drop(socket.set_zero_linger()),
+        }
+    }
 }
 
 /// Carries each connection to a socket, for runs that may open none themselves.
 pub async fn to_socket(listener: TcpListener, path: PathBuf) {
-    accept(listener, move |socket| {
-        let path = path.clone();
-        async move {
-            if let Ok(other) = UnixStream::connect(path).await {
-                join(socket, other).await;
+    accept(
+        listener,
+        Arc::new(Semaphore::new(MAX_TUNNELS)),
+        move |socket| {
+            let path = path.clone();
+            async move {
+                if let Ok(other) = UnixStream::connect(path).await {
+                    join(socket, other).await;
+                }
             }
-        }
-    })
+        },
+    )
     .await;
 }
 
 /// Connections past the limit wait their turn in the listener's backlog.
 async fn accept<F: Future<Output = ()> + Send + 'static>(
     listener: TcpListener,
+    room: Arc<Semaphore>,
     serve: impl Fn(TcpStream) -> F,
 ) {
-    let room = Arc::new(Semaphore::new(MAX_TUNNELS));
-    while let Ok(place) = room.clone().acquire_owned().await {
+    loop {
         match listener.accept().await {
             Ok((socket, _)) => {
+                let place = room.clone().acquire_owned().await;
                 let served = serve(socket);
                 tokio::spawn(async move { (served.await, drop(place)) });
             }

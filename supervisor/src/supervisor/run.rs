@@ -9,6 +9,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
+use super::senders::Senders;
 use super::{
     freeze, kernel,
     pipe::{self, Reader, Writer},
@@ -51,7 +52,12 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn start(launch: Launch, filter: Option<Filter>, meter: &Meter) -> Self {
+    pub fn start(
+        launch: Launch,
+        filter: Option<Filter>,
+        meter: &Meter,
+        senders: &mut Senders,
+    ) -> Self {
         let (orders, ordered) = mpsc::unbounded_channel();
         let (outputs, output_streams) = mpsc::unbounded_channel();
         let (inputs, input_streams) = mpsc::unbounded_channel();
@@ -61,7 +67,7 @@ impl Run {
         let mut outbox = Outbox::with_history(HISTORY);
 
         let earlier_kills = kernel::out_of_memory_kills();
-        let (pid, ends) = match spawn::spawn(&launch, tree, filter) {
+        let (pid, ends) = match spawn::spawn(&launch, tree, filter, senders) {
             Ok((pid, mut ends)) => {
                 meter.expose_to_oom_killer(pid);
                 let life = Life {

@@ -24,6 +24,7 @@ use super::{
     seccomp::{self, Filter},
     tree::Tree,
 };
+use super::{senders::Senders, trust};
 use crate::protocol::{Channel, Launch};
 
 /// The supervisor's ends of a process's standard streams.
@@ -44,7 +45,12 @@ pub fn context_file(launch: &Launch) -> Option<PathBuf> {
         .map(|folder| folder.join(".context"))
 }
 
-pub fn spawn(launch: &Launch, tree: Tree, filter: Option<Filter>) -> io::Result<(Pid, Ends)> {
+pub fn spawn(
+    launch: &Launch,
+    tree: Tree,
+    filter: Option<Filter>,
+    senders: &mut Senders,
+) -> io::Result<(Pid, Ends)> {
     let (program, arguments) = launch
         .command
         .split_first()
@@ -80,9 +86,15 @@ pub fn spawn(launch: &Launch, tree: Tree, filter: Option<Filter>) -> io::Result<
     ] {
         command.env_remove(name).env_remove(name.to_uppercase());
     }
+    let mut env = launch.env.clone();
+    if let Some(authority) = &launch.authority {
+        trust::add(authority, &mut env).map_err(|error| {
+            io::Error::other(format!("cannot have it trust Berth's authority: {error}"))
+        })?;
+    }
     command
         .args(arguments)
-        .envs(&launch.env)
+        .envs(env)
         .current_dir(&launch.directory);
     if let Some((file, text)) = context_file(launch).zip(launch.context.as_ref()) {
         fs::write(&file, text)
@@ -94,8 +106,14 @@ pub fn spawn(launch: &Launch, tree: Tree, filter: Option<Filter>) -> io::Result<
         None => give_pipes(&mut command, launch.stdin)?,
     };
     set_apart(&mut command, tree, launch.terminal.is_some(), filter);
+    // A run on the host may use sudo, which a Landlock domain rules out.
+    let child = if super::is_init() {
+        senders.spawn(&launch.sender, command)?
+    } else {
+        command.spawn()?
+    };
     // The supervisor's loop reaps every child.
-    Ok((Pid::from_child(&command.spawn()?), ends))
+    Ok((Pid::from_child(&child), ends))
 }
 
 fn give_pipes(command: &mut Command, stdin: bool) -> io::Result<Ends> {

@@ -1,5 +1,6 @@
 //! One install of Berth: a scratch home folder, its daemon, and the CLI.
 
+use std::os::unix::process::CommandExt;
 use std::{
     ffi::OsString,
     io::Write,
@@ -69,6 +70,8 @@ pub struct Berth<'a> {
     pub env: Vec<(&'static str, OsString)>,
     /// A command that the daemon is started through.
     pub wrapper: Vec<String>,
+    /// Whether that command starts as root, and itself changes to the engine's account.
+    pub wrapper_is_root: bool,
     home: TempDir,
     daemon: Option<Child>,
     pub install: String,
@@ -89,6 +92,7 @@ impl<'a> Berth<'a> {
             state: home.path().join(".berth"),
             arguments: Vec::new(),
             wrapper: Vec::new(),
+            wrapper_is_root: false,
             env,
             home,
             daemon: None,
@@ -152,12 +156,10 @@ impl<'a> Berth<'a> {
     pub fn lend(&self, program: &str, conversation: &str) -> String {
         self.cli(&format!("wake {conversation}")).ok();
         let copy = format!(
-            "cp $0 $(ldd $0 | grep -o '=> /[^ ]*' | cut -c4-) {}",
+            "it=$(command -v $0); cp $it $(ldd $it | grep -o '=> /[^ ]*' | cut -c4-) {}",
             self.workspace(conversation).display()
         );
-        Command::new("sh")
-            .args(["-c", &copy, &format!("/usr/bin/{program}")])
-            .ok();
+        Command::new("sh").args(["-c", &copy, program]).ok();
         format!("/.berth/bin/ld-* --library-path $BERTH_WORKSPACE $BERTH_WORKSPACE/{program}")
     }
 
@@ -193,6 +195,9 @@ impl<'a> Berth<'a> {
             .open(self.path("daemon.log"))
             .unwrap();
         let mut daemon = self.command("/usr/bin/env");
+        if self.wrapper_is_root {
+            daemon.uid(0).gid(0);
+        }
         daemon.args(&self.wrapper).arg(&self.binary).args([
             "serve",
             "--log-format=json",
@@ -287,6 +292,14 @@ impl<'a> Berth<'a> {
             .write_all(documents.as_bytes())
             .unwrap();
         child.wait_with_output().unwrap().into()
+    }
+
+    pub fn set_secret(&self, arguments: &str, value: &str) {
+        let mut set = self.command("sh");
+        set.args(["-c", &format!("echo \"$1\" | $0 secret set {arguments}")])
+            .arg(&self.binary)
+            .arg(value)
+            .ok();
     }
 
     #[track_caller]

@@ -5,6 +5,8 @@ mod cluster;
 mod engine;
 mod http;
 mod job;
+mod models;
+mod names;
 pub mod relay;
 mod server;
 pub mod tracer;
@@ -20,7 +22,7 @@ pub use self::{
     engine::{BUSYBOX, Engine, Kind},
     http::Api,
     job::Job,
-    server::Server,
+    server::{KEY, Server},
 };
 
 /// Makes a module with a test of each function, which takes the shared engine of that kind.

@@ -14,7 +14,7 @@ GAP = 0.02
 
 
 def neighbour(bench: Bench) -> Iterator[Figure]:
-    """A neighbour's warm turn during a backup and a purge of 200,000 files"""
+    """A neighbour's warm turn during a backup, a snapshot and a purge of 200,000 files"""
     cp = bench.program("cp", "-a")
     with install(bench, conversation("large"), conversation("neighbour")) as berth:
         berth.inside("large")("true")
@@ -35,8 +35,9 @@ def neighbour(bench: Bench) -> Iterator[Figure]:
 
         beside_cp = turns_during(lambda: cp(home, bench.scratch / "copy"))
         during_backup = turns_during(lambda: berth.cli("backup", bench.scratch / "backup"))
+        during_snapshot = turns_during(lambda: berth.cli("snapshot", "create", "large"))
         berth.cli("delete", "conversation", "large")
         during_purge = turns_during(lambda: berth.cli("storage", "purge", "large", "--yes"))
-    for what, samples in [("backup", during_backup), ("purge", during_purge)]:
+    for what, samples in [("backup", during_backup), ("snapshot", during_snapshot),  ("purge", during_purge)]:
         name = f"A neighbour's turn during a {what} of {FILES:,} files"
         yield Figure(name, samples, beside_cp, "beside cp -a", target=1.5, kind="growth")

@@ -18,9 +18,13 @@ import cluster
 import commands
 import data
 import neighbours
+import network
+
 import records
 import report
+import snapshots
 import turns
+
 from engine import REPOSITORY, private_engine
 from measure import Bench, Figure
 from process import Failure
@@ -32,7 +36,7 @@ HOST_ROWS: list[Row] = [
     *(records.compose, records.validate, records.crowd, records.homes),
     *(records.memory, records.specs, records.watch),
     *(data.output, data.cp, data.proxy, backups.backup, backups.small, backups.restore, commands.commands),
-    neighbours.neighbour,
+    *(neighbours.neighbour, network.secrets, network.tunnel, snapshots.snapshots, snapshots.many),
 ]
 ENGINES: dict[str, list[Row]] = {
     "docker": HOST_ROWS,

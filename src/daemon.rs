@@ -113,7 +113,11 @@ pub async fn serve(
         moves: Default::default(),
 
         rearranging: Default::default(),
+        snapshots: Default::default(),
+        noting: Default::default(),
+        offsite: Default::default(),
     });
+    storage.finish_all();
     let api = Api {
         layout: layout.clone(),
         store: store.clone(),
@@ -171,6 +175,9 @@ pub async fn serve(
         () = store.totals.keep_flushing() => {}
         () = disk::keep_reserve(&layout, options.resync) => {}
         () = storage.clone().keep_moving_homes(options.resync) => {}
+        () = storage.clone().keep_taking_snapshots() => {}
+        () = storage.clone().keep_expiring_snapshots() => {}
+        () = storage.clone().keep_backing_up() => {}
         () = recover => {}
         () = follow => {}
         () = stop => {}

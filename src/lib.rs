@@ -16,6 +16,7 @@ pub mod egress;
 pub mod http;
 pub mod links;
 pub mod metrics;
+pub mod repository;
 pub mod secrets;
 pub mod shares;
 pub mod state;

@@ -36,3 +36,8 @@ groups:
         expr: increase(berth_refusals_total{reason!~"Stopped|NotFound"}[15m]) > 5
         annotations:
           summary: "Work is refused as {{ $labels.reason }}. Run: berth events"
+      - alert: BerthBackupIsOld
+        expr: berth_backup_age_seconds > 2 * 86400 or berth_backup_failing == 1
+        for: 1h
+        annotations:
+          summary: "Backups are failing, or the last is two days old. Run: berth doctor"

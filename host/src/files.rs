@@ -41,6 +41,16 @@ pub fn replace_file(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     Ok(())
 }
 
+/// The same for a file that only its owner may read, which is on disk when this returns.
+pub fn store_file(path: &Path, mut content: impl io::Read) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    io::copy(&mut content, file.as_file_mut())?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    fs::File::open(folder)?.sync_all()
+}
+
 /// Takes a missing file for a success, as when it was to be removed anyway.
 pub fn unless_missing(result: io::Result<()>) -> io::Result<()> {
     match result {

@@ -131,6 +131,11 @@ impl Layout {
         self.homes_of(folder).join(which)
     }
 
+    /// The repository of one conversation's snapshots. No container has it mounted.
+    pub fn snapshots(&self, folder: &Name) -> PathBuf {
+        self.homes_of(folder).join("snapshots")
+    }
+
     /// A copy of the secret from which supervisors' keys are derived, for when the database is lost.
     pub fn secret(&self) -> PathBuf {
         self.state.join("secret")

@@ -10,6 +10,7 @@ use crate::{
     Name, NetworkMode, Policy, Record, Settings, Spec, cluster::host_only, kinds::Layer, load,
     overlap, unknown,
 };
+use crate::{HostPattern, NetworkSpec};
 
 /// With more records of a kind than this, none is suggested: each unknown name would be compared with them all.
 const MAX_SUGGESTED: usize = 200;
@@ -254,6 +255,7 @@ impl<'a> Checker<'a> {
             .chain(unmeasured)
             .chain(unheeded)
             .chain(self.secrets(layer.secrets, parent))
+            .chain(layer.network.and_then(|network| idle_rule(network, parent)))
             .collect()
     }
 
@@ -380,4 +382,24 @@ impl<'a> Checker<'a> {
             fault: Fault::at("spec.state", why),
         })
     }
+}
+
+/// A rule whose host is mistyped would leave the host that was meant with no limits.
+fn idle_rule(network: &NetworkSpec, parent: &str) -> Option<Fault> {
+    let allowed = network.allow.as_ref()?.hosts()?;
+    let is_idle =
+        |host: &HostPattern| !host.is_address() && !allowed.iter().any(|it| it.overlaps(host));
+    let (index, rule) = network
+        .rules
+        .iter()
+        .flatten()
+        .enumerate()
+        .find(|(_, rule)| is_idle(&rule.host))?;
+    Some(Fault::at(
+        &format!("{parent}.network.rules.{index}.host"),
+        format!(
+            "`{}` is not in `allow`, so this rule limits nothing",
+            rule.host
+        ),
+    ))
 }

@@ -363,6 +363,9 @@ fn wider_secret(old: Option<&SecretSpec>, new: Option<&SecretSpec>) -> Vec<Strin
         let words: Vec<&str> = command.iter().map(|word| &**word).collect();
         ways.push(format!("runs `{}` on the host", words.join(" ")));
     }
+    if old.is_some_and(SecretSpec::is_personal) && !new.is_personal() {
+        ways.push("has everyone use the shared value".into());
+    }
     if let Some(file) = new.file()
         && old.and_then(SecretSpec::file) != Some(file)
     {
@@ -434,7 +437,7 @@ fn wider(old: &Settings, new: &Settings) -> Vec<String> {
             .map(|name| format!("gives it the secret {name}")),
     );
     for rule in &is.rules {
-        if was.rules.iter().any(|it| it.host == rule.host) && !was.rules.contains(rule) {
+        if was.rules.iter().any(|it| it.host.overlaps(&rule.host)) && !was.rules.contains(rule) {
             ways.push(format!("allows other requests to {}", rule.host));
         }
     }

@@ -11,6 +11,7 @@ use crate::{
     Limits, Memory, Name, NetworkMode, Pids, PlatformId, Policy, Run, Sender, Settings, Size, Span,
     Target, Text, Timeout, scalar::keywords,
 };
+use crate::{BackupsSpec, SnapshotsSpec};
 
 /// Declares a spec: unknown fields are errors, and a field in `optional` may be left out or blank.
 macro_rules! spec {
@@ -58,6 +59,8 @@ macro_rules! layer {
                 /// The Secrets that runs may use. Layers add up, and an empty list drops the inherited ones.
                 #[schemars(example = serde_json::json!(["github"]))]
                 secrets: Vec<Name>,
+                /// Whether Berth takes a snapshot after each turn, and how long it keeps those.
+                snapshots: SnapshotsSpec,
             }
         }
 
@@ -71,6 +74,7 @@ macro_rules! layer {
                     env: self.env.as_ref(),
                     network: self.network.as_ref(),
                     secrets: self.secrets.as_deref(),
+                    snapshots: self.snapshots.as_ref(),
                 }
             }
         }
@@ -88,6 +92,7 @@ pub(crate) struct Layer<'a> {
     pub env: Option<&'a Variables>,
     pub network: Option<&'a NetworkSpec>,
     pub secrets: Option<&'a [Name]>,
+    pub snapshots: Option<&'a SnapshotsSpec>,
 }
 
 /// Variables by name. A blank value inherits; `""` is the empty text.
@@ -157,6 +162,8 @@ spec! {
         /// from the conversation `NAME` alone, at `$BERTH_GATEWAY_SOCKET`.
         #[schemars(example = &"/run/gateway")]
         gateway_sockets: HostPath,
+        /// Backups to a restic repository, on a schedule.
+        backups: Box<BackupsSpec>,
         /// What every conversation starts from. The fields are those of a Profile.
         defaults: ProfileSpec,
     }
@@ -211,7 +218,7 @@ spec! {
         /// Processes and threads.
         #[schemars(extend("default" = Limits::PIDS))]
         pids: Limit<Pids>,
-        /// All that the conversation keeps: HOME, workspace, `/tmp`, artifacts and run logs. Past it, its runs
+        /// All that the conversation keeps: HOME, workspace, `/tmp`, artifacts, run logs and snapshots. Past it, its runs
         /// are paused.
         #[schemars(extend("default" = "unlimited"), example = &"20g")]
         disk: Limit<Size>,

@@ -8,6 +8,7 @@ mod catalog;
 mod check;
 mod cluster;
 mod container;
+mod copies;
 mod diff;
 pub mod json;
 mod kinds;
@@ -35,6 +36,7 @@ pub use access::{
 pub use catalog::Catalog;
 pub use cluster::{ClusterSpec, Registry};
 pub use container::{ContainerSpec, or_unlimited};
+pub use copies::{BackupsSpec, RepositoryName, SnapshotPolicy, SnapshotsSpec};
 pub use diff::{Diff, Effects, FieldChange, RecordChange, Tally, Verb, counted};
 pub use kinds::{
     BuildSpec, ConnectorSpec, ConversationSpec, EngineChoice, ImageSpec, LimitsSpec, Mount,

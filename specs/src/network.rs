@@ -75,6 +75,21 @@ impl HostPattern {
         }
     }
 
+    /// Whether the two differ at most in their ports.
+    pub fn has_host_of(&self, other: &Self) -> bool {
+        split_port(self).0.eq_ignore_ascii_case(split_port(other).0)
+    }
+
+    /// Whether some name fits both.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let names_its_host = |a: &Self, b: &Self| a.names(&split_port(b).0.to_ascii_lowercase());
+        self.has_host_of(other) || names_its_host(self, other) || names_its_host(other, self)
+    }
+
+    pub(crate) fn is_address(&self) -> bool {
+        self.starts_with('[') || split_port(self).0.parse::<IpAddr>().is_ok()
+    }
+
     pub fn covers(&self, host: &str, port: u16) -> bool {
         self.names(host) && self.port().is_none_or(|own| own == port)
     }
@@ -106,7 +121,10 @@ impl PathPattern {
             require_literal_separator: true,
             ..glob::MatchOptions::new()
         };
-        glob::Pattern::new(self).is_ok_and(|pattern| pattern.matches_with(path, options))
+        let fits = |pattern| {
+            glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches_with(path, options))
+        };
+        fits(self) || self.strip_suffix("/**").is_some_and(fits)
     }
 }
 

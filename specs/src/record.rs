@@ -234,6 +234,9 @@ impl Record {
                 if let Some(it) = &mut spec.gateway_sockets {
                     anchor(it, "spec.gatewaySockets")?;
                 }
+                if let Some(backups) = &mut spec.backups {
+                    anchor(&mut backups.password_file, "spec.backups.passwordFile")?;
+                }
                 for (index, shared) in spec.shared_folders.iter_mut().flatten().enumerate() {
                     anchor(shared, &format!("spec.sharedFolders.{index}"))?;
                 }
@@ -348,8 +351,18 @@ fn refuse_lists_for_maps(value: &Value, path: &mut Vec<String>) -> Result<(), Fa
         }
         (Value::Object(fields), _) => {
             let maps = [
-                "metadata", "spec", "cluster", "defaults", "limits", "network", "build", "mounts",
-                "rules", "from",
+                "metadata",
+                "spec",
+                "cluster",
+                "defaults",
+                "limits",
+                "network",
+                "build",
+                "mounts",
+                "rules",
+                "from",
+                "snapshots",
+                "backups",
             ];
             maps.iter()
                 .filter_map(|name| Some((name.to_string(), fields.get(*name)?)))

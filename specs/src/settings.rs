@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Rule;
+use crate::{BackupsSpec, SnapshotPolicy};
 use crate::{
     ClusterSpec, Count, Cpus, Endpoint, EngineChoice, EnvName, Flag, HostPath, HostPattern,
     Identity, ImageRef, Memory, Mount, Name, NetworkMode, Pids, Principal, ProfileSpec, Record,
@@ -32,6 +33,8 @@ pub struct Policy {
     #[serde(skip)]
     pub admin_connectors: BTreeMap<Name, Vec<Name>>,
     pub shared_folders: Vec<HostPath>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backups: Option<BackupsSpec>,
 }
 
 impl Policy {
@@ -107,6 +110,7 @@ impl From<&RuntimeSpec> for Policy {
             admins: spec.admins.clone().unwrap_or_default(),
             admin_connectors: BTreeMap::new(),
             shared_folders: spec.shared_folders.clone().unwrap_or_default(),
+            backups: spec.backups.as_deref().cloned(),
         }
     }
 }
@@ -173,6 +177,7 @@ pub struct Settings {
     pub env: BTreeMap<EnvName, Text>,
     pub network: Network,
     pub secrets: BTreeSet<Name>,
+    pub snapshots: SnapshotPolicy,
     pub gateway_sockets: Option<HostPath>,
 }
 
@@ -210,6 +215,7 @@ impl Settings {
             mounts: Vec::new(),
             env: BTreeMap::new(),
             secrets: BTreeSet::new(),
+            snapshots: SnapshotPolicy::default(),
             gateway_sockets: runtime.and_then(|runtime| runtime.gateway_sockets.clone()),
             network: Network {
                 mode: NetworkMode::Proxy,
@@ -257,6 +263,10 @@ impl Settings {
         }
         self.env
             .extend(layer.env.into_iter().flat_map(|env| env.0.clone()));
+        if let Some(snapshots) = layer.snapshots {
+            set(&mut self.snapshots.auto, snapshots.auto.map(|flag| flag.0));
+            set(&mut self.snapshots.keep, snapshots.keep);
+        }
         match layer.secrets {
             Some([]) => self.secrets.clear(),
             Some(names) => self.secrets.extend(names.iter().cloned()),

@@ -264,10 +264,14 @@ report! {
     }
     optional {
         engine: EngineInfo,
+        /// When the latest whole backup to a repository was taken.
+        last_backup: Timestamp,
     }
 }
 
 impl RuntimeStatus {
+    /// The condition that says whether scheduled backups succeed.
+    pub const BACKED_UP: &str = "BackedUp";
     /// The condition that says whether the watched folder is in force.
     pub const SPECS_APPLIED: &str = "SpecsApplied";
 }

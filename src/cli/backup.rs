@@ -9,14 +9,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use berth_client::api::RepositoryRestore;
 use berth_client::{
     ApiClient,
     api::{BACKUP_FAILED, Restored},
     body_from, flag, path,
 };
 use berth_host::blocking;
+use berth_specs::RepositoryName;
 use berth_specs::human_size;
-use berth_specs::{Key, Name, Span, counted, printable};
+use berth_specs::{Key, Name, Span, counted};
 use berth_supervisor::files::{ArchiveReader, BUFFER};
 use clap::Args;
 use hyper::Method;
@@ -27,9 +29,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::io::SyncIoBridge;
 use zstd::stream::raw::CParameter;
 
+use super::{client::local_client, output::confirm};
 use super::{
-    client::local_client,
-    output::{INCOMPLETE, confirm},
+    output::{print_notes, report_lacks},
+    repository,
 };
 use crate::data::archive::{self, Manifest, Part};
 
@@ -64,8 +67,12 @@ impl<R: Read, W: Write> Read for Tee<R, W> {
                         copied. If anything could not be copied, it is named and the exit status is 3."
 )]
 pub struct Backup {
-    /// Where to write it, or - for standard output
-    file: PathBuf,
+    /// Where to write an archive, or - for standard output
+    #[arg(required_unless_present = "repo", conflicts_with = "repo")]
+    file: Option<PathBuf>,
+    /// A restic repository, which is encrypted and takes only what has changed: a folder, or rclone:REMOTE:PATH. Its password is in RESTIC_PASSWORD or RESTIC_PASSWORD_FILE
+    #[arg(long, value_parser = repository::name)]
+    repo: Option<RepositoryName>,
     /// Only this conversation
     #[arg(short, long, value_name = "NAME")]
     conversation: Option<Name>,
@@ -78,8 +85,15 @@ pub struct Backup {
 }
 
 impl Backup {
+    fn file(&self) -> &Path {
+        self.file.as_deref().unwrap_or(Path::new("-"))
+    }
+
     pub async fn run(self) -> Result<u8> {
         let client = local_client()?;
+        if let Some(repo) = self.repo {
+            return repository::back_up(&client, repo, self.conversation, self.wait).await;
+        }
         self.check_destination()?;
         // Signals are caught from before there is a partial file, which dropping the work removes.
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -109,7 +123,7 @@ impl Backup {
         let (manifest, lacks) = match compressed {
             Ok(summary) => summary,
             Err(error) if error.raw_os_error().is_some() => {
-                return Err(anyhow!("cannot write {}: {error}", self.file.display()));
+                return Err(anyhow!("cannot write {}: {error}", self.file().display()));
             }
             Err(error) => {
                 let cause = client
@@ -118,31 +132,31 @@ impl Backup {
                 return Err(cause).context("the backup failed");
             }
         };
-        output.finish(&self.file)?;
-        print_notes(&lacks);
+        output.finish(self.file())?;
+
         print_notes(manifest.note_on_secrets().as_slice());
         eprintln!(
             "Backed up {} ({} before compression).",
             counted(manifest.conversations.len(), "conversation"),
             human_size(bar.position())
         );
-        Ok(exit_status(&lacks))
+        Ok(report_lacks(&lacks))
     }
 
     fn is_piped(&self) -> bool {
-        self.file == Path::new("-")
+        self.file() == Path::new("-")
     }
 
     fn check_destination(&self) -> Result<()> {
-        let shown = self.file.display();
+        let shown = self.file().display();
         if self.is_piped() {
             ensure!(
                 !io::stdout().is_terminal(),
                 "an archive is not for a terminal; redirect it"
             );
-        } else if self.file.exists() {
+        } else if self.file().exists() {
             ensure!(
-                self.file.is_file(),
+                self.file().is_file(),
                 "{shown} is not a plain file; use - and redirect"
             );
             confirm(&format!("{shown} will be replaced."), self.yes)?;
@@ -154,7 +168,7 @@ impl Backup {
         if self.is_piped() {
             return Ok(Output::Stdout);
         }
-        let folder = std::path::absolute(&self.file)?.with_file_name("");
+        let folder = std::path::absolute(self.file())?.with_file_name("");
         let partial = tempfile::Builder::new()
             .prefix(".berth-backup.")
             .tempfile_in(&folder)
@@ -189,16 +203,6 @@ impl Output {
         }
         Ok(())
     }
-}
-
-fn print_notes(notes: &[String]) {
-    for note in notes {
-        eprintln!("berth: {}", printable(note));
-    }
-}
-
-fn exit_status(lacks: &[String]) -> u8 {
-    if lacks.is_empty() { 0 } else { INCOMPLETE }
 }
 
 /// Has the disk take a file while it is still being written, so that the final sync has little left to wait for.
@@ -267,8 +271,15 @@ fn compress(from: impl Read, to: File, bar: &ProgressBar) -> io::Result<(Manifes
                         named and the exit status is 3."
 )]
 pub struct Restore {
-    /// The backup, or - for standard input
-    file: PathBuf,
+    /// The archive, or - for standard input
+    #[arg(required_unless_present = "repo", conflicts_with = "repo")]
+    file: Option<PathBuf>,
+    /// A restic repository: a folder, or rclone:REMOTE:PATH. Its password is in RESTIC_PASSWORD or RESTIC_PASSWORD_FILE
+    #[arg(long, value_parser = repository::name)]
+    repo: Option<RepositoryName>,
+    /// Which backup in it, as `restic snapshots` lists them [default: the latest]
+    #[arg(long, value_name = "ID", requires = "repo")]
+    snapshot: Option<String>,
     /// Only this conversation
     #[arg(short, long, value_name = "NAME")]
     conversation: Option<Name>,
@@ -281,18 +292,28 @@ pub struct Restore {
 }
 
 impl Restore {
+    fn file(&self) -> &Path {
+        self.file.as_deref().unwrap_or(Path::new("-"))
+    }
+
     pub async fn run(self) -> Result<u8> {
-        let restored = self
-            .restore()
-            .await
-            .with_context(|| format!("{} was not restored", self.file.display()))?;
+        let restored = match &self.repo {
+            Some(repo) => self
+                .restore_from(repo)
+                .await
+                .with_context(|| format!("nothing was restored from {repo}"))?,
+            None => self
+                .restore()
+                .await
+                .with_context(|| format!("{} was not restored", self.file().display()))?,
+        };
         print_notes(&restored.notes);
-        print_notes(&restored.lacks);
+
         super::output::line(format_args!(
             "Restored {}.",
             counted(restored.conversations.len(), "conversation")
         ))?;
-        Ok(exit_status(&restored.lacks))
+        Ok(report_lacks(&restored.lacks))
     }
 
     fn confirm_overwriting(&self, overwrites: &[String]) -> Result<()> {
@@ -308,12 +329,36 @@ impl Restore {
         confirm(&format!("This overwrites {list}."), self.yes)
     }
 
+    async fn restore_from(&self, repo: &RepositoryName) -> Result<Restored> {
+        let client = local_client()?;
+        let mut wanted = RepositoryRestore {
+            repository: repo.clone(),
+            password: repository::password()?,
+            snapshot: self.snapshot.clone(),
+            conversation: self.conversation.clone(),
+            confirm: self.yes,
+            overwrite: self.yes,
+            allow_incomplete: self.allow_incomplete,
+        };
+        if !self.yes {
+            let Restored {
+                snapshot,
+                overwrites,
+                ..
+            } = client.post("repository/restore", &wanted).await?;
+            self.confirm_overwriting(&overwrites)?;
+            (wanted.snapshot, wanted.confirm, wanted.overwrite) =
+                (snapshot, true, !overwrites.is_empty());
+        }
+        Ok(client.post("repository/restore", &wanted).await?)
+    }
+
     async fn restore(&self) -> Result<Restored> {
         let client = local_client()?;
-        let file = if self.file == Path::new("-") {
+        let file = if self.file() == Path::new("-") {
             io::stdin().as_fd().try_clone_to_owned()?.into()
         } else {
-            File::open(&self.file)?
+            File::open(self.file())?
         };
         let mut start = Tee(zstd::Decoder::new(file)?, Vec::new());
         let manifest = Manifest::read(&mut ArchiveReader::new(&mut start))

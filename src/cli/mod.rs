@@ -13,11 +13,13 @@ mod image;
 mod init;
 mod lifecycle;
 mod output;
+mod repository;
 mod run;
 mod schema;
 mod secret;
 mod serve;
 mod session;
+mod snapshot;
 mod storage;
 mod streams;
 mod sudo;
@@ -89,6 +91,13 @@ enum Command {
     Ssh(tunnel::Ssh),
     /// Forward a local port to one inside a conversation
     Forward(tunnel::Forward),
+    /// Take back what the last run did to a conversation's workspace
+    Undo(snapshot::Undo),
+    /// Take, compare and restore snapshots of a conversation's files
+    #[command(subcommand)]
+    Snapshot(snapshot::SnapshotCommand),
+    /// Make a new conversation with the same settings and a copy of the files
+    Fork(snapshot::Fork),
     /// Switch a Slack thread between its container and the host
     #[command(subcommand)]
     Sudo(sudo::SudoCommand),
@@ -98,7 +107,7 @@ enum Command {
     /// Measure, clear or move what Berth keeps on disk
     #[command(subcommand)]
     Storage(storage::StorageCommand),
-    /// Write the records, HOMEs and workspaces to an archive. Exits 3 if it had to leave something out
+    /// Write the records, HOMEs and workspaces to an archive or a restic repository. Exits 3 if it had to leave something out
     Backup(backup::Backup),
     /// Bring back what a backup holds
     Restore(backup::Restore),
@@ -152,6 +161,9 @@ impl Command {
             Self::Backup(command) => return command.run().await,
             Self::Storage(command) => return command.run().await,
             Self::Restore(command) => return command.run().await,
+            Self::Undo(command) => return command.run().await,
+            Self::Snapshot(command) => return command.run().await,
+            Self::Fork(command) => command.run().await,
             Self::Init(command) => command.run(),
             Self::Serve(command) => command.run().await,
             Self::Apply(command) => command.run().await,

@@ -10,6 +10,18 @@ use serde::Serialize;
 /// What a command exits with if it has done its work but for something that it names.
 pub const INCOMPLETE: u8 = 3;
 
+pub fn print_notes(notes: &[String]) {
+    for note in notes {
+        eprintln!("berth: {}", berth_specs::printable(note));
+    }
+}
+
+/// Names what a copy lacks, and returns the exit status.
+pub fn report_lacks(lacks: &[String]) -> u8 {
+    print_notes(lacks);
+    if lacks.is_empty() { 0 } else { INCOMPLETE }
+}
+
 /// Prints `text` as it is. Unlike `print!`, a closed pipe is an error and no panic.
 pub fn print(text: impl std::fmt::Display) -> Result<()> {
     let mut stdout = io::BufWriter::new(io::stdout().lock());

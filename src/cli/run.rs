@@ -163,7 +163,7 @@ pub fn conclude(run: &Run) -> u8 {
     run.status.exit_code.unwrap_or(RunStatus::FAILED)
 }
 
-fn run_name(text: &str) -> Result<Name, String> {
+pub fn run_name(text: &str) -> Result<Name, String> {
     text.trim_start_matches("run/").parse()
 }
 

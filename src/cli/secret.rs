@@ -22,7 +22,7 @@ use crate::secrets::clean_value;
 pub enum SecretCommand {
     /// Store a Secret's value, which is read from standard input
     Set(Whose),
-    /// List the Secrets, and which of them have a value. No command shows a value
+    /// List the Secrets, and where each has its value. No command shows a value
     List,
     /// Delete a stored value. The Secret record stays
     Delete(Whose),

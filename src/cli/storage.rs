@@ -86,11 +86,13 @@ fn usage_table(all: &[Used]) -> String {
                    workspace,
                    artifacts,
                    logs,
+                   snapshots,
                    tmp,
                    images,
                }: &Used| {
         let state = if *retained { "deleted" } else { "" }.into();
-        let sizes = [workspace, artifacts, logs, tmp, images].map(|size| human_size(*size));
+        let sizes =
+            [workspace, artifacts, logs, tmp, snapshots, images].map(|size| human_size(*size));
         [
             conversation.to_string(),
             home.map_or("missing".into(), human_size),
@@ -107,6 +109,7 @@ fn usage_table(all: &[Used]) -> String {
         "ARTIFACTS",
         "LOGS",
         "TMP",
+        "SNAPSHOTS",
         "IMAGES (SHARED)",
         "",
     ]

@@ -1,12 +1,14 @@
 //! `berth token` and `berth kubeconfig`
 
 use anyhow::Result;
+use anyhow::ensure;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use berth_client::api::{Address, Revoked, Token, TokenRequest};
 use berth_client::api::{Items, NewToken, TokenInfo};
 use berth_specs::{Name, Principal, counted};
 use berth_specs::{Span, Timestamp};
 use clap::{Args, Subcommand};
+use serde_json::Value;
 use serde_json::json;
 
 use super::{client::local_client, output};
@@ -81,6 +83,18 @@ impl TokenCommand {
                 form.print(&tokens, || table(&tokens.items))
             }
             Self::Revoke(which) => {
+                if let Some(name) = &which.connector
+                    && client
+                        .get::<Value>(&format!("connectors/{name}"))
+                        .await
+                        .is_err()
+                {
+                    let tokens: Items<TokenInfo> = client.get("tokens").await?;
+                    ensure!(
+                        tokens.items.iter().all(|it| it.name != *name),
+                        "{name} is a token, and no connector. Run: berth token revoke --name {name}"
+                    );
+                }
                 let Revoked { revoked } = match which.name {
                     Some(name) => {
                         client

@@ -92,7 +92,7 @@ pub fn read_notes(archive: &mut ArchiveReader<impl Read>) -> io::Result<Vec<Stri
     )?)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Part {
     Home,
     AdminHome,

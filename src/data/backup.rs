@@ -14,14 +14,14 @@ use berth_specs::{
     Name, Reason, Refusal, Thread, Timestamp,
     json::{json_size, raw_json},
 };
-use berth_supervisor::files::{ArchiveWriter, BUFFER, Pass};
+use berth_supervisor::files::{ArchiveWriter, BUFFER, Pass, Sink};
 use serde_json::value::RawValue;
 use tokio::runtime::Handle;
 
 use super::{
     Storage,
     archive::{CHECKSUM, FORMAT, MANIFEST, MAX_MANIFEST, MAX_RECORDS, Manifest, NOTES, Part},
-    tree::OpenTree,
+    tree::{OpenTree, Trees, read_all},
 };
 use crate::state::{Body, Resource};
 
@@ -39,6 +39,24 @@ fn add_json(
         serde_json::to_writer(&mut to, value)?;
         to.flush()
     })
+}
+
+/// `add_trees` returns the archive's notes.
+pub(super) fn write_archive<W: Write, E: From<io::Error>>(
+    manifest: &Manifest,
+    to: W,
+    add_trees: impl FnOnce(&mut ArchiveWriter<BufWriter<Hashed<W>>>) -> Result<Vec<String>, E>,
+) -> Result<(), E> {
+    let mut archive = ArchiveWriter::new(BufWriter::with_capacity(BUFFER, Hashed::new(to)));
+    add_json(&mut archive, MANIFEST, manifest)?;
+    let notes = add_trees(&mut archive)?;
+    add_json(&mut archive, NOTES, &notes)?;
+    archive.add_own_file(CHECKSUM, Hashed::<()>::LINE_LENGTH, |to| {
+        to.flush()?;
+        to.write_all(to.get_ref().checksum().as_bytes())
+    })?;
+    archive.finish()?;
+    Ok(())
 }
 
 impl Storage {
@@ -118,24 +136,19 @@ impl Storage {
     /// Live work gets `wait` to end, and is paused if it has not. Only a failure to write is an error: whatever
     /// else goes wrong is noted in the archive.
     pub fn back_up(&self, manifest: &Manifest, wait: Duration, to: impl Write) -> io::Result<()> {
-        let mut archive = ArchiveWriter::new(BufWriter::with_capacity(BUFFER, Hashed::new(to)));
-        add_json(&mut archive, MANIFEST, manifest)?;
-        let mut notes = Vec::new();
-        for (name, identity) in &manifest.conversations {
-            let lacks = self.add_conversation(
-                name,
-                &self.store.kept.of(name, identity),
-                wait,
-                archive.get_mut(),
-            )?;
-            notes.extend(lacks.into_iter().map(|lack| format!("{name}: {lack}")));
-        }
-        add_json(&mut archive, NOTES, &notes)?;
-        archive.add_own_file(CHECKSUM, Hashed::<()>::LINE_LENGTH, |to| {
-            to.flush()?;
-            to.write_all(to.get_ref().checksum().as_bytes())
-        })?;
-        archive.finish().map(drop)
+        write_archive(manifest, to, |archive| {
+            let mut notes = Vec::new();
+            for (name, identity) in &manifest.conversations {
+                let lacks = self.add_conversation(
+                    name,
+                    &self.store.kept.of(name, identity),
+                    wait,
+                    archive.get_mut(),
+                )?;
+                notes.extend(lacks.into_iter().map(|lack| format!("{name}: {lack}")));
+            }
+            Ok(notes)
+        })
     }
 
     /// Returns what is left out.
@@ -146,36 +159,17 @@ impl Storage {
         wait: Duration,
         to: &mut impl Write,
     ) -> io::Result<Vec<String>> {
-        let daemon = Handle::current();
-        let _in_use = daemon.block_on(self.in_use.of(&kept.folder).lock_owned());
+        let _in_use = self.in_use.of(&kept.folder).blocking_lock_owned();
         let kept = self.current(kept);
-        let (trees, mut lacks) = self.open_trees(name, &kept);
+        let (trees, mut lacks) = self.open_trees(&kept, |part| Some(part.path(name)));
         if trees.is_empty() {
             return Ok(lacks);
         }
-        let early = Pass::Early {
-            has_processes: !self.containers_up(&kept).is_empty(),
-        };
-        let mut archive = ArchiveWriter::new(&mut *to);
-        let mut readable = Vec::new();
-        for (top, mut tree) in trees {
-            // An early pass lacks something only if a helper has failed.
-            match &tree.read(&top, early, &mut archive)?[..] {
-                [] => readable.push((top, tree)),
-                failure => lacks.extend_from_slice(failure),
-            }
-        }
-
-        let pause = daemon.block_on(self.pause(&kept, "backup", wait));
+        let (readable, failures) =
+            self.read_early(&kept, trees, &mut ArchiveWriter::new(&mut *to))?;
+        lacks.extend(failures);
         let mut archive = ArchiveWriter::new(BufWriter::with_capacity(PAUSE_BUFFER, to));
-        for (top, tree) in &mut readable {
-            lacks.extend(tree.read(top, Pass::Paused, &mut archive)?);
-        }
-        if let Err(why) = daemon.block_on(pause.end()) {
-            lacks.push(format!(
-                "its files may be from different moments, since it could not be paused: {why}"
-            ));
-        }
+        lacks.extend(self.read_paused(&kept, readable, "backup", wait, &mut archive)?);
         archive
             .into_inner()
             .into_inner()
@@ -183,16 +177,57 @@ impl Storage {
         Ok(lacks)
     }
 
-    /// Each of a conversation's trees with its path in the archive, and a note for each that cannot be opened.
-    fn open_trees(&self, name: &Name, kept: &Kept) -> (Vec<(PathBuf, OpenTree)>, Vec<String>) {
+    /// Returns the trees that are ready for their paused pass, and why the others are not.
+    pub(super) fn read_early(
+        &self,
+        kept: &Kept,
+        trees: Trees,
+        sink: &mut dyn Sink,
+    ) -> io::Result<(Trees, Vec<String>)> {
+        let early = Pass::Early {
+            has_processes: !self.containers_up(kept).is_empty(),
+        };
+        let (mut readable, mut lacks) = (Vec::new(), Vec::new());
+        for (top, mut tree) in trees {
+            // An early pass lacks something only if a helper has failed.
+            match &tree.read(&top, early, sink)?[..] {
+                [] => readable.push((top, tree)),
+                failure => lacks.extend_from_slice(failure),
+            }
+        }
+        Ok((readable, lacks))
+    }
+
+    /// Returns what is left out.
+    pub(super) fn read_paused(
+        &self,
+        kept: &Kept,
+        mut trees: Trees,
+        purpose: &str,
+        wait: Duration,
+        sink: &mut dyn Sink,
+    ) -> io::Result<Vec<String>> {
+        let pause = Handle::current().block_on(self.pause(kept, purpose, wait));
+        let mut lacks = read_all(&mut trees, Pass::Paused, sink)?;
+        lacks.extend(Handle::current().block_on(pause.end()).err());
+        Ok(lacks)
+    }
+
+    /// Each of a conversation's trees for which `top_of` gives a path, in their order, and a note for each that cannot be opened.
+    pub(super) fn open_trees(
+        &self,
+        kept: &Kept,
+        top_of: impl Fn(Part) -> Option<PathBuf>,
+    ) -> (Trees, Vec<String>) {
         let (mut trees, mut lacks) = (Vec::new(), Vec::new());
-        let mut add = |part: Part, opened: Result<OpenTree, Refusal>| match opened {
-            Ok(tree) => trees.push((part.path(name), tree)),
-            Err(refusal) => lacks.push(format!(
+        let mut add = |part: Part, opened: Result<OpenTree, Refusal>| match (top_of(part), opened) {
+            (Some(top), Ok(tree)) => trees.push((top, tree)),
+            (Some(top), Err(refusal)) => lacks.push(format!(
                 "{} is left out: {}",
-                part.path(name).display(),
+                top.display(),
                 refusal.message
             )),
+            (None, _) => {}
         };
         for tree in &kept.trees {
             let part = match tree.holds {
@@ -219,6 +254,7 @@ impl Storage {
                     .map(OpenTree::at),
             );
         }
+        trees.sort_by(|(a, _), (b, _)| a.cmp(b));
         (trees, lacks)
     }
 }

@@ -10,8 +10,10 @@ use std::{
 };
 
 use berth_client::api::Disk;
+use berth_controllers::disk::tight_below;
 use berth_host::{blocking, layout::Layout};
 use berth_specs::{Name, Principal, Refusal};
+use berth_specs::{Reason, human_size};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
@@ -179,6 +181,28 @@ pub fn make_room(layout: &Layout) {
 }
 
 impl Storage {
+    /// How many bytes a copy has to leave free, so that no conversation is paused because of it.
+    pub(super) fn keep_free(&self) -> u64 {
+        tight_below(self.store.catalog().policy().min_free_disk.0)
+    }
+
+    /// Fails unless the disk of `path` can take `bytes` more. It blocks.
+    pub(super) fn must_have_room(&self, path: &Path, bytes: u64) -> Result<(), Refusal> {
+        let least = self.store.catalog().policy().min_free_disk.0;
+        if bytes == 0
+            || disk_of("", path).is_none_or(|disk| disk.free >= least.saturating_add(bytes))
+        {
+            return Ok(());
+        }
+        Err(Refusal::new(
+            Reason::DiskLow,
+            format!(
+                "{} more would take the disk below minFreeDisk",
+                human_size(bytes)
+            ),
+        ))
+    }
+
     /// Only an operator gets the reserve.
     pub fn make_room_for(&self, who: &Principal) {
         if *who == Principal::Operator {
@@ -194,9 +218,12 @@ impl Storage {
     ) -> Result<(), Refusal> {
         self.move_first(conversation);
         self.make_room_for(who);
+        let finished = self.finish_first(conversation).await;
+        self.make_way(conversation).await;
         if *who == Principal::Operator {
             return Ok(());
         }
+        finished?;
         let checked = self.controller.check_disks(conversation).await;
         checked.inspect_err(|refusal| {
             self.metrics

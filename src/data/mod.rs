@@ -3,7 +3,9 @@
 pub mod archive;
 mod backup;
 pub mod disk;
+mod intents;
 pub mod markers;
+mod offsite;
 mod old_homes;
 mod pause;
 pub mod provisioner;
@@ -12,6 +14,8 @@ mod purge;
 pub mod recovery;
 pub mod relocate;
 mod restore;
+mod schedule;
+pub mod snapshots;
 mod tree;
 mod usage;
 
@@ -38,7 +42,7 @@ use crate::{
     work::{leases::Leases, locks::Locks, runs::Runs},
 };
 
-pub use self::{old_homes::HOMES_MOVED, restore::RestoreOptions};
+pub use self::{offsite::read_password, old_homes::HOMES_MOVED, restore::RestoreOptions};
 
 pub struct Storage {
     pub layout: Layout,
@@ -50,12 +54,17 @@ pub struct Storage {
     pub runs: Arc<Runs>,
     pub leases: Arc<Leases>,
 
-    /// Held by a restore, a purge or a prune. Each must be the only one that stages or discards trees.
-    pub rearranging: tokio::sync::Mutex<()>,
+    /// Held by a restore, a purge or a prune. Each must be the only one that stages or discards trees. Forks share it.
+    pub rearranging: tokio::sync::RwLock<()>,
     /// By folder. Held while a conversation's trees are copied or replaced. Whoever waits for one holds no lease
     /// on that conversation.
     pub in_use: Locks,
     pub moves: parking_lot::Mutex<old_homes::Moves>,
+    pub snapshots: snapshots::Snapshots,
+    /// Held while the list of unfinished changes is rewritten.
+    pub noting: tokio::sync::Mutex<()>,
+    /// Held while a repository of backups is open, since a prune must not cross a backup.
+    pub offsite: parking_lot::Mutex<()>,
 }
 
 fn removal(kind: &str, name: impl ToString, size: Option<u64>) -> Removal {

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use berth_controllers::{ContainerName, Hold};
 use berth_engines::Kept;
 use berth_supervisor::protocol::Link;
+use futures_util::future::OptionFuture;
 
 use super::{Holding, Storage};
 use crate::work::runs::PausedFor;
@@ -22,6 +23,10 @@ pub struct Pause {
 }
 
 impl Pause {
+    pub fn trouble(&self) -> Option<&str> {
+        self.trouble.as_deref()
+    }
+
     /// Lets the conversation go on. Fails if something in it may have been running meanwhile.
     pub async fn end(mut self) -> Result<(), String> {
         for link in &self.frozen {
@@ -30,7 +35,11 @@ impl Pause {
                 self.trouble = Some("its container stopped answering".into());
             }
         }
-        self.trouble.take().map_or(Ok(()), Err)
+        self.trouble.take().map_or(Ok(()), |why| {
+            Err(format!(
+                "its files may be from different moments, since it could not be paused: {why}"
+            ))
+        })
     }
 }
 
@@ -52,6 +61,21 @@ impl Storage {
             .unwrap_or_default()
             .into_iter()
             .collect()
+    }
+
+    /// Whether any process could be writing to the conversation's trees.
+    pub(super) async fn has_processes(&self, kept: &Kept) -> bool {
+        for container in self.containers_up(kept) {
+            let usage = OptionFuture::from(
+                self.links
+                    .link(&container)
+                    .map(async |link| links::usage(&link, SUPERVISOR_TIMEOUT).await),
+            );
+            if !usage.await.flatten().is_some_and(|usage| usage.is_alone) {
+                return true;
+            }
+        }
+        false
     }
 
     /// Live work gets `wait` to end, and is paused if it has not.

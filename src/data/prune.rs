@@ -13,7 +13,7 @@ use super::{Storage, disk, removal};
 impl Storage {
     /// Lists what is no longer needed, and unless this is a `dry_run`, removes it.
     pub async fn prune(self: Arc<Self>, dry_run: bool) -> Result<Vec<Removal>, Refusal> {
-        let _alone = self.rearranging.lock().await;
+        let _alone = self.rearranging.write().await;
         disk::make_room(&self.layout);
         self.controller.publish().await;
         let (report, mut found) = (self.store.statuses.report(), Vec::new());

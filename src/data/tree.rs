@@ -1,5 +1,6 @@
 //! One HOME or workspace, open for reading wherever it is. Everything here blocks.
 
+use std::time::{Duration, SystemTime};
 use std::{
     io,
     path::{Path, PathBuf},
@@ -7,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use berth_engines::User;
 use berth_engines::{Kept, Place, Tree, home};
 use berth_host::files::unless_missing;
 use berth_specs::Refusal;
@@ -17,6 +19,9 @@ use tokio::{io::DuplexStream, runtime::Handle, task::JoinHandle};
 use tokio_util::io::SyncIoBridge;
 
 use super::{Storage, provisioner::Provisioner};
+
+/// How far behind the clock of a cluster's node may be.
+const CLOCK_SKEW: Duration = Duration::from_secs(1);
 
 /// A helper container or Pod that serves one tree. It ends when this is dropped.
 pub struct Helper {
@@ -111,6 +116,26 @@ impl OpenTree {
         }
     }
 
+    /// Changes the tree in place, by the entries that `fill` gives. Their paths have no top folder. It returns once they are on disk.
+    pub fn write(&mut self, fill: impl FnOnce(&mut dyn Sink) -> Result<()>) -> Result<()> {
+        let problems = match self {
+            Self::Folder(folder, _) => {
+                let User { uid, gid } = User::current();
+                let mut writer = TreeWriter::exact(folder, 0, Owner::User { uid, gid })?;
+                fill(&mut writer)?;
+                let problems = writer.finish()?;
+                rustix::fs::syncfs(files::open_root(folder)?)?;
+                problems
+            }
+            Self::Remote(helper) => helper.call(|remote| {
+                remote.begin_writing(false)?;
+                fill(remote).map_err(io::Error::other)?;
+                remote.finish_writing()
+            })?,
+        };
+        Ok(problems.into_result()?)
+    }
+
     /// Reads all of a tree that nothing writes to.
     fn read_whole(&mut self, sink: &mut dyn Sink) -> Result<()> {
         let lacks = self.read(".".as_ref(), Pass::Paused, sink)?;
@@ -141,7 +166,30 @@ impl OpenTree {
     }
 }
 
+/// A conversation's trees, each with the path that a copy gives it.
+pub type Trees = Vec<(PathBuf, OpenTree)>;
+
+/// Returns what the pass lacks.
+pub fn read_all(trees: &mut Trees, pass: Pass, sink: &mut dyn Sink) -> io::Result<Vec<String>> {
+    let mut lacks = Vec::new();
+    for (top, tree) in trees {
+        lacks.extend(tree.read(top, pass, sink)?);
+    }
+    Ok(lacks)
+}
+
 impl Storage {
+    /// A pass that takes the trees as of `since`, unless something changes them.
+    pub(super) fn live_pass(&self, kept: &Kept, mut since: SystemTime) -> Pass {
+        if !self.provisioner.abilities().host_folders {
+            since -= CLOCK_SKEW;
+        }
+        Pass::Live {
+            since,
+            has_processes: Handle::current().block_on(self.has_processes(kept)),
+        }
+    }
+
     /// Fails if the tree has vanished, or is on an engine that is not in use.
     pub(super) fn open_tree(&self, kept: &Kept, tree: &Tree) -> Result<OpenTree, Refusal> {
         let daemon = Handle::current();

@@ -91,6 +91,7 @@ impl Storage {
                         .map(|folder| size(folder))
                         .sum(),
                     logs: kept.names().filter_map(|name| logs.get(name)).sum(),
+                    snapshots: size(&storage.layout.snapshots(&kept.folder)),
                     tmp: scratch.get(&name).copied().unwrap_or(0),
                     images: image_ids.into_iter().filter_map(|id| images.get(id)).sum(),
                     conversation: name,

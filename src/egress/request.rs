@@ -6,6 +6,7 @@ use axum::{
     body::Body,
     response::{IntoResponse, Response},
 };
+use berth_supervisor::protocol::ADDRESS_SUFFIX;
 use http_body_util::BodyExt;
 use hyper::{
     HeaderMap, Method, Request, StatusCode, Version,
@@ -90,8 +91,14 @@ pub async fn forward_from_tunnel(
         .iter()
         .map(|host| host.to_str().unwrap_or_default());
     let mut hosts = in_headers.chain(request.uri().authority().map(|it| it.as_str()));
-    let is_target =
-        |host| Target::parse(host, Some(scheme.default_port())).as_ref() == Some(target);
+    let is_target = |host: &str| {
+        Target::parse(
+            &host.replace(ADDRESS_SUFFIX, ""),
+            Some(scheme.default_port()),
+        )
+        .as_ref()
+            == Some(target)
+    };
     if request.method() == Method::CONNECT || !hosts.all(is_target) {
         let failure = Failure::refused(
             "the request names another host than the one that it has connected to",
@@ -139,7 +146,12 @@ async fn try_to_forward(
         .map_or("/", |it| it.as_str())
         .to_owned();
     if policy.has_rules_for(target) {
-        path = rules::judge(&policy.network.rules, target, &mut head, &path)?;
+        let judged = rules::judge(&policy.network.rules, target, &mut head, &path);
+        if judged.is_err() {
+            // No rule would help with a host that is refused in any case.
+            container.route(target, "https", &policy.network).await?;
+        }
+        path = judged?;
     }
     let credentials = Credentials::insert(
         container,

@@ -35,10 +35,13 @@ pub(super) fn judge(
         .any(|rule| target.is_covered_by(&rule.host) && allows(rule, method, &path))
     {
         let path = &path[..path.floor_char_boundary(200)];
-        let remedy = format!(
-            "rules: [{{host: {}, methods: [{method:.20}], paths: [{path:?}]}}]",
-            target.host
-        );
+        let host = if [80, 443].contains(&target.port) {
+            target.host.clone()
+        } else {
+            format!("\"{target}\"")
+        };
+        let remedy =
+            format!("rules: [{{host: {host}, methods: [{method:.20}], paths: [{path:?}]}}]");
         let reason = format!("none of its network.rules allows {method:.20} {path}");
         return Err(Failure::Refused {
             reason,

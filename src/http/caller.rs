@@ -29,7 +29,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Caller {
             ApiError::new(
                 401,
                 "Unauthorized",
-                "send a token as `Authorization: Bearer TOKEN`",
+                "send a token as `Authorization: Bearer TOKEN`; one that has expired or is revoked does not count",
             )
         })
     }
@@ -165,6 +165,7 @@ impl Caller {
             mounts,
             network,
             secrets,
+            snapshots,
         } = spec;
         let widening = [
             ("admin", admin.is_some_and(|admin| admin.0)),
@@ -174,6 +175,7 @@ impl Caller {
             ("mounts", mounts.is_some()),
             ("network", network.is_some()),
             ("secrets", secrets.is_some()),
+            ("snapshots", snapshots.is_some()),
             ("state: Running", *state == Some(State::Running)),
         ];
         if !connector.platforms.contains(platform) {

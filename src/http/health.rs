@@ -6,6 +6,7 @@ use axum::{Json, http::header, response::IntoResponse};
 use berth_client::api::{Health, Waiter};
 use berth_host::{blocking, files::storage_failed};
 use berth_specs::Reason;
+use berth_specs::Timestamp;
 use berth_specs::{Kind, RuntimeStatus};
 use tokio::time::sleep;
 
@@ -91,7 +92,7 @@ pub async fn metrics(api: State) -> impl IntoResponse {
     let count = |count: usize| count as u64;
     let mut disks = api.storage.provisioner.all_disks().await;
     disks.retain(|disk| disk.holds != [crate::data::disk::SHARED]);
-    let gauges = [
+    let mut gauges = vec![
         (
             "engine_up",
             "Whether the engine answers",
@@ -138,7 +139,19 @@ pub async fn metrics(api: State) -> impl IntoResponse {
             "The Runtime's minFreeDisk",
             policy.min_free_disk.0,
         ),
+        (
+            "backup_failing",
+            "Whether the last scheduled backup has failed",
+            u64::from(api.store.statuses.is_failing(RuntimeStatus::BACKED_UP)),
+        ),
     ];
+    if let Some(time) = api.store.statuses.last_backup() {
+        gauges.push((
+            "backup_age_seconds",
+            "The age of the last whole backup to a repository",
+            Timestamp::now().since(time).as_secs(),
+        ));
+    }
     (
         [(header::CONTENT_TYPE, "text/plain; version=0.0.4")],
         api.metrics.render(&gauges, &report.paused),

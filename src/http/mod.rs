@@ -25,6 +25,7 @@ mod route;
 mod routes;
 mod runs;
 mod secrets;
+mod snapshots;
 mod storage;
 mod stream;
 mod table;

@@ -99,8 +99,12 @@ fn content(content: Content, generator: &mut SchemaGenerator) -> Option<Value> {
 }
 
 fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
-    let name = route.path.contains("{name}").then(
-        || json!({"name": "name", "in": "path", "required": true, "schema": {"type": "string"}}),
+    let names = route
+        .path
+        .split('/')
+        .filter_map(|step| step.strip_prefix('{')?.strip_suffix('}'));
+    let in_path = names.map(
+        |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}}),
     );
     let query = route
         .query
@@ -112,8 +116,7 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
             .is_some_and(|names| names.contains(&json!(name)));
         json!({"name": name, "in": "query", "required": required, "description": schema["description"].as_str().unwrap_or_default(), "schema": schema})
     };
-    let parameters: Vec<Value> = name
-        .into_iter()
+    let parameters: Vec<Value> = in_path
         .chain(
             query["properties"]
                 .as_object()

@@ -37,6 +37,13 @@ pub struct WriteQuery {
 }
 
 impl WriteQuery {
+    pub fn dry_run() -> Self {
+        Self {
+            dry_run: "All".into(),
+            ..Self::default()
+        }
+    }
+
     fn write(&self, caller: &Caller) -> Result<Write> {
         if self.force.0 {
             caller.must_be_operator("take a record over")?;

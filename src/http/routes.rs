@@ -17,6 +17,10 @@ use berth_client::api::{
     Pull, Pulled, ROOT, Removal, Restored, Revoked, SignalRequest, Stop, Sudo, Token, TokenRequest,
     Used,
 };
+use berth_client::api::{
+    Changes, Fork, NewSnapshot, RepositoryBackup, RepositoryRestore, RestoreSnapshot, Rewound,
+    Snapshot, Undo,
+};
 use berth_client::api::{Consumer, Total};
 use berth_client::api::{NewToken, NewValue, Refused, StoredValue, TokenInfo};
 use berth_specs::{Kind, RunRequest};
@@ -25,6 +29,7 @@ use hyper::body::Body as _;
 use serde_json::Value;
 
 use super::secrets;
+use super::snapshots;
 use super::{
     Api, Result, apply, artifacts,
     caller::Caller,
@@ -181,6 +186,19 @@ pub fn all() -> Vec<Route> {
         route(GET, "runs/{name}/artifacts", "List a run's artifacts", artifacts::list).gives(json::<Items<Artifact>>()),
         route(GET, "runs/{name}/artifact", "Fetch one artifact", artifacts::fetch).query::<artifacts::ArtifactQuery>().gives(Bytes),
 
+        route(GET, "conversations/{name}/snapshots", "List its snapshots, oldest first", snapshots::list).gives(json::<Items<Snapshot>>()),
+        route(POST, "conversations/{name}/snapshots", "Take a snapshot", snapshots::create)
+            .takes(json::<NewSnapshot>()).gives(json::<Snapshot>()),
+        route(Method::DELETE, "conversations/{name}/snapshots/{id}", "Delete a snapshot", snapshots::delete)
+            .query::<OnBehalf>().gives(json::<Snapshot>()),
+        route(GET, "conversations/{name}/snapshots/{id}/diff", "What has changed since a snapshot", snapshots::diff)
+            .query::<snapshots::DiffQuery>().gives(json::<Changes>()),
+        route(POST, "conversations/{name}/snapshots/{id}/restore", "Restore a snapshot", snapshots::restore)
+            .takes(json::<RestoreSnapshot>()).gives(json::<Rewound>()),
+        route(POST, "conversations/{name}/undo", "Take back what a run did to the workspace", snapshots::undo)
+            .takes(json::<Undo>()).gives(json::<Rewound>()),
+        route(POST, "conversations/{name}/fork", "Make a new conversation with a copy of the files", snapshots::fork)
+            .takes(json::<Fork>()).gives(Content::One(Resource::Records(Kind::Conversation))),
         route(Method::PUT, "secrets/{name}/value", "Store a Secret's value", secrets::set).takes(json::<NewValue>()),
         route(Method::DELETE, "secrets/{name}/value", "Delete a stored value", secrets::delete).query::<OnBehalf>(),
         route(POST, "leases", "Take a lease", leases::take)
@@ -194,6 +212,10 @@ pub fn all() -> Vec<Route> {
         route(POST, "tokens", "Create a token", tokens::create).takes(json::<NewToken>()).gives(json::<Token>()),
         route(GET, "tokens", "List the tokens", tokens::list).gives(json::<Items<TokenInfo>>()),
         route(POST, "tokens/{name}/revoke", "Revoke one token", tokens::revoke_named).gives(json::<Revoked>()),
+        route(POST, "repository/backup", "Back up to a restic repository", storage::back_up_to_repository)
+            .takes(json::<RepositoryBackup>()).gives(json::<Snapshot>()),
+        route(POST, "repository/restore", "Restore from a restic repository", storage::restore_from_repository)
+            .takes(json::<RepositoryRestore>()).gives(json::<Restored>()),
         route(GET, "secret-values", "Which values are stored", secrets::list).gives(json::<Items<StoredValue>>()),
         route(GET, "network/refused", "What the proxy has refused lately", secrets::refused)
             .query::<secrets::RefusedQuery>().gives(json::<Items<Refused>>()),

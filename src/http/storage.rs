@@ -3,6 +3,7 @@
 use std::{io, time::Duration};
 
 use axum::{Json, body::Body, extract::Request, response::Response};
+use berth_client::api::{RepositoryBackup, RepositoryRestore, Snapshot};
 use berth_client::{
     api::{BACKUP_FAILED, Clear, Items, Pull, Pulled, Removal, Restored, Used},
     body_from,
@@ -163,6 +164,26 @@ pub async fn restore(
         allow_incomplete: query.allow_incomplete.0,
     };
     blocking(move || api.storage.restore(archive, &options))
+        .await
+        .map(Json)
+        .map_err(refused)
+}
+
+pub async fn back_up_to_repository(
+    api: State,
+    Payload(wanted): Payload<RepositoryBackup>,
+) -> Result<Json<Snapshot>> {
+    let backup = blocking(move || api.storage.back_up_to_repository(wanted, None)).await;
+    backup
+        .map(Json)
+        .map_err(|error| ApiError::new(409, BACKUP_FAILED, format!("{error:#}")))
+}
+
+pub async fn restore_from_repository(
+    api: State,
+    Payload(wanted): Payload<RepositoryRestore>,
+) -> Result<Json<Restored>> {
+    blocking(move || api.storage.restore_from_repository(wanted))
         .await
         .map(Json)
         .map_err(refused)

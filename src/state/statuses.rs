@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use berth_controllers::Report;
+use berth_specs::Timestamp;
 use berth_specs::{
     Catalog, Condition, EngineInfo, Key, Kind, Name, Policy, Record, RuntimeStatus, Spec, Truth,
 };
@@ -16,6 +17,7 @@ use super::{Body, Resource, Status, View};
 struct State {
     report: Report,
     engine: Option<EngineInfo>,
+    last_backup: Option<Timestamp>,
     /// The Runtime's conditions that the loop knows nothing of, by type.
     conditions: BTreeMap<String, Condition>,
     /// The last status that was made. Unused conversations mostly have the same one, and share it.
@@ -40,6 +42,21 @@ impl Statuses {
     pub fn set_engine(&self, engine: EngineInfo) {
         self.state.lock().engine = Some(engine);
         self.show_runtime();
+    }
+
+    pub fn set_last_backup(&self, time: Timestamp) {
+        self.state.lock().last_backup = Some(time);
+        self.show_runtime();
+    }
+
+    pub fn last_backup(&self) -> Option<Timestamp> {
+        self.state.lock().last_backup
+    }
+
+    pub fn remove_condition(&self, condition: &str) {
+        if self.state.lock().conditions.remove(condition).is_some() {
+            self.show_runtime();
+        }
     }
 
     pub fn engine(&self) -> Option<EngineInfo> {
@@ -227,6 +244,7 @@ impl State {
                 .chain(self.conditions.values().cloned())
                 .collect(),
             engine: self.engine.clone(),
+            last_backup: self.last_backup,
         }
     }
 }

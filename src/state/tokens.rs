@@ -91,7 +91,7 @@ impl Tokens {
         if self.list().iter().any(|it| it.name == name) {
             return Err(Refusal::new(
                 Reason::Busy,
-                format!("there is already a token called {name}"),
+                format!("there is already a token called {name}; revoke it first, even if it has expired"),
             )
             .into());
         }

@@ -9,6 +9,7 @@ use crate::{sudo, support::*};
 on_both_engines!(
     create_wake_drain_evict_and_delete,
     a_restore,
+    a_snapshot_its_restore_a_fork_and_an_expiry,
     a_sudo_switch_in_both_directions
 );
 
@@ -193,6 +194,84 @@ fn a_restore(engine: &Engine) {
                 berth.homes().len(),
                 berth.path("Berth/.berth-restore").exists(),
             ),
+            has_crashed,
+        )
+    });
+}
+
+fn a_snapshot_its_restore_a_fork_and_an_expiry(engine: &Engine) {
+    at_every_step(45, |step| {
+        let mut berth = Berth::start(engine);
+        let write = |berth: &Berth, text: &str| {
+            berth
+                .sh("one", &format!("echo {text} | tee a b ~/a ~/b"))
+                .ok()
+        };
+        let read = |berth: &Berth, name: &str| berth.sh(name, "cat a b ~/a ~/b | uniq").ok();
+        let snapshots = |berth: &Berth| {
+            berth
+                .api()
+                .send("GET", "conversations/one/snapshots", None)
+                .1["items"]
+                .as_array()
+                .cloned()
+                .unwrap_or_default()
+        };
+        write(&berth, "old");
+        let old = berth.cli("snapshot create one").ok();
+        write(&berth, "new");
+        let (restore, expiring) = (
+            format!("snapshot restore one {old} --yes"),
+            json!({"platform": "slack", "snapshots": {"keep": "1ms"}}),
+        );
+        let has_expired = |berth: &Berth| {
+            let is_down = || berth.api().send("GET", "/livez", None).0 != 200;
+            eventually("it has expired", || {
+                is_down()
+                    || snapshots(berth)
+                        .iter()
+                        .rev()
+                        .skip(1)
+                        .all(|it| it["cause"] == "Manual")
+            });
+            !is_down()
+        };
+        let acts: [&dyn Fn(&Berth) -> bool; _] = [
+            &cli("snapshot create one"),
+            &|berth| cli("get conversation two")(berth) || cli("fork one two")(berth),
+            &cli(&restore),
+            &cli("snapshot create one"),
+            &|berth| {
+                berth
+                    .feed(
+                        "apply -f -",
+                        &[record("Conversation", "one", expiring.clone())],
+                    )
+                    .code
+                    == 0
+            },
+            &has_expired,
+        ];
+        let has_crashed = act_out(&mut berth, step, &acts, |berth| {
+            assert!(
+                ["old", "new"].contains(&read(berth, "one").as_str()),
+                "at step {step}"
+            );
+        });
+        let mut held = Vec::new();
+        for snapshot in snapshots(&berth) {
+            let fork = format!("of-{}", text(&snapshot["id"]));
+            berth
+                .cli(&format!(
+                    "fork one {fork} --snapshot {}",
+                    text(&snapshot["id"])
+                ))
+                .ok();
+            held.push(fs::read_to_string(berth.workspace(&fork).join("b")).unwrap());
+        }
+        held.dedup();
+        (
+            (read(&berth, "one"), read(&berth, "two"), held),
             has_crashed,
         )
     });

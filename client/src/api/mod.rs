@@ -6,6 +6,7 @@ mod images;
 mod records;
 mod runs;
 mod secrets;
+mod snapshots;
 mod status;
 mod storage;
 
@@ -16,6 +17,10 @@ pub use self::{
     records::{AS_TABLE, Applied, Apply, Column, Items, Row, Table},
     runs::{Artifact, Executed, FromRun, MAX_MESSAGE, OnBehalf, SignalRequest, Stop, Sudo, ToRun},
     secrets::{NewValue, Refused, StoredValue},
+    snapshots::{
+        ChangeKind, Changes, FileChange, Fork, NewSnapshot, RepositoryBackup, RepositoryRestore,
+        RestoreSnapshot, Rewound, Snapshot, SnapshotPart, TakenBack, Undo,
+    },
     status::{BACKUP_FAILED, Cause, DOWNLOAD_FAILED, Details, Status},
     storage::{AUDIT_LOG, Clear, Removal, Restored, Used},
 };

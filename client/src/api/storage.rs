@@ -18,6 +18,7 @@ pub struct Used {
     pub workspace: u64,
     pub artifacts: u64,
     pub logs: u64,
+    pub snapshots: u64,
     /// Its containers' `/tmp`. That of a stopped one counts as it was last seen.
     pub tmp: u64,
     /// Of the images that it uses, which others may use too.
@@ -26,7 +27,12 @@ pub struct Used {
 
 impl Used {
     pub fn own(&self) -> u64 {
-        self.home.unwrap_or(0) + self.workspace + self.artifacts + self.logs + self.tmp
+        self.home.unwrap_or(0)
+            + self.workspace
+            + self.artifacts
+            + self.logs
+            + self.snapshots
+            + self.tmp
     }
 }
 
@@ -49,6 +55,9 @@ pub struct Removal {
 /// What a restore did, or would do.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct Restored {
+    /// The id of the backup, if it is from a repository.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<String>,
     pub conversations: Vec<Name>,
     pub overwrites: Vec<String>,
     pub notes: Vec<String>,

@@ -28,6 +28,7 @@ pub(super) enum Protected {
     Specs,
     TlsKey,
     SecretFile,
+    Backups,
     Gateways,
     BuildContext,
     EngineSocket,
@@ -53,6 +54,7 @@ impl fmt::Display for Protected {
             Self::Specs => "the spec folder",
             Self::TlsKey => "the TLS key",
             Self::SecretFile => "a Secret's file",
+            Self::Backups => "the backups, or their password",
             Self::Gateways => "every conversation's gateway socket",
             Self::BuildContext => "a build context",
             Self::EngineSocket => "an engine's socket",
@@ -156,6 +158,19 @@ impl Policy<'_> {
                 && let Some(context) = &build.context
             {
                 add(&context.expand(&layout.home), Protected::BuildContext);
+            }
+        }
+        if let Some(backups) = self
+            .catalog
+            .runtime()
+            .and_then(|runtime| runtime.backups.as_ref())
+        {
+            add(
+                &backups.password_file.expand(&layout.home),
+                Protected::Backups,
+            );
+            if let Some(folder) = backups.repository.folder(&layout.home) {
+                add(&folder, Protected::Backups);
             }
         }
         for (_, secret) in self.catalog.secrets() {

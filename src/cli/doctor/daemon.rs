@@ -1,12 +1,14 @@
 //! What `berth doctor` asks a running daemon.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_client::api::Items;
 use berth_engines::finding::{Finding, fail, ok, warn};
 use berth_host::layout::Layout;
 use berth_specs::{Condition, Span};
+use berth_specs::{RuntimeStatus, Timestamp};
 use serde_json::Value;
 use tokio::{net::UnixStream, time::timeout};
 
@@ -25,7 +27,33 @@ pub async fn check(layout: &Layout) -> Vec<Finding> {
     };
     let mut findings = vec![ok("daemon", listening)];
     findings.extend(blocked.unwrap_or_default());
+    findings.extend(timeout(ANSWER_TIMEOUT, backups()).await.ok().flatten());
     findings
+}
+
+/// `None` unless there has been a backup to a repository, or one is scheduled.
+async fn backups() -> Option<Finding> {
+    let mut runtime: Value = local_client().ok()?.get("runtimes/default").await.ok()?;
+    let status: RuntimeStatus = serde_json::from_value(runtime["status"].take()).ok()?;
+    let age = status
+        .last_backup
+        .map(|time| Span(Duration::from_secs(Timestamp::now().since(time).as_secs())));
+    let last = age.map_or("there is no whole backup yet".into(), |age| {
+        format!("the last whole backup is {age} old")
+    });
+    match status
+        .conditions
+        .into_iter()
+        .find(|it| it.r#type == RuntimeStatus::BACKED_UP)
+    {
+        Some(Condition {
+            message,
+            remedy: Some(remedy),
+            ..
+        }) => Some(warn("backups", format!("{last}; {message}"), remedy)),
+        None if age.is_none() => None,
+        _ => Some(ok("backups", last)),
+    }
 }
 
 /// What keeps conversations from work: one example of each reason.

@@ -7,3 +7,5 @@ spec:
   maxRunning: 8
   defaults:
     idleTimeout: 10m
+    # A snapshot after each turn lets `berth undo` take it back.
+    snapshots: {auto: true, keep: 7d}

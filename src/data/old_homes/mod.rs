@@ -75,7 +75,7 @@ impl Storage {
 
     async fn remove_all_discarded(&self) {
         // A restore's claims count as discarded until it has put them to use.
-        let Ok(_alone) = self.rearranging.try_lock() else {
+        let Ok(_alone) = self.rearranging.try_write() else {
             return;
         };
         for (_, thing) in self.store.discarded.all().await.unwrap_or_default() {

@@ -57,7 +57,7 @@ impl Provisioner {
         self.disks.look(folders).await
     }
 
-    pub(super) async fn footprint(&self, name: &Name) -> Footprint {
+    pub async fn footprint(&self, name: &Name) -> Footprint {
         let Some(kept) = self.store.kept.named(name) else {
             return Footprint::default();
         };
@@ -99,6 +99,7 @@ impl Provisioner {
         let mut trees = vec![layout.own_workspace(&kept.folder, &kept.identity)];
         trees.extend(Holds::HOMES.map(|holds| layout.home_folder(&kept.folder, holds.word())));
         trees.extend(layout.every_artifacts(&kept.folder));
+        trees.push(layout.snapshots(&kept.folder));
         let catalog = self.store.catalog();
         if let Some(shared) = catalog
             .conversation(&kept.name)

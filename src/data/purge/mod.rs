@@ -27,7 +27,7 @@ impl Storage {
         name: Name,
         dry_run: bool,
     ) -> Result<Vec<Removal>, Refusal> {
-        let _alone = self.rearranging.lock().await;
+        let _alone = self.rearranging.write().await;
         let layout = self.layout.clone();
         blocking(move || disk::make_room(&layout)).await;
         let is_declared = self.store.catalog().conversation(&name).is_some();
@@ -73,6 +73,7 @@ impl Storage {
             // The record of the storage goes last, so that a purge that fails can be repeated.
             self.store.totals.forget(&kept.folder).await?;
             self.store.refusals.forget(&kept.folder);
+            self.set_intent(&kept.folder, None).await?;
             self.store.scrub().await?;
             if is_cleared {
                 self.store.kept.forget(&kept).await?;

@@ -41,6 +41,7 @@ impl Storage {
         daemon.block_on(self.write_records(records, false))?;
         for (name, trees) in staged.conversations {
             let kept = self.put_on_record(&targets[&name])?;
+            daemon.block_on(self.set_intent(&kept.folder, None))?;
             restored.notes.extend(self.place_trees(&kept, trees)?);
             self.store.history.record(Event::new(
                 Severity::Normal,
@@ -60,7 +61,7 @@ impl Storage {
     }
 
     /// Has the database know of the storage, if it does not yet, and returns what it now says.
-    fn put_on_record(&self, kept: &Arc<Kept>) -> Result<Arc<Kept>> {
+    pub(super) fn put_on_record(&self, kept: &Arc<Kept>) -> Result<Arc<Kept>> {
         Ok(Handle::current().block_on(self.store.kept.update(kept, |_| {}))?)
     }
 
@@ -82,7 +83,7 @@ impl Storage {
         Ok(note)
     }
 
-    fn sync_disks(&self) -> Result<()> {
+    pub(super) fn sync_disks(&self) -> Result<()> {
         for disk in disks(own_folders(&self.layout, None)) {
             if let Some(folder) = disk
                 .path
@@ -95,7 +96,7 @@ impl Storage {
         Ok(())
     }
 
-    fn place(&self, kept: &Arc<Kept>, holds: Holds, tree: StagedTree) -> Result<()> {
+    pub(super) fn place(&self, kept: &Arc<Kept>, holds: Holds, tree: StagedTree) -> Result<()> {
         let daemon = Handle::current();
         let folder = self.folder(kept, holds);
         match tree {
@@ -175,6 +176,10 @@ impl Storage {
 }
 
 fn put_folder(path: &Path, staged: &Path) -> Result<()> {
+    // A fork that is taken up again may have put it in place already.
+    if path.try_exists()? && !staged.try_exists()? {
+        return Ok(());
+    }
     fs::create_dir_all(path.parent().unwrap_or(path))?;
     Ok(files::replace(path, staged)?)
 }

@@ -2,6 +2,7 @@
 //! archive has been read and its checksum holds.
 
 mod commit;
+mod fork;
 mod stage;
 mod survey;
 mod unpack;
@@ -23,6 +24,7 @@ use berth_specs::Name;
 use berth_supervisor::files::{ArchiveReader, BUFFER};
 use tokio::{runtime::Handle, sync::OwnedMutexGuard};
 
+pub(super) use self::unpack::StagedTree;
 use self::{stage::Staged, survey::Survey};
 use super::{
     Holding, Storage,
@@ -43,7 +45,7 @@ pub struct RestoreOptions {
 
 impl Storage {
     pub fn restore(&self, from: impl Read, options: &RestoreOptions) -> Result<Restored> {
-        let _alone = self.rearranging.blocking_lock();
+        let _alone = self.rearranging.blocking_write();
         let mut restored = self.stage_and_commit(from, options);
         if let (Err(error), Ok(restored)) = (self.clear_away(), &mut restored) {
             restored.notes.push(format!(

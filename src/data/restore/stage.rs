@@ -59,7 +59,7 @@ impl Storage {
             );
             current
                 .get_or_insert_with(|| Unpacker::new(self, &name, kept, manifest.format))
-                .add(part, inner, entry, archive)
+                .add(part, inner, entry, archive, None)
                 .with_context(|| format!("the {} of {name}", part.holds()))?;
         }
         if let Some(last) = current {
@@ -78,7 +78,7 @@ fn next_tree_entry(archive: &mut ArchiveReader<impl Read>) -> Result<Option<Entr
     Ok((entry.path != Path::new(NOTES)).then_some(entry))
 }
 
-fn locate(path: &Path) -> Result<(Name, Part, &Path)> {
+pub(super) fn locate(path: &Path) -> Result<(Name, Part, &Path)> {
     Part::of(path).with_context(|| {
         format!(
             "it holds {}, which belongs to no conversation",

@@ -1,5 +1,6 @@
 //! Unpacks one conversation's trees beside what is there: into folders on this host, or into new claims on a cluster.
 
+use std::fs::File;
 use std::{
     collections::BTreeMap,
     io::{self, Read},
@@ -15,6 +16,7 @@ use berth_host::{
 };
 use berth_specs::Name;
 use berth_supervisor::files::{self, Entry, Kind, Owner, Problems, RemoteTree, Sink, TreeWriter};
+use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 use super::restored_folder;
@@ -24,6 +26,7 @@ use crate::{
 };
 
 /// Where a tree has been unpacked to.
+#[derive(Clone, Serialize, Deserialize)]
 pub enum StagedTree {
     Folder(PathBuf),
     Claim(String),
@@ -43,8 +46,16 @@ enum Writer {
 }
 
 impl Writer {
-    fn add(&mut self, entry: &Entry, content: &mut dyn Read) -> io::Result<()> {
+    fn add(
+        &mut self,
+        entry: &Entry,
+        content: &mut dyn Read,
+        original: Option<&File>,
+    ) -> io::Result<()> {
         match self {
+            Self::Folder(writer) if let Some(original) = original => {
+                writer.add_file(entry, content, original)
+            }
             Self::Folder(writer) => writer.add(entry, content),
             Self::Claim(helper) => helper.call(|remote| remote.add(entry, content)),
         }
@@ -98,6 +109,7 @@ impl<'a> Unpacker<'a> {
         inner: &Path,
         mut entry: Entry,
         content: &mut dyn Read,
+        original: Option<&File>,
     ) -> Result<()> {
         if inner.as_os_str().is_empty() {
             self.accept_top(part, &mut entry)?;
@@ -111,7 +123,7 @@ impl<'a> Unpacker<'a> {
             Some(writer) => writer,
             None => self.open_writer(tree)?,
         };
-        writer.add(&entry, content)?;
+        writer.add(&entry, content, original)?;
         self.writers.insert(tree, writer);
         Ok(())
     }

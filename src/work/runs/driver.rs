@@ -434,6 +434,7 @@ impl Driver {
             Order::Park(reply) => {
                 (self.lease, self.renewal, self.resumer) = (None, None, None);
                 self.annotate();
+                self.context.runs.note_rest(&self.live.run());
                 reply.send(Ok(())).ok();
             }
             // The lease that a run has stands for an admission that is over, so this always asks anew.
@@ -515,6 +516,7 @@ impl Driver {
         tracing::debug!(run = %name, phase = %status.phase, code = status.exit_code, "ended");
         // In this order, so that whoever hears of the end finds the run no longer live.
         self.context.runs.remove(name);
+        self.context.runs.note_rest(&run);
         self.live.state.send_replace(run.clone());
         match self.output.take() {
             Some((_, passed_on)) => drop(tokio::time::timeout(KILL_TIMEOUT, passed_on).await),

@@ -4,8 +4,10 @@ use std::{collections::HashMap, sync::Arc};
 
 use berth_controllers::ContainerName;
 use berth_host::{blocking, layout::Layout};
+use berth_specs::Place;
 use berth_specs::{Name, Run};
 use parking_lot::Mutex;
+use tokio::sync::broadcast;
 
 use super::{error::RunError, live::Live, log, output::Output};
 use crate::state::{Body, Resource, View};
@@ -18,6 +20,7 @@ pub struct Runs {
     /// Held while a run's name is looked up and then taken or given up, so that a retry with its idempotency key
     /// cannot slip between the two.
     pub(super) naming: Locks,
+    rests: broadcast::Sender<Name>,
 }
 
 impl Runs {
@@ -27,6 +30,7 @@ impl Runs {
             view,
             live: Mutex::default(),
             naming: Default::default(),
+            rests: broadcast::Sender::new(1024),
         })
     }
 
@@ -38,6 +42,22 @@ impl Runs {
 
     pub(super) fn remove(&self, name: &Name) {
         self.live.lock().remove(name);
+    }
+
+    /// The conversation of each run that ends or is parked in a container.
+    pub fn rests(&self) -> broadcast::Receiver<Name> {
+        self.rests.subscribe()
+    }
+
+    pub(super) fn note_rest(&self, run: &Run) {
+        if run
+            .status
+            .access
+            .as_ref()
+            .is_some_and(|access| access.runtime == Place::Container)
+        {
+            self.rests.send(run.spec.conversation.clone()).ok();
+        }
     }
 
     pub fn get(&self, name: &Name) -> Option<Arc<Run>> {

@@ -102,11 +102,17 @@ impl<R: Read> ArchiveReader<R> {
         }
     }
 
-    fn next_header(&mut self) -> io::Result<Option<Header>> {
+    /// Passes over what is left of the current entry.
+    pub(super) fn finish_entry(&mut self) -> io::Result<()> {
         self.left += std::mem::take(&mut self.padding);
         if self.left > 0 {
             io::copy(self, &mut io::sink())?;
         }
+        Ok(())
+    }
+
+    fn next_header(&mut self) -> io::Result<Option<Header>> {
+        self.finish_entry()?;
         let mut header = Header::new_old();
         self.read_block(header.as_mut_bytes())?;
         if *header.as_bytes() == [0; BLOCK] {

@@ -32,14 +32,13 @@ impl Version {
     }
 }
 
-/// A write through a memory map changes the file's [`Version`] only if its page was clean, so this makes all
-/// pages clean. It says whether that worked. Pages of a file system in memory are never clean.
 pub(super) fn expose_mapped_writes(parent: &OwnedFd, name: &OsStr) -> bool {
-    let Ok(tree) = open_folder(parent, name) else {
-        return false;
-    };
-    let is_on_disk = fstatfs(&tree).is_ok_and(|found| found.f_type != libc::TMPFS_MAGIC);
-    is_on_disk && syncfs(&tree).is_ok()
+    is_on_disk(parent, name) && open_folder(parent, name).is_ok_and(|tree| syncfs(tree).is_ok())
+}
+
+pub(super) fn is_on_disk(parent: &OwnedFd, name: &OsStr) -> bool {
+    open_folder(parent, name)
+        .is_ok_and(|tree| fstatfs(tree).is_ok_and(|found| found.f_type != libc::TMPFS_MAGIC))
 }
 
 /// What an early pass has copied. It holds only hashes, which keeps a tree of millions of files small in memory.

@@ -1,5 +1,6 @@
 //! What a copy is made of.
 
+use std::fs::File;
 use std::{
     ffi::OsString,
     fmt::Display,
@@ -10,6 +11,8 @@ use std::{
 
 use rustix::fs::Timespec;
 use serde::{Deserialize, Serialize};
+
+use super::stamps::{Answer, Offer};
 
 /// Only extended attributes with this prefix are copied. The others are the host's own business.
 pub(super) const USER_ATTRIBUTE: &[u8] = b"user.";
@@ -70,6 +73,25 @@ impl Entry {
 pub trait Sink {
     /// `content` has exactly the entry's [`content_size`](Entry::content_size).
     fn add(&mut self, entry: &Entry, content: &mut dyn Read) -> io::Result<()>;
+
+    /// The same for a file on this host, whose blocks the sink may be able to share.
+    fn add_file(
+        &mut self,
+        entry: &Entry,
+        content: &mut dyn Read,
+        _original: &File,
+    ) -> io::Result<()> {
+        self.add(entry, content)
+    }
+
+    /// Whether each entry is to be offered before it is added. Every name of a file then comes as a file.
+    fn takes_offers(&self) -> bool {
+        false
+    }
+
+    fn offer(&mut self, _path: &Path, _offer: Offer) -> io::Result<Answer> {
+        Ok(Answer::New)
+    }
 }
 
 /// Gives exactly the promised number of bytes, with zeros from where its source fails or ends. One bad file
@@ -118,7 +140,7 @@ pub struct Problems {
 }
 
 impl Problems {
-    const MAX_NAMED: usize = 1000;
+    pub const MAX_NAMED: usize = 1000;
 
     /// `what` goes on from the path, as in "is left out: Permission denied".
     pub fn add(&mut self, path: &Path, what: impl Display) {

@@ -21,6 +21,7 @@ mod measure;
 mod reader;
 mod remote;
 mod remove;
+mod stamps;
 #[cfg(test)]
 mod tests;
 mod walk;
@@ -36,6 +37,7 @@ pub use self::{
     reader::{Pass, TreeReader},
     remote::{RemoteTree, serve},
     remove::{remove, replace},
+    stamps::{Answer, FINE_TICK, Offer},
     walk::{Found, walk},
     writer::{Owner, TreeWriter},
 };

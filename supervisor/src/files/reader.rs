@@ -14,7 +14,7 @@ use std::{
         unix::ffi::OsStringExt,
     },
     path::{Path, PathBuf},
-    time::UNIX_EPOCH,
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use rustix::fs::{FileType, Stat, Timespec, fstat, readlinkat};
@@ -22,9 +22,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     beneath::{open_file, open_root, split},
-    changes::{EarlyCopy, Version, expose_mapped_writes},
+    changes::{EarlyCopy, Version, expose_mapped_writes, is_on_disk},
     content::{Extents, attributes, extents},
     entry::{Entry, Kind, Padded, Problems, Sink},
+    stamps::{Answer, Stamps, changed_before},
     walk::{Found, Unlocked},
 };
 
@@ -37,6 +38,11 @@ pub enum Pass {
     Plain,
     /// Takes what has not changed lately, and leaves all trouble to the pass that follows.
     Early { has_processes: bool },
+    /// Takes everything while work may go on. If anything has changed `since` then, that is one of its problems.
+    Live {
+        since: SystemTime,
+        has_processes: bool,
+    },
     /// Takes all that an early pass has not. Nothing may be writing. The caller's own files are read even if
     /// their modes forbid that.
     Paused,
@@ -92,9 +98,11 @@ impl TreeReader {
             settled_before: now - CLOCK_TICK,
             linked: HashMap::new(),
             problems: Problems::default(),
+            stamps: None,
+            is_disturbed: false,
         };
         match Found::top(parent, name, top) {
-            Ok(found) => drop(visitor.entry(&found)?),
+            Ok(found) => visitor.tree(&found)?,
             Err(error) => visitor
                 .problems
                 .add(top, format_args!("is left out: {error}")),
@@ -121,11 +129,51 @@ struct Visitor<'a> {
     settled_before: i64,
     linked: HashMap<Version, FirstName>,
     problems: Problems,
+    /// Only for a sink that takes offers.
+    stamps: Option<Stamps>,
+    /// Whether a live pass has met a change.
+    is_disturbed: bool,
 }
 
 impl Visitor<'_> {
+    fn tree(&mut self, top: &Found) -> io::Result<()> {
+        let mut settled_before = SystemTime::now();
+        if let Pass::Live {
+            since,
+            has_processes,
+        } = self.pass
+        {
+            settled_before = since;
+            self.is_disturbed = has_processes && !expose_mapped_writes(top.parent, top.name);
+        }
+        if self.sink.takes_offers() {
+            let shows_changes = !self.is_disturbed && is_on_disk(top.parent, top.name);
+            self.stamps = Some(Stamps::of(top, shows_changes.then_some(settled_before)));
+        }
+        self.entry(top)?;
+        if self.is_disturbed {
+            self.problems.add(top.path, "changed while it was read");
+        }
+        Ok(())
+    }
+
+    /// Looks again at what a live pass has just read.
+    fn check_for_change(&mut self, opened: impl AsFd) {
+        if let Pass::Live { since, .. } = self.pass {
+            self.is_disturbed |= !fstat(opened).is_ok_and(|stat| changed_before(&stat, since));
+        }
+    }
+
     /// Says whether the sink got the entry.
     fn entry(&mut self, found: &Found) -> io::Result<bool> {
+        if let Pass::Live { since, .. } = self.pass {
+            self.is_disturbed |= !changed_before(&found.stat, since);
+        }
+        if let Some(stamps) = &self.stamps
+            && self.sink.offer(found.path, stamps.offer(found))? == Answer::Unchanged
+        {
+            return Ok(true);
+        }
         match found.kind() {
             FileType::Directory => self.folder(found),
             FileType::RegularFile | FileType::Symlink | FileType::Fifo => self.leaf(found),
@@ -203,6 +251,7 @@ impl Visitor<'_> {
             };
             children += u32::from(is_taken);
         }
+        self.check_for_change(&folder.descriptor);
         self.remember(found, is_whole, children);
         Ok(true)
     }
@@ -227,7 +276,7 @@ impl Visitor<'_> {
         if !is_up_to_date && !self.take(found)? {
             return Ok(false);
         }
-        if found.stat.st_nlink > 1 {
+        if found.stat.st_nlink > 1 && self.stamps.is_none() {
             self.note_first_name(found, !is_up_to_date);
         }
         Ok(true)
@@ -280,7 +329,8 @@ impl Visitor<'_> {
         let has_attributes = self.add_attributes(&mut entry, &file);
 
         let mut content = Padded::new(Extents::new(&file, extents), entry.content_size());
-        self.sink.add(&entry, &mut content)?;
+        self.sink.add_file(&entry, &mut content, &file)?;
+        self.check_for_change(&file);
         if let Some(error) = &content.failure {
             self.problems
                 .add(found.path, format_args!("is not whole: {error}"));

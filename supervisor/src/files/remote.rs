@@ -1,8 +1,9 @@
 //! A tree that only a helper can open: a claim on a cluster, or an engine's volume.
 //!
 //! The helper runs [`serve`], and the daemon holds a [`RemoteTree`]. Each request and each answer is a line of
-//! JSON. An archive comes before the answer to `Read`, and after the request `Write`.
+//! JSON. An archive follows the request `Write`, and a stream of [`Item`]s answers `Read`.
 
+use std::ffi::OsString;
 use std::{
     io::{self, BufRead, BufReader, BufWriter, Read, Write},
     path::{Path, PathBuf},
@@ -10,6 +11,7 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use super::{Answer, Offer};
 use super::{
     ArchiveReader, ArchiveWriter, BUFFER, Entry, Owner, Pass, Problems, Sink, TreeReader,
     TreeWriter, beneath::open_root, entry::Padded, size,
@@ -24,11 +26,71 @@ enum Request {
     Read {
         top: PathBuf,
         pass: Pass,
+        takes_offers: bool,
     },
     /// The paths in the archive have no top folder.
     Write {
         finds_holes: bool,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+enum Item {
+    /// If it `is_question`, the helper waits for the [`Answer`].
+    Offer {
+        path: OsString,
+        offer: Offer,
+        is_question: bool,
+    },
+    /// One entry of an archive follows.
+    Entry,
+    End(Problems),
+}
+
+/// The helper's sink, which stands for the daemon's.
+struct ToDaemon<'a, C> {
+    connection: &'a mut BufReader<C>,
+    takes_offers: bool,
+    /// The daemon has nothing under this path, so it need not be asked.
+    new_folder: Option<PathBuf>,
+}
+
+impl<C: Read + Write> Sink for ToDaemon<'_, C> {
+    fn add(&mut self, entry: &Entry, content: &mut dyn Read) -> io::Result<()> {
+        send(self.connection.get_mut(), &Item::Entry)?;
+        send_entry(self.connection.get_mut(), entry, content)
+    }
+
+    fn takes_offers(&self) -> bool {
+        self.takes_offers
+    }
+
+    fn offer(&mut self, path: &Path, offer: Offer) -> io::Result<Answer> {
+        let is_question = self
+            .new_folder
+            .as_ref()
+            .is_none_or(|folder| !path.starts_with(folder));
+        send(
+            self.connection.get_mut(),
+            &Item::Offer {
+                path: path.into(),
+                offer,
+                is_question,
+            },
+        )?;
+        if !is_question {
+            return Ok(Answer::New);
+        }
+        let answer = receive(self.connection)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+        self.new_folder = (answer == Answer::New).then(|| path.to_owned());
+        Ok(answer)
+    }
+}
+
+fn send_entry(to: &mut impl Write, entry: &Entry, content: &mut dyn Read) -> io::Result<()> {
+    let mut archive = ArchiveWriter::new(BufWriter::new(to));
+    archive.add(entry, content)?;
+    archive.into_inner().flush()
 }
 
 fn send(to: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
@@ -52,11 +114,18 @@ pub fn serve(tree: &Path, connection: impl Read + Write) -> io::Result<()> {
     while let Some(request) = receive(&mut connection)? {
         match request {
             Request::Size => send(connection.get_mut(), &size(tree))?,
-            Request::Read { top, pass } => {
-                let mut archive =
-                    ArchiveWriter::new(BufWriter::with_capacity(BUFFER, connection.get_mut()));
-                let problems = reader.read(tree, &top, pass, &mut archive)?;
-                send(&mut archive.finish()?, &problems)?;
+            Request::Read {
+                top,
+                pass,
+                takes_offers,
+            } => {
+                let mut sink = ToDaemon {
+                    connection: &mut connection,
+                    takes_offers,
+                    new_folder: None,
+                };
+                let problems = reader.read(tree, &top, pass, &mut sink)?;
+                send(connection.get_mut(), &Item::End(problems))?;
             }
             Request::Write { finds_holes } => {
                 let written = write(tree, finds_holes, &mut ArchiveReader::new(&mut connection));
@@ -119,28 +188,43 @@ impl<C: Read + Write> RemoteTree<C> {
         pass: Pass,
         sink: &mut dyn Sink,
     ) -> io::Result<io::Result<Problems>> {
-        if let Err(error) = send(
-            self.connection.get_mut(),
-            &Request::Read {
-                top: top.into(),
-                pass,
-            },
-        ) {
-            return Ok(Err(error));
-        }
-        let mut archive = ArchiveReader::new(&mut self.connection);
+        let request = Request::Read {
+            top: top.into(),
+            pass,
+            takes_offers: sink.takes_offers(),
+        };
+        let mut sent = send(self.connection.get_mut(), &request);
         loop {
-            let entry = match archive.next_entry() {
-                Ok(Some(entry)) => entry,
-                Ok(None) => return Ok(self.answer()),
+            sent = match sent.and_then(|()| self.answer()) {
+                Ok(Item::End(problems)) => return Ok(Ok(problems)),
+                Ok(Item::Entry) => self.pass_on_entry(sink)?,
+                Ok(Item::Offer {
+                    path,
+                    offer,
+                    is_question,
+                }) => {
+                    let answer = sink.offer(path.as_ref(), offer)?;
+                    if is_question {
+                        send(self.connection.get_mut(), &answer)
+                    } else {
+                        Ok(())
+                    }
+                }
                 Err(error) => return Ok(Err(error)),
             };
-            let mut content = Padded::new(&mut archive, entry.content_size());
-            sink.add(&entry, &mut content)?;
-            if let Some(error) = content.failure {
-                return Ok(Err(error));
-            }
         }
+    }
+
+    fn pass_on_entry(&mut self, sink: &mut dyn Sink) -> io::Result<io::Result<()>> {
+        let mut archive = ArchiveReader::new(&mut self.connection);
+        let entry = match archive.next_entry() {
+            Ok(Some(entry)) => entry,
+            Ok(None) => return Ok(Err(io::ErrorKind::UnexpectedEof.into())),
+            Err(error) => return Ok(Err(error)),
+        };
+        let mut content = Padded::new(&mut archive, entry.content_size());
+        sink.add(&entry, &mut content)?;
+        Ok(content.failure.map_or_else(|| archive.finish_entry(), Err))
     }
 
     /// Makes this a [`Sink`] for entries whose paths have no top folder, until [`Self::finish_writing`].
@@ -157,8 +241,6 @@ impl<C: Read + Write> RemoteTree<C> {
 
 impl<C: Read + Write> Sink for RemoteTree<C> {
     fn add(&mut self, entry: &Entry, content: &mut dyn Read) -> io::Result<()> {
-        let mut archive = ArchiveWriter::new(BufWriter::new(self.connection.get_mut()));
-        archive.add(entry, content)?;
-        archive.into_inner().flush()
+        send_entry(self.connection.get_mut(), entry, content)
     }
 }

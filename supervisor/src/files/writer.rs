@@ -24,7 +24,7 @@ use super::{
     beneath::{folder_beneath, open_folder, open_root, pin, set_mode, split, steps},
     entry::{Entry, Kind, Problems, Sink},
     remove::remove_in,
-    walk::{at, names},
+    walk::{Found, at, names},
 };
 
 /// Who owns what is written. Only root can give files away, so for anyone else it is always the caller.
@@ -48,6 +48,10 @@ pub struct TreeWriter {
     is_exact: bool,
     finds_holes: bool,
     spares_top: bool,
+    /// Until the file system has refused that once.
+    shares_blocks: bool,
+    /// The file that is being copied, while its blocks can be shared.
+    original: Option<File>,
     /// Folders get their modes and times last, so that read-only ones can be filled.
     folders: BTreeMap<PathBuf, Entry>,
     last_folder: Option<(PathBuf, Rc<OwnedFd>)>,
@@ -67,6 +71,8 @@ impl TreeWriter {
             is_exact: false,
             finds_holes: false,
             spares_top: false,
+            shares_blocks: true,
+            original: None,
             folders: BTreeMap::new(),
             last_folder: None,
             buffer: Vec::new(),
@@ -230,7 +236,7 @@ impl TreeWriter {
         let (_, name) = split(path)?;
         match fs::mkdirat(holder, name, Mode::RWXU) {
             Err(Errno::EXIST) if !self.is_exact => return open_folder(holder, name).map(drop),
-            Err(Errno::EXIST) => match open_folder(holder, name) {
+            Err(Errno::EXIST) => match open_for_changes(holder, name) {
                 Ok(folder) => keep_only(&folder, only)?,
                 Err(_) => self.replacing(holder, name, || fs::mkdirat(holder, name, Mode::RWXU))?,
             },
@@ -291,6 +297,12 @@ impl TreeWriter {
         let Kind::File { size, extents } = &entry.kind else {
             return Ok(());
         };
+        if let Some(original) = self.original.take() {
+            self.shares_blocks = fs::ioctl_ficlone(file, original).is_ok();
+            if self.shares_blocks {
+                return file.set_len(*size);
+            }
+        }
         self.buffer.resize(BUFFER, 0);
         let mut written_to = 0;
         for Range { start, end } in extents {
@@ -363,6 +375,29 @@ impl Sink for TreeWriter {
         self.make(&path, entry, content)
             .map_err(|error| at(&path, error))
     }
+
+    fn add_file(
+        &mut self,
+        entry: &Entry,
+        content: &mut dyn Read,
+        original: &File,
+    ) -> io::Result<()> {
+        if self.shares_blocks {
+            self.original = Some(original.try_clone()?);
+        }
+        let added = self.add(entry, content);
+        self.original = None;
+        added
+    }
+}
+
+/// Opens a folder that is there, although it may be read-only. It gets its mode when the writer finishes.
+fn open_for_changes(holder: &OwnedFd, name: &OsStr) -> io::Result<OwnedFd> {
+    let found = Found::top(holder, name, name.as_ref())?;
+    if found.kind() == FileType::Directory && found.stat.st_mode & 0o700 != 0o700 {
+        found.permit(0o700)?;
+    }
+    open_folder(holder, name)
 }
 
 fn times(entry: &Entry) -> Timestamps {

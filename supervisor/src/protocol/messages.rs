@@ -23,6 +23,8 @@ pub const LOCALTIME: &str = "localtime";
 /// Ports on a container's loopback.
 pub const PROXY_PORT: u16 = 3128;
 pub const GATEWAY_PORT: u16 = 3129;
+/// `10.0.0.5.address.berth` stands for 10.0.0.5, to which a container has no route.
+pub const ADDRESS_SUFFIX: &str = ".address.berth";
 /// Where the supervisor answers DNS.
 pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 /// How many connections each of them carries at once.
@@ -274,6 +276,8 @@ pub struct Usage {
     /// In bytes, with shared pages split among their users.
     pub memory: u64,
     pub tasks: u32,
+    /// Whether the supervisor is the only process.
+    pub is_alone: bool,
     /// Since the container started.
     pub proxy_bytes: u64,
 }

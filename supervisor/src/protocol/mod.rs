@@ -14,9 +14,9 @@ mod tunnel;
 pub use frame::{Channel, Chunk, ChunkBuffer, Codec, Frame, MAX_CHUNK, Message};
 pub use link::{Connection, Incoming, Link, Request, Stream};
 pub use messages::{
-    Cause, Census, Control, DiskBounds, Exit, Finish, GATEWAY_PORT, Hello, Inode, KEY_LENGTH,
-    KILL_GRACE, KernelLimits, LOCALTIME, Launch, MAX_TUNNELS, NAME_SERVER, PROXY_PORT, Purpose,
-    Routes, SOCKET, Scratch, TICKET, Ticket, Usage, Used, VERSION,
+    ADDRESS_SUFFIX, Cause, Census, Control, DiskBounds, Exit, Finish, GATEWAY_PORT, Hello, Inode,
+    KEY_LENGTH, KILL_GRACE, KernelLimits, LOCALTIME, Launch, MAX_TUNNELS, NAME_SERVER, PROXY_PORT,
+    Purpose, Routes, SOCKET, Scratch, TICKET, Ticket, Usage, Used, VERSION,
 };
 pub use outbox::Outbox;
 pub use tunnel::Tunnel;

@@ -17,14 +17,13 @@ use tokio::net::UdpSocket;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::ports::{self, ToDaemon};
+use crate::protocol::ADDRESS_SUFFIX;
 use crate::protocol::{NAME_SERVER, Purpose, Routes};
 
 /// How many names have an address at once. The one that was looked up longest ago loses its own.
 const MOST_NAMES: usize = 512;
 /// In seconds.
 const TTL: u32 = 30;
-/// `10.0.0.5.address.berth` stands for 10.0.0.5, to which a container has no route.
-const ADDRESS_SUFFIX: &str = ".address.berth";
 
 /// Each stops listening when it is dropped.
 type Listeners = HashMap<SocketAddr, AbortOnDropHandle<()>>;

@@ -162,5 +162,6 @@ pub fn usage(proxy_bytes: u64) -> Usage {
         cpu: processes().map(cpu_time).sum(),
         memory: processes().filter_map(kibibytes).sum::<u64>() << 10,
         tasks: processes().filter_map(threads).sum(),
+        is_alone: processes().all(Pid::is_init),
     }
 }

@@ -8,6 +8,19 @@ npm install --global --prefix /opt/berth --no-audit --no-fund --cache /tmp/npm-c
     "@anthropic-ai/claude-code@$CLAUDE_CODE" "@openai/codex@$CODEX"
 # An npm that does not look at the C library installs the musl build too.
 rm -rf /tmp/npm-cache /opt/berth/lib/node_modules/@anthropic-ai/claude-code/node_modules/@anthropic-ai/*-musl
+# A workspace is seldom a git repository, and `codex exec` has no setting that lets it run outside one.
+codex=$(realpath /opt/berth/bin/codex)
+rm /opt/berth/bin/codex
+cat >/opt/berth/bin/codex <<WRAPPER
+#!/bin/sh
+if [ "\${1-}" = exec ]; then
+    for word; do [ "\$word" != --skip-git-repo-check ] || exec $codex "\$@"; done
+    shift
+    exec $codex exec --skip-git-repo-check "\$@"
+fi
+exec $codex "\$@"
+WRAPPER
+chmod 755 /opt/berth/bin/codex
 chown -R root:root /opt/berth
 chmod -R go-w /opt/berth
 

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::Memory;
 use crate::{HostPath, ImageRef, Limits, Mount, Name, NetworkMode, Role, Sender, Settings};
 
 /// The settings that a container cannot change without being recreated.
@@ -12,6 +13,7 @@ pub struct ContainerSpec {
     pub role: Role,
     pub image: ImageRef,
     pub limits: Limits,
+    pub shared_memory: Memory,
     pub mounts: Vec<Mount>,
     pub workspace: Option<HostPath>,
     pub network_mode: NetworkMode,
@@ -28,6 +30,7 @@ impl Settings {
             role,
             image: self.image.clone(),
             limits: self.limits,
+            shared_memory: self.shared_memory,
             mounts: self.mounts.clone(),
             workspace: self.workspace.clone(),
             network_mode: self.network.mode,
@@ -57,6 +60,7 @@ impl ContainerSpec {
             role: _,
             image,
             limits,
+            shared_memory,
             mounts,
             workspace,
             network_mode,
@@ -66,7 +70,10 @@ impl ContainerSpec {
         } = self;
         let comparisons = [
             ("image", *image != other.image),
-            ("limits", *limits != other.limits),
+            (
+                "limits",
+                *limits != other.limits || *shared_memory != other.shared_memory,
+            ),
             ("mounts", *mounts != other.mounts),
             ("workspace", *workspace != other.workspace),
             ("network.mode", *network_mode != other.network_mode),
@@ -87,12 +94,13 @@ impl ContainerSpec {
     }
 
     /// The values that a fingerprint keeps as they are. It has the others as the engine and the host resolve them.
-    pub fn plain_fields(&self) -> [(&'static str, String); 4] {
+    pub fn plain_fields(&self) -> [(&'static str, String); 5] {
         let Limits { memory, cpus, pids } = self.limits;
         [
             ("limits.memory", or_unlimited(memory)),
             ("limits.cpus", or_unlimited(cpus)),
             ("limits.pids", or_unlimited(pids)),
+            ("limits.sharedMemory", self.shared_memory.to_string()),
             ("network.mode", self.network_mode.to_string()),
         ]
     }

@@ -218,6 +218,9 @@ spec! {
         /// Processes and threads.
         #[schemars(extend("default" = Limits::PIDS))]
         pids: Limit<Pids>,
+        /// The size of `/dev/shm`. What is used of it counts as memory.
+        #[schemars(extend("default" = Settings::SHARED_MEMORY), example = &"2g")]
+        shared_memory: Memory,
         /// All that the conversation keeps: HOME, workspace, `/tmp`, artifacts, run logs and snapshots. Past it, its runs
         /// are paused.
         #[schemars(extend("default" = "unlimited"), example = &"20g")]

@@ -172,6 +172,7 @@ pub struct Settings {
     /// Berth enforces this one itself, so a change recreates nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub disk_limit: Option<Size>,
+    pub shared_memory: Memory,
     /// Sorted by target, so a parent is mounted before what lies in it.
     pub mounts: Vec<Mount>,
     pub env: BTreeMap<EnvName, Text>,
@@ -183,6 +184,7 @@ pub struct Settings {
 
 impl Settings {
     pub const IDLE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+    pub const SHARED_MEMORY: Memory = Memory(Size(512 << 20));
 
     /// `None` unless `record` is a conversation.
     pub(crate) fn layer(
@@ -212,6 +214,7 @@ impl Settings {
                 ..Limits::default()
             },
             disk_limit: None,
+            shared_memory: Self::SHARED_MEMORY,
             mounts: Vec::new(),
             env: BTreeMap::new(),
             secrets: BTreeSet::new(),
@@ -252,6 +255,7 @@ impl Settings {
             set(&mut self.limits.memory, limits.memory.map(|limit| limit.0));
             set(&mut self.limits.cpus, limits.cpus.map(|limit| limit.0));
             set(&mut self.limits.pids, limits.pids.map(|limit| limit.0));
+            set(&mut self.shared_memory, limits.shared_memory);
             set(&mut self.disk_limit, limits.disk.map(|limit| limit.0));
         }
         for mount in layer.mounts {

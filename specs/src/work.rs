@@ -56,6 +56,10 @@ spec! {
     optional {
         /// Variables for this run alone, on top of the spec's. Berth stores none of them, but the run can read them.
         env: BTreeMap<EnvName, Text>,
+        /// Where the command starts. A relative path starts at the workspace, which is the default, and `~/` at HOME.
+        working_directory: Text,
+        /// All of its standard input, given at once. Berth does not store it.
+        input: String,
         /// Whether the caller will send input. Without it the run reads end-of-file at once.
         stdin: bool,
         /// Gives the run a terminal of this size. Its output then all arrives as stdout.
@@ -85,6 +89,8 @@ impl RunRequest {
         Self {
             command,
             env: None,
+            working_directory: None,
+            input: None,
             stdin: None,
             terminal: None,
             timeout: None,
@@ -168,6 +174,8 @@ report! {
         access: std::sync::Arc<Access>,
         /// Whether it has been parked: it then holds no lease, takes no input, and may be ended.
         parked: bool,
+        /// When it is ended, unless it has been resumed by then.
+        parked_until: Timestamp,
         /// Why its processes are stopped: for a backup, or for lack of disk. They go on by themselves.
         paused: String,
         /// How many bytes of output it made, once it has ended.
@@ -210,6 +218,7 @@ impl RunStatus {
             container: None,
             access: None,
             parked: None,
+            parked_until: None,
             paused: None,
             output_bytes: None,
             usage: None,

@@ -264,6 +264,16 @@ async fn build(
     };
     // Berth goes by the digest. The plain reference is for people, and for a Containerfile's FROM.
     engine.tag(&image, reference).await?;
+    if inputs.recipe.written.starts_with("localhost/") {
+        engine
+            .tag(
+                &image,
+                &format!("localhost/{reference}")
+                    .parse()
+                    .map_err(anyhow::Error::msg)?,
+            )
+            .await?;
+    }
     done.push(reference.clone());
     output::line(format_args!("{reference} {verb}: {}", image.0))
 }

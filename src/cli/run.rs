@@ -42,6 +42,9 @@ pub struct RunArgs {
     /// Set a variable. With no value, it is taken from this environment, which keeps a secret out of `ps`
     #[arg(short, long, value_name = "K[=V]")]
     env: Vec<String>,
+    /// Start in this folder: from the workspace, or after '~/' from HOME [default: the workspace]
+    #[arg(short, long = "workdir", value_name = "DIR")]
+    working_directory: Option<Text>,
     /// End the command after this long
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Span>,
@@ -109,6 +112,8 @@ impl RunArgs {
             labels: pairs(&self.label, |name| {
                 Err(format!("--label {name} has no value; write {name}=VALUE"))
             })?,
+            working_directory: self.working_directory,
+            input: None,
             stdin: Some(self.interactive),
             terminal: self.tty.then(terminal::size),
             timeout: self.timeout,

@@ -7,28 +7,23 @@ use berth_client::api::{Artifact, Items};
 use berth_engines::ARTIFACTS;
 use berth_host::blocking;
 use berth_specs::{Role, Run};
-use berth_supervisor::{
-    files,
-    tools::{self, Tool},
-};
+use berth_supervisor::{files, tools::Tool};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio_util::io::ReaderStream;
 
+use super::files::{ask, timestamp};
 use super::{
     Api, Result, State,
     caller::Caller,
     error::ApiError,
     extract::{Named, Query},
-    files::{call, streamed},
+    files::streamed,
     runs::{bytes_response, own},
 };
-use crate::work::runs::RunError;
 
 /// How many artifacts a listing may hold. One more is asked for, to tell a full listing from a short one.
 const MAX_ARTIFACTS: usize = 10_000;
-/// How many bytes of a listing are taken from a Pod.
-const MAX_LISTING: usize = 64 << 20;
 
 fn folder(api: &Api, run: &Run) -> PathBuf {
     let role = run
@@ -64,37 +59,33 @@ pub async fn list(api: State, caller: Caller, Named(name): Named) -> Result<Json
     Ok(Json(Items {
         items: files
             .into_iter()
-            .map(|(path, size)| Artifact { path, size })
+            .map(|(path, size, time)| Artifact {
+                path,
+                size,
+                modified: timestamp(time),
+            })
             .collect(),
     }))
 }
 
-async fn list_in_pod(api: &Api, caller: &Caller, run: &Run) -> Result<Vec<(String, u64)>> {
+async fn list_in_pod(api: &Api, caller: &Caller, run: &Run) -> Result<Vec<files::ListedFile>> {
     let tool = Tool::ListArtifacts {
         folder: ARTIFACTS.into(),
         run: run.metadata.name.to_string(),
         limit: MAX_ARTIFACTS + 1,
     };
-    let mut output = call(api, caller, &run.spec.conversation, &tool, None)
-        .await?
-        .into_output();
-    let mut json = Vec::new();
-    loop {
-        match output.next().await {
-            Ok(Some(bytes)) if json.len() < MAX_LISTING => json.extend(bytes),
-            Ok(Some(_)) => {
-                return Err(cannot_list(format_args!(
-                    "their paths exceed {} MiB",
-                    MAX_LISTING >> 20
-                )));
-            }
-            Ok(None) => return serde_json::from_slice(&json).map_err(cannot_list),
-            Err(RunError::Tool {
-                code: Some(tools::NOT_FOUND),
-                ..
-            }) => return Ok(Vec::new()),
-            Err(error) => return Err(error.into()),
+    match ask(api, caller, &run.spec.conversation, &tool, None).await {
+        Err(ApiError(status))
+            if status.code == 404
+                && api
+                    .store
+                    .catalog()
+                    .conversation(&run.spec.conversation)
+                    .is_some() =>
+        {
+            Ok(Vec::new())
         }
+        listed => listed,
     }
 }
 

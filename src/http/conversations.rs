@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::{Extension, Json, http::StatusCode};
 use berth_client::api::{OnBehalf, Stop};
 use berth_controllers::{Hold, Request};
+use berth_specs::Settings;
 use berth_specs::{Claim, Fault, Flag, Kind, Name, Run, RunPhase, RunRequest, json::to_json};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -23,6 +24,8 @@ use crate::{
 
 /// A supervisor keeps each run's record, and hands all of them back in one message.
 const MAX_LABELS: usize = 4096;
+/// The longest argument or variable that Linux passes to a program.
+const MAX_WORD: usize = 128 << 10;
 
 const CONVERSATIONS: Resource = Resource::Records(Kind::Conversation);
 
@@ -60,6 +63,41 @@ pub async fn stop(
     Ok(Json(serde_json::json!({"stopped": name})))
 }
 
+fn fault_in(request: &RunRequest, settings: &Settings) -> Option<Fault> {
+    let too_long = format!(
+        "is longer than the {} KiB that Linux allows; send it as `input`, or upload it as a file",
+        MAX_WORD >> 10
+    );
+    let mut variables = request.env.iter().flatten().chain(&settings.env);
+    if request
+        .command
+        .first()
+        .is_none_or(|program| program.is_empty())
+    {
+        Some(Fault::at("command", "names no program"))
+    } else if let Some(index) = request
+        .command
+        .iter()
+        .position(|word| word.len() >= MAX_WORD)
+    {
+        Some(Fault::at(&format!("command.{index}"), too_long))
+    } else if let Some((name, _)) =
+        variables.find(|(name, value)| name.len() + 1 + value.len() >= MAX_WORD)
+    {
+        Some(Fault::at(&format!("env.{name}"), too_long))
+    } else if request.input.is_some() && (request.stdin == Some(true) || request.terminal.is_some())
+    {
+        Some(Fault::at("input", "cannot go with `stdin` or `terminal`"))
+    } else if to_json(&request.labels).len() > MAX_LABELS {
+        Some(Fault::at(
+            "labels",
+            format!("are more than {MAX_LABELS} bytes in all"),
+        ))
+    } else {
+        None
+    }
+}
+
 /// The one way in which the API starts a run.
 pub async fn start(
     api: &Api,
@@ -81,21 +119,8 @@ pub async fn start(
             ));
         }
     };
-    if request
-        .command
-        .first()
-        .is_none_or(|program| program.is_empty())
-    {
-        return Err(ApiError::invalid(
-            "",
-            Fault::at("command", "names no program"),
-        ));
-    }
-    if to_json(&request.labels).len() > MAX_LABELS {
-        return Err(ApiError::invalid(
-            "",
-            Fault::at("labels", format!("are more than {MAX_LABELS} bytes in all")),
-        ));
+    if let Some(fault) = fault_in(&request, &settings) {
+        return Err(ApiError::invalid("", fault));
     }
     api.storage.admit(&caller.principal, name).await?;
     Ok(api

@@ -8,12 +8,17 @@ use axum::{
     http::header,
     response::{IntoResponse, Response},
 };
+use base64::prelude::{BASE64_STANDARD, Engine};
 use berth_client::api::Executed;
 use berth_host::blocking;
+use berth_specs::Flag;
 use berth_specs::{Fault, Run, RunRequest, RunStatus, json::to_json};
 use berth_supervisor::protocol::Channel;
 use futures_util::{StreamExt, stream};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
+use super::extract::Query;
 use super::{
     Api, Result, State,
     caller::Caller,
@@ -72,11 +77,19 @@ impl Collected {
     }
 }
 
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ExecQuery {
+    /// Gives `stdout` and `stderr` in Base64, and so exactly.
+    base64: Flag,
+}
+
 pub async fn exec(
     api: State,
     Extension(route): Extension<Route>,
     caller: Caller,
     Named(name): Named,
+    Query(query): Query<ExecQuery>,
     Payload(request): Payload<RunRequest>,
 ) -> Result<Response> {
     if request.stdin == Some(true) {
@@ -91,9 +104,9 @@ pub async fn exec(
         return Err(failure);
     }
     match collected.buffer.take() {
-        None => Ok(Json(executed(collected, &run)).into_response()),
+        None => Ok(Json(executed(collected, &run, query)).into_response()),
         Some(buffer) => Ok(in_pieces(
-            blocking(move || executed(collected, &run)).await,
+            blocking(move || executed(collected, &run, query)).await,
             buffer,
         )),
     }
@@ -118,8 +131,14 @@ async fn collect(api: &Api, run: Arc<Run>) -> Result<(Collected, Arc<Run>)> {
     }
 }
 
-fn executed(collected: Collected, run: &Run) -> Executed {
-    let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
+fn executed(collected: Collected, run: &Run, query: ExecQuery) -> Executed {
+    let text = |bytes: Vec<u8>| {
+        if query.base64.0 {
+            BASE64_STANDARD.encode(bytes)
+        } else {
+            String::from_utf8_lossy(&bytes).into_owned()
+        }
+    };
     Executed {
         exit_code: run.status.exit_code.unwrap_or(RunStatus::FAILED),
         stdout: text(collected.stdout),

@@ -22,6 +22,7 @@ use berth_client::api::{
     Snapshot, Undo,
 };
 use berth_client::api::{Consumer, Total};
+use berth_client::api::{FileInfo, Park};
 use berth_client::api::{NewToken, NewValue, Refused, StoredValue, TokenInfo};
 use berth_specs::{Kind, RunRequest};
 use futures_util::StreamExt;
@@ -114,7 +115,8 @@ fn that_start_runs(way: RunRoute) -> [Route; 3] {
         &format!("{at}/exec"),
         &format!("Run a command {place}"),
         exec::exec,
-    );
+    )
+    .query::<exec::ExecQuery>();
     let detach = route(
         POST,
         &format!("{at}/runs"),
@@ -171,6 +173,16 @@ pub fn all() -> Vec<Route> {
             .query::<OnBehalf>().gives(WebSocket),
         route(GET, "conversations/{name}/files", "Download a file or a folder", files::download)
             .query::<files::FileQuery>().gives(Bytes),
+        route(Method::DELETE, "conversations/{name}/files", "Remove a file or a folder", files::remove)
+            .query::<files::RemoveQuery>(),
+        route(GET, "conversations/{name}/files/stat", "Describe a file or a folder", files::stat)
+            .query::<files::PathQuery>().gives(json::<FileInfo>()),
+        route(GET, "conversations/{name}/files/list", "List a folder", files::list)
+            .query::<files::PathQuery>().gives(json::<Items<FileInfo>>()),
+        route(POST, "conversations/{name}/files/folder", "Make a folder, and those above it", files::make_folder)
+            .query::<files::PathQuery>(),
+        route(POST, "conversations/{name}/files/rename", "Rename or move a file or a folder", files::rename)
+            .query::<files::RenameQuery>(),
         route(Method::PUT, "conversations/{name}/files", "Upload a file or a folder", files::upload)
             .query::<files::FileQuery>().takes(Bytes),
 
@@ -181,7 +193,7 @@ pub fn all() -> Vec<Route> {
         route(GET, "runs/{name}/wait", "Wait for a run to end", runs::wait).query::<runs::WaitQuery>().gives(run),
         route(POST, "runs/{name}/signal", "Send a signal", runs::signal).takes(json::<SignalRequest>()).gives(run),
         route(POST, "runs/{name}/kill", "Cancel or end a run", runs::kill).takes(json::<SignalRequest>()).gives(run),
-        route(POST, "runs/{name}/park", "Let go of a run's lease", runs::park).gives(run),
+        route(POST, "runs/{name}/park", "Let go of a run's lease", runs::park).takes(json::<Park>()).gives(run),
         route(POST, "runs/{name}/resume", "Admit a parked run anew", runs::resume).takes(json::<OnBehalf>()).gives(run),
         route(GET, "runs/{name}/artifacts", "List a run's artifacts", artifacts::list).gives(json::<Items<Artifact>>()),
         route(GET, "runs/{name}/artifact", "Fetch one artifact", artifacts::fetch).query::<artifacts::ArtifactQuery>().gives(Bytes),

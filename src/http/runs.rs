@@ -8,8 +8,10 @@ use axum::{
     http::header,
     response::{IntoResponse, Response},
 };
+use berth_client::api::Park;
 use berth_client::api::{OnBehalf, SignalRequest};
 use berth_host::files::storage_failed;
+use berth_specs::Timestamp;
 use berth_specs::{Fault, Flag, Name, Reason, Refusal, Run, RunPhase};
 use berth_supervisor::protocol::Channel;
 use futures_util::stream;
@@ -133,9 +135,17 @@ pub async fn signal(
     caller.find(&api, Resource::Runs, &name).map(Json)
 }
 
-pub async fn park(api: State, caller: Caller, Named(name): Named) -> Shown {
+pub async fn park(
+    api: State,
+    caller: Caller,
+    Named(name): Named,
+    Payload(Park { ttl }): Payload<Park>,
+) -> Shown {
     own(&api, &caller, &name).await?;
-    api.runs.live(&name)?.park().await?;
+    api.runs
+        .live(&name)?
+        .park(ttl.map(|ttl| Timestamp::now() + ttl.0))
+        .await?;
     caller.find(&api, Resource::Runs, &name).map(Json)
 }
 

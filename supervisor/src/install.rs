@@ -2,6 +2,7 @@
 //!
 //! A dynamically linked binary brings its own loader and libraries, and so runs in any Linux image.
 
+use std::os::unix::fs::MetadataExt;
 use std::{
     ffi::{CStr, OsStr, c_int, c_void},
     fs::{self, File, Permissions},
@@ -82,9 +83,16 @@ fn libraries() -> Vec<PathBuf> {
 fn copy(from: &Path, to: &Path) -> io::Result<()> {
     let mut source = File::open(from)?;
     let wanted = source.metadata()?;
-    if fs::metadata(to).is_ok_and(|found| {
-        found.len() == wanted.len() && found.modified().ok() == wanted.modified().ok()
-    }) {
+    // Size and time do not tell two versions apart where every file has one fixed time, as on Nix.
+    let origin = to.with_added_extension("origin");
+    let identity = format!(
+        "{} {} {}.{}",
+        wanted.ino(),
+        wanted.len(),
+        wanted.ctime(),
+        wanted.ctime_nsec()
+    );
+    if to.exists() && fs::read_to_string(&origin).is_ok_and(|known| known == identity) {
         return Ok(());
     }
     let mut copy = tempfile::NamedTempFile::new_in(to.parent().unwrap_or(to))?;
@@ -95,9 +103,9 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     if !rustix::process::getpid().is_init() {
         copy.as_file().sync_data()?;
     }
-    copy.as_file().set_modified(wanted.modified()?)?;
+    fs::remove_file(&origin).ok();
     copy.persist(to)?;
-    Ok(())
+    fs::write(origin, identity)
 }
 
 #[cfg(all(test, target_env = "gnu", not(target_feature = "crt-static")))]
@@ -105,6 +113,22 @@ mod tests {
     use std::process::Command;
 
     use super::*;
+
+    #[test]
+    fn a_file_of_the_same_size_and_time_is_still_replaced() {
+        let scratch = tempfile::tempdir().unwrap();
+        let to = scratch.path().join("copy");
+        for version in ["one", "two"] {
+            let from = scratch.path().join(version);
+            fs::write(&from, version).unwrap();
+            File::open(&from)
+                .unwrap()
+                .set_modified(std::time::UNIX_EPOCH)
+                .unwrap();
+            copy(&from, &to).unwrap();
+            assert_eq!(fs::read_to_string(&to).unwrap(), version);
+        }
+    }
 
     #[test]
     fn the_copy_takes_every_library_from_its_own_folder() {

@@ -41,10 +41,7 @@ fn the_runtime_image_serves_real_tools(engine: &Engine) {
         "berth image build"
     );
 
-    engine.import(
-        &repository().join("target/tools/debian.tar"),
-        "berth-test/debian:latest",
-    );
+    engine.import(&debian_with_node(&berth), "berth-test/debian:latest");
     let build = json!({"args": {"BASE_IMAGE": "berth-test/debian"}, "caBundle": "/etc/ssl/certs/ca-certificates.crt"});
     berth.apply(&[record(
         "Image",
@@ -59,6 +56,18 @@ fn the_runtime_image_serves_real_tools(engine: &Engine) {
     both_agents_resume_after_a_carry_in_each_direction(&berth, &server);
     git_over_ssh_and_fetch_need_no_proxy_settings(&berth);
     real_programs_use_a_key_that_they_cannot_read(&berth);
+}
+
+/// As the default base has it, with this machine's Node in `/usr/local`.
+fn debian_with_node(berth: &Berth) -> PathBuf {
+    let script = r#"cp "$0" "$1"; cd "$(dirname "$(realpath "$(command -v node)")")/.."
+        tar -rf "$1" --transform 's,^,./usr/local/,S' bin/node bin/npm bin/npx lib/node_modules/npm"#;
+    let base = berth.path("base.tar");
+    Command::new("sh")
+        .args(["-ec", script])
+        .args([&repository().join("target/tools/debian.tar"), &base])
+        .ok();
+    base
 }
 
 fn the_agents_are_pinned_and_cannot_be_replaced(berth: &Berth) {
@@ -147,6 +156,18 @@ fn openssh_connects(berth: &Berth) {
     }
     assert!(fs::read(berth.path("back")).unwrap() == noise(3 << 20));
 
+    let rsync = ["-a", "-e", "ssh -F ssh_config", "sent", "one.berth:synced"];
+    berth.command("rsync").args(rsync).ok();
+    assert_contains!(
+        berth
+            .sh(
+                "one",
+                "cmp ~/copy ~/synced && node --version && gh --version"
+            )
+            .ok(),
+        "v26.",
+        "gh version"
+    );
     let mut shell = Job::spawn(berth.command("ssh").args([
         "-F",
         "ssh_config",
@@ -163,7 +184,7 @@ fn both_agents_resume_after_a_carry_in_each_direction(berth: &Berth, server: &Se
     // The host gets the very programs that the image has.
     for (agent, find) in [
         ("claude", "realpath /opt/berth/bin/claude"),
-        ("codex", "find /opt/berth -type f -name codex"),
+        ("codex", "find /opt/berth/lib -type f -name codex"),
     ] {
         berth
             .cli(&format!(
@@ -295,10 +316,7 @@ fn real_programs_use_a_key_that_they_cannot_read(berth: &Berth) {
     }
 
     let mut printed = String::new();
-    for (agent, command) in [
-        ("claude", "claude --print"),
-        ("codex", "codex exec --skip-git-repo-check"),
-    ] {
+    for (agent, command) in [("claude", "claude --print"), ("codex", "codex exec")] {
         let prompt = format!("RUN{{{{printenv | tee by-{agent}}}}}");
         let outcome = berth
             .cli(&format!("run one --timeout 90s -- {command}"))

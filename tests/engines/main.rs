@@ -39,6 +39,7 @@ mod recovery;
 mod recreation;
 mod renames;
 mod repository;
+mod requests;
 mod restarts;
 mod runs;
 mod rust_client;

@@ -15,7 +15,10 @@ pub use self::{
     health::{Consumer, ContainerHealth, Disk, Health, Total, Waiter},
     images::{Pull, Pulled},
     records::{AS_TABLE, Applied, Apply, Column, Items, Row, Table},
-    runs::{Artifact, Executed, FromRun, MAX_MESSAGE, OnBehalf, SignalRequest, Stop, Sudo, ToRun},
+    runs::{
+        Artifact, Executed, FileInfo, FromRun, MAX_MESSAGE, OnBehalf, Park, SignalRequest, Stop,
+        Sudo, ToRun,
+    },
     secrets::{NewValue, Refused, StoredValue},
     snapshots::{
         ChangeKind, Changes, FileChange, Fork, NewSnapshot, RepositoryBackup, RepositoryRestore,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use berth_specs::{Name, PlatformId, Run, RunPhase, Sender, Sessions, TerminalSize};
+use berth_specs::{Span, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,7 @@ pub const MAX_MESSAGE: usize = 4 << 20;
 #[serde(rename_all = "camelCase")]
 pub struct Executed {
     pub exit_code: u8,
-    /// Bytes that are not UTF-8 are replaced. Stream a run to get them exactly.
+    /// Bytes that are not UTF-8 are replaced. `?base64=true` gives them exactly.
     pub stdout: String,
     pub stderr: String,
     /// Whether output past the first 8 MiB was left out.
@@ -66,6 +67,25 @@ pub struct Sudo {
 pub struct Artifact {
     pub path: String,
     pub size: u64,
+    pub modified: Timestamp,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct FileInfo {
+    pub name: String,
+    /// `file`, `folder`, `link` or `other`. A link is not followed.
+    pub kind: String,
+    pub size: u64,
+    /// The permission bits.
+    pub mode: u32,
+    pub modified: Timestamp,
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Park {
+    /// Ends the run unless it is resumed within this time. By default it stays for as long as its container.
+    pub ttl: Option<Span>,
 }
 
 /// A text message from a run's WebSocket. Output comes in binary messages.

@@ -2,13 +2,14 @@
 
 use std::{
     collections::BTreeMap,
-    fs, io,
+    io,
     path::{Path, PathBuf},
 };
 
 use berth_specs::BuildSpec;
-use globset::{GlobBuilder, GlobMatcher};
 use walkdir::WalkDir;
+
+use super::ignore::Ignore;
 
 /// The most files and folders in a context. Each is looked at before a turn that follows a quiet second.
 const MAX_ENTRIES: usize = 50_000;
@@ -71,7 +72,8 @@ pub fn files(build: &BuildSpec, home: &Path) -> io::Result<(BTreeMap<String, Sou
 fn walk(root: &Path, ignore: &Ignore, files: &mut BTreeMap<String, Source>) -> io::Result<()> {
     let relative = |path: &Path| path.strip_prefix(root).unwrap_or(path).to_owned();
     let may_count = |entry: &walkdir::DirEntry| {
-        ignore.has_exceptions() || !ignore.leaves_out(&relative(entry.path()))
+        let path = relative(entry.path());
+        !ignore.leaves_out(&path) || ignore.may_keep_something_in(&path)
     };
     for entry in WalkDir::new(root)
         .min_depth(1)
@@ -99,111 +101,4 @@ fn walk(root: &Path, ignore: &Ignore, files: &mut BTreeMap<String, Source>) -> i
         }
     }
     Ok(())
-}
-
-/// Patterns start at the context's root, cover all that lies under a match, and the last match wins.
-struct Ignore(Vec<(GlobMatcher, bool)>);
-
-impl Ignore {
-    const FILES: [&str; 2] = [".containerignore", ".dockerignore"];
-    /// Opening a file in an editor must not make the image stale.
-    const EDITORS: &str = "**/.*.sw?\n**/*~\n**/.#*\n**/#*#";
-
-    fn read(root: &Path, containerfile: &Path) -> io::Result<Self> {
-        let own = Self::FILES.map(|ending| format!("{}{ending}", containerfile.display()));
-        let found = own
-            .iter()
-            .map(String::as_str)
-            .chain(Self::FILES)
-            .map(|file| root.join(file))
-            .find(|file| file.exists());
-        let text = found
-            .map(fs::read_to_string)
-            .transpose()?
-            .unwrap_or_default();
-        Self::parse(&format!(
-            "{}\n{}",
-            Self::EDITORS,
-            text.trim_start_matches('\u{feff}')
-        ))
-    }
-
-    fn parse(text: &str) -> io::Result<Self> {
-        let rule = |line: &str| {
-            let (pattern, ignores) = line
-                .strip_prefix('!')
-                .map_or((line, true), |pattern| (pattern.trim(), false));
-            let parts: Vec<&str> = pattern
-                .split('/')
-                .filter(|part| !part.is_empty() && *part != ".")
-                .collect();
-            // Braces mean nothing in an ignore file.
-            let pattern = parts.join("/").replace('{', "[{]").replace('}', "[}]");
-            Ok((
-                GlobBuilder::new(&pattern)
-                    .literal_separator(true)
-                    .build()
-                    .map_err(io::Error::other)?
-                    .compile_matcher(),
-                ignores,
-            ))
-        };
-        let lines = text.lines().map(str::trim);
-        lines
-            .filter(|line| !line.is_empty() && !line.starts_with('#'))
-            .map(rule)
-            .collect::<io::Result<_>>()
-            .map(Self)
-    }
-
-    fn has_exceptions(&self) -> bool {
-        self.0.iter().any(|(_, ignores)| !ignores)
-    }
-
-    fn leaves_out(&self, path: &Path) -> bool {
-        let covers = |pattern: &GlobMatcher| {
-            path.ancestors()
-                .any(|it| !it.as_os_str().is_empty() && pattern.is_match(it))
-        };
-        self.0
-            .iter()
-            .rfind(|(pattern, _)| covers(pattern))
-            .is_some_and(|(_, ignores)| *ignores)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ignore_files_follow_the_engines_rules() {
-        let ignore =
-            Ignore::parse("# notes\r\n*.md\r\n!README.md\n/build/\n**/*.log\ndocs\n!docs/keep\n")
-                .unwrap();
-        let left_out = [
-            "a.md",
-            "build",
-            "build/x/y",
-            "a.log",
-            "x/y/a.log",
-            "docs/other",
-        ];
-        let kept = [
-            "README.md",
-            "sub/a.md",
-            "sub/build",
-            "docs/keep",
-            "docs/keep/x",
-            "notes",
-        ];
-        assert_eq!(
-            left_out.map(|path| ignore.leaves_out(path.as_ref())),
-            [true; 6]
-        );
-        assert_eq!(
-            kept.map(|path| ignore.leaves_out(path.as_ref())),
-            [false; 6]
-        );
-    }
 }

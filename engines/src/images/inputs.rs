@@ -110,7 +110,8 @@ impl Hasher {
             Source::Path(path) => String::from_utf8_lossy(&fs::read(path)?).into_owned(),
         };
         let (mut own_bases, mut foreign_bases) = (Vec::new(), Vec::new());
-        for base in containerfile::bases(&text, &recipe.args) {
+        let bases = containerfile::bases(&text, &recipe.args);
+        for base in bases.map_err(|why| io::Error::other(format!("{containerfile}: {why}")))? {
             match Recipe::find(catalog, &base) {
                 Some(recipe) => own_bases.push(self.gather(&recipe, catalog, home, depth + 1)?),
                 None => foreign_bases.push(base),

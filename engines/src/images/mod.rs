@@ -3,6 +3,7 @@
 
 mod containerfile;
 mod context;
+mod ignore;
 mod inputs;
 pub mod sources;
 
@@ -24,6 +25,8 @@ pub mod label {
 pub struct Recipe {
     pub name: String,
     pub reference: ImageRef,
+    /// The same, as the record spells it.
+    pub written: ImageRef,
     pub build: BuildSpec,
     pub args: BTreeMap<String, String>,
 }
@@ -41,6 +44,7 @@ impl Recipe {
         Self {
             name: name.to_owned(),
             reference: reference.canonical(),
+            written: reference.clone(),
             args: args.collect(),
             build,
         }

@@ -242,6 +242,7 @@ impl Cluster {
         );
         let mut mounts = vec![
             mounted("link", LINK),
+            mounted("shm", "/dev/shm"),
             part_of("home", pod::FILES, HOME),
             part_of("workspace", pod::FILES, &folder),
             part_of("workspace", pod::ARTIFACTS, ARTIFACTS),
@@ -268,6 +269,7 @@ impl Cluster {
                 claim_volume("workspace", workspace),
                 {"name": "bin", "emptyDir": {}},
                 {"name": "root", "emptyDir": {}},
+                {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": spec.shared_memory.0.0.to_string()}},
                 // The ticket holds the Pod's key, so it never touches a disk.
                 {"name": "link", "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}},
             ],

@@ -58,7 +58,7 @@ pub async fn tag(client: &EngineClient, image: &ImageId, reference: &ImageRef) -
     // Podman would otherwise file a short name under its default registry.
     let is_short = repo
         .split_once('/')
-        .is_none_or(|(first, _)| !first.contains(['.', ':']));
+        .is_none_or(|(first, _)| !first.contains(['.', ':']) && first != "localhost");
     let repo = if client.is_podman() && is_short {
         format!("localhost/{repo}")
     } else {

@@ -308,6 +308,7 @@ impl Local {
             "HostConfig": {
                 "NetworkMode": bridge.as_deref().unwrap_or("none"),
                 "IpcMode": "private",
+                "ShmSize": spec.shared_memory.0.0,
                 "Sysctls": sysctls,
                 "UsernsMode": client.user_namespace(),
                 "CapDrop": ["ALL"],

@@ -6,6 +6,7 @@ mod inodes;
 mod own;
 mod protected;
 
+use std::os::unix::fs::MetadataExt;
 use std::{
     collections::HashSet,
     fmt, io,
@@ -18,6 +19,7 @@ use berth_supervisor::files;
 
 use self::own::give_to_user;
 pub use self::{checked::Checked, inodes::still_holds};
+use crate::User;
 use crate::{Holds, Kept};
 
 /// `path` with links resolved as far as it exists.
@@ -106,6 +108,18 @@ impl Policy<'_> {
                 io::Error::from(io::ErrorKind::NotADirectory),
             ));
         }
+        if spec.role != Role::Reader && !is_open_to_runs(&source) {
+            let User { uid, gid } = User::current();
+            let remedy = format!(
+                "Run: chown -R {uid}:{gid} {}. To share it for reading, name it in `mounts`",
+                source.display()
+            );
+            return Err(unsafe_mount(
+                source.display(),
+                format!("it is root's, and runs are uid {uid}"),
+                &remedy,
+            ));
+        }
         // The engine would make the mount point as root, and nobody could then remove it.
         if let (Some(home), Ok(inner)) = (home.folder(), workspace.target().strip_prefix(HOME)) {
             files::open_root(home.source())
@@ -159,6 +173,12 @@ impl Policy<'_> {
         mounts.retain(|mount| targets.insert(mount.target().to_owned()));
         Ok(mounts)
     }
+}
+
+/// A daemon that is root can mount a folder of root's, which its runs then cannot write.
+fn is_open_to_runs(workspace: &Path) -> bool {
+    let is_closed = |found: std::fs::Metadata| found.uid() == 0 && found.mode() & 0o022 == 0;
+    !(rustix::process::geteuid().is_root() && workspace.metadata().is_ok_and(is_closed))
 }
 
 fn unusable(path: &Path, why: impl fmt::Display) -> Refusal {

@@ -25,7 +25,7 @@ spec:
   platform: local
   secrets: [anthropic]
 ---
-# Try: berth run codex -- codex exec --skip-git-repo-check hello
+# Try: berth run codex -- codex exec  hello
 apiVersion: berth/v1
 kind: Conversation
 metadata:

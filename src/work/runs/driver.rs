@@ -236,7 +236,7 @@ impl Driver {
                 Some(order) = self.orders.recv() => match order {
                     Order::Kill(signal) => return Err(Ending::killed(signal, "cancelled while it was queued")),
                     Order::Resize(size) => request.terminal = request.terminal.and(Some(size)),
-                    Order::Park(reply) | Order::Resume(_, reply) => drop(reply.send(Err(Refusal::new(Reason::Busy, "the run is still queued")))),
+                    Order::Park(_, reply) | Order::Resume(_, reply) => drop(reply.send(Err(Refusal::new(Reason::Busy, "the run is still queued")))),
                     Order::Signal { .. } | Order::Paused(..) | Order::Finished(..) => {}
                 },
             }
@@ -350,10 +350,22 @@ impl Driver {
         Instant::now().checked_add(left.max(returning).checked_add(KILL_TIMEOUT)?)
     }
 
+    /// A run that is being resumed does not expire.
+    fn parked_expiry(&self) -> Option<Instant> {
+        let until = self
+            .live
+            .run()
+            .status
+            .parked_until
+            .filter(|_| self.renewal.is_none())?;
+        Instant::now().checked_add(until.since(Timestamp::now()))
+    }
+
     async fn follow(&mut self) -> Ending {
         let overdue = self.overdue_at();
         loop {
             let parked = self.live.run().status.parked.is_some();
+            let expiry = self.parked_expiry();
             let container_gone = container_gone(self.context.clone(), self.container());
             tokio::select! {
                 biased;
@@ -390,6 +402,7 @@ impl Driver {
                 () = reach(self.give_up) => {
                     return Ending::killed(9, "it was killed, and the rest of its output was not read in time");
                 }
+                () = reach(expiry) => return Ending::killed(9, "it was not resumed within its ttl"),
                 () = reach(overdue) => return Ending::timed_out(),
             }
         }
@@ -415,7 +428,7 @@ impl Driver {
                 self.show(self.changed(|status| status.paused = why));
             }
             // Nothing would ever end a parked run on the host, not even the loss of its admin.
-            Order::Park(reply) | Order::Resume(_, reply) if self.place == Place::Host => {
+            Order::Park(_, reply) | Order::Resume(_, reply) if self.place == Place::Host => {
                 let refusal =
                     Refusal::new(Reason::NewRunNeeded, "a run on the host serves one turn");
                 reply
@@ -424,14 +437,17 @@ impl Driver {
                     ))
                     .ok();
             }
-            Order::Park(reply) | Order::Resume(_, reply)
+            Order::Park(_, reply) | Order::Resume(_, reply)
                 if self.resumer.as_ref().is_some_and(|it| !it.is_closed()) =>
             {
                 reply
                     .send(Err(Refusal::new(Reason::Busy, "the run is being resumed")))
                     .ok();
             }
-            Order::Park(reply) => {
+            Order::Park(until, reply) => {
+                self.live
+                    .state
+                    .send_replace(self.changed(|status| status.parked_until = until));
                 (self.lease, self.renewal, self.resumer) = (None, None, None);
                 self.annotate();
                 self.context.runs.note_rest(&self.live.run());
@@ -497,7 +513,10 @@ impl Driver {
     /// Shows whether the run is parked, and has its supervisor remember that.
     fn annotate(&self) {
         let parked = self.lease.is_none().then_some(true);
-        let run = self.changed(|status| (status.parked, status.queue_position) = (parked, None));
+        let run = self.changed(|status| {
+            (status.parked, status.queue_position) = (parked, None);
+            status.parked_until = parked.and(status.parked_until);
+        });
         self.send(Control::Annotate {
             run: self.name(),
             note: self.note(&run),

@@ -6,6 +6,7 @@ use std::sync::{
 };
 
 use berth_controllers::ContainerName;
+use berth_specs::Timestamp;
 use berth_specs::{Refusal, Run, RunPhase, Sender, TerminalSize, unknown};
 use berth_supervisor::protocol::{Finish, Link};
 use rustix::process::Signal;
@@ -25,7 +26,8 @@ pub(super) enum Order {
     Resize(TerminalSize),
     /// Says why the run's processes are stopped, or that they no longer are.
     Paused(PausedFor, Option<String>),
-    Park(Reply),
+    /// With when it expires.
+    Park(Option<Timestamp>, Reply),
     Resume(Option<Sender>, Reply),
     /// The output has been read to its end, at this offset. The channel closes once that is passed on.
     Finished(Finish, u64, oneshot::Receiver<()>),
@@ -137,8 +139,8 @@ impl Live {
     }
 
     /// Lets go of the run's lease, so that its container may be stopped under it.
-    pub async fn park(&self) -> Result<(), RunError> {
-        self.ask(Order::Park).await
+    pub async fn park(&self, until: Option<Timestamp>) -> Result<(), RunError> {
+        self.ask(|reply| Order::Park(until, reply)).await
     }
 
     /// Admits a parked run anew, for `sender` alone: whoever started it vouches for no later turn.

@@ -80,11 +80,7 @@ impl Site {
     pub fn launch(self, run: &Run, request: RunRequest, note: String) -> Launch {
         let artifacts = self.artifacts.join(&*run.metadata.name);
         // Each step overrides the ones before it.
-        let mut env = BTreeMap::new();
-        if request.terminal.is_some() {
-            env.insert("TERM".to_owned(), "xterm-256color".to_owned());
-        }
-        env.extend(self.env.clone());
+        let mut env = self.env.clone();
         for (name, value) in request.env.iter().flatten() {
             env.insert(name.to_string(), value.to_string());
         }
@@ -97,6 +93,13 @@ impl Site {
             "BERTH_CONVERSATION".into(),
             run.spec.conversation.to_string(),
         );
+        for (name, value) in [
+            ("BERTH_SENDER", run.spec.sender.as_deref()),
+            ("BERTH_THREAD", run.spec.thread.as_deref()),
+        ] {
+            env.remove(name);
+            env.extend(value.map(|value| (name.to_owned(), value.to_owned())));
+        }
         env.insert("BERTH_RUN".into(), run.metadata.name.to_string());
         env.insert("BERTH_ARTIFACTS".into(), artifacts.display().to_string());
         env.insert("BERTH_ACCESS".into(), to_json(&self.access));
@@ -107,6 +110,13 @@ impl Site {
             env,
             context: request.context.as_deref().map(str::to_owned),
             directory: self.directory,
+            working_directory: request.working_directory.as_deref().map(str::to_owned),
+            input: request.input,
+            defaults: BTreeMap::from_iter(
+                request
+                    .terminal
+                    .map(|_| ("TERM".to_owned(), "xterm-256color".to_owned())),
+            ),
             artifacts: Some(artifacts),
             stdin: run.spec.stdin,
             terminal: request.terminal.map(|size| (size.columns, size.rows)),

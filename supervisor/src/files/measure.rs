@@ -28,6 +28,9 @@ impl Extent {
     }
 }
 
+/// Its path, its size, and when it was modified, in seconds and nanoseconds.
+pub type ListedFile = (String, u64, (i64, i64));
+
 /// How many bytes of disk a tree takes.
 pub fn size(path: &Path) -> u64 {
     extent(path).bytes
@@ -60,14 +63,15 @@ pub fn extent(path: &Path) -> Extent {
     extent
 }
 
-/// The path and the size of the first `most` plain files under the folder `name` in `parent`.
-pub fn list(parent: &Path, name: &OsStr, most: usize) -> io::Result<Vec<(String, u64)>> {
+/// The path, the size and the time of the first `most` plain files under the folder `name` in `parent`.
+pub fn list(parent: &Path, name: &OsStr, most: usize) -> io::Result<Vec<ListedFile>> {
     let mut files = Vec::new();
     walk(&open_root(parent)?, name, "".as_ref(), &mut |found| {
         if found.kind() == FileType::RegularFile && files.len() < most {
             files.push((
                 found.path.to_string_lossy().into_owned(),
                 found.stat.st_size as u64,
+                (found.stat.st_mtime, found.stat.st_mtime_nsec as i64),
             ));
         }
         Ok(files.len() < most)

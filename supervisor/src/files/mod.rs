@@ -33,7 +33,7 @@ pub use self::{
     beneath::{file_beneath, file_in, folder_beneath, make_beneath, open_root, split},
     digest::TreeDigest,
     entry::{Entry, Kind, Problems, Sink},
-    measure::{Extent, extent, list, size},
+    measure::{Extent, ListedFile, extent, list, size},
     reader::{Pass, TreeReader},
     remote::{RemoteTree, serve},
     remove::{remove, replace},

@@ -173,6 +173,12 @@ pub struct Launch {
     /// Columns and rows.
     pub terminal: Option<(u16, u16)>,
     pub timeout: Option<Duration>,
+    /// Where it starts, if not in `directory`: a path from there, or from HOME after `~/`.
+    pub working_directory: Option<String>,
+    /// All of its standard input.
+    pub input: Option<String>,
+    /// Variables that count only if neither `env` nor the image has them.
+    pub defaults: BTreeMap<String, String>,
     /// For the whole container, from now on.
     pub disk: DiskBounds,
     /// Also for the whole container.

@@ -324,7 +324,7 @@ impl Supervisor {
                 }
                 if let Some(zone) = &self.zone {
                     launch
-                        .env
+                        .defaults
                         .entry("TZ".into())
                         .or_insert_with(|| zone.clone());
                 }

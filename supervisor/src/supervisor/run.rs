@@ -324,6 +324,7 @@ async fn pump_input(
 ) {
     let mut stream: Option<Stream> = None;
     let (mut written, mut pending) = (0, bytes::Bytes::new());
+    let mut is_within_a_line = false;
     loop {
         let write = async { stdin.as_ref()?.write(&pending).await.ok() };
         tokio::select! {
@@ -339,10 +340,14 @@ async fn pump_input(
                 }
             }
             message = Stream::recv_from(&mut stream), if pending.is_empty() => match message {
-                Message::Data(chunk) => pending = chunk.into_tagged().slice(1..),
+                Message::Data(chunk) => {
+                    pending = chunk.into_tagged().slice(1..);
+                    is_within_a_line = pending.last().map_or(is_within_a_line, |last| !b"\r\n".contains(last));
+                }
                 Message::Finish(_) => if let Some(closed) = stdin.take().filter(|_| terminal) {
-                    // A terminal cannot be half closed; it is sent the end-of-file key.
-                    tokio::spawn(async move { closed.write(b"\x04").await });
+                    // A terminal cannot be half closed; it is sent the end-of-file key. Within a line, that only ends the line.
+                    let keys: &[u8] = if is_within_a_line { b"\x04\x04" } else { b"\x04" };
+                    tokio::spawn(async move { closed.write(keys).await });
                 },
                 _ => {}
             },

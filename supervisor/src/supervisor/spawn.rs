@@ -1,5 +1,6 @@
 //! Starts a run's first process.
 
+use std::os::unix::fs::FileExt;
 use std::{
     fs, io,
     os::{
@@ -13,6 +14,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::{
     pipe::{PipeFlags, pipe_with},
     process::Pid,
@@ -86,7 +88,14 @@ pub fn spawn(
     ] {
         command.env_remove(name).env_remove(name.to_uppercase());
     }
-    let mut env = launch.env.clone();
+    let mut env = launch.defaults.clone();
+    // Podman gives every container this TERM, whatever the image says.
+    env.retain(|name, _| {
+        std::env::var(name)
+            .ok()
+            .is_none_or(|value| name == "TERM" && value == "xterm")
+    });
+    env.extend(launch.env.clone());
     if let Some(authority) = &launch.authority {
         trust::add(authority, &mut env).map_err(|error| {
             io::Error::other(format!("cannot have it trust Berth's authority: {error}"))
@@ -95,7 +104,7 @@ pub fn spawn(
     command
         .args(arguments)
         .envs(env)
-        .current_dir(&launch.directory);
+        .current_dir(working_directory(launch)?);
     if let Some((file, text)) = context_file(launch).zip(launch.context.as_ref()) {
         fs::write(&file, text)
             .map_err(|error| io::Error::other(format!("cannot write its context: {error}")))?;
@@ -105,6 +114,9 @@ pub fn spawn(
         Some(size) => give_terminal(&mut command, size)?,
         None => give_pipes(&mut command, launch.stdin)?,
     };
+    if let Some(input) = &launch.input {
+        command.stdin(file_in_memory(input)?);
+    }
     set_apart(&mut command, tree, launch.terminal.is_some(), filter);
     // A run on the host may use sudo, which a Landlock domain rules out.
     let child = if super::is_init() {
@@ -114,6 +126,27 @@ pub fn spawn(
     };
     // The supervisor's loop reaps every child.
     Ok((Pid::from_child(&child), ends))
+}
+
+fn working_directory(launch: &Launch) -> io::Result<PathBuf> {
+    let Some(wanted) = &launch.working_directory else {
+        return Ok(launch.directory.clone());
+    };
+    let folder = launch.directory.join(crate::tools::expand(wanted));
+    if folder.is_dir() {
+        Ok(folder)
+    } else {
+        Err(io::Error::other(format!(
+            "there is no folder {} to work in",
+            folder.display()
+        )))
+    }
+}
+
+fn file_in_memory(text: &str) -> io::Result<fs::File> {
+    let file = fs::File::from(memfd_create("input", MemfdFlags::CLOEXEC)?);
+    file.write_all_at(text.as_bytes(), 0)?;
+    Ok(file)
 }
 
 fn give_pipes(command: &mut Command, stdin: bool) -> io::Result<Ends> {

@@ -29,6 +29,26 @@ pub enum Tool {
         name: String,
         overwrite: bool,
     },
+    /// Prints what is known of a file or a folder, as JSON.
+    Stat {
+        path: String,
+    },
+    /// The same for each entry of a folder.
+    List {
+        path: String,
+    },
+    MakeFolder {
+        path: String,
+    },
+    Rename {
+        path: String,
+        to: String,
+        overwrite: bool,
+    },
+    Remove {
+        path: String,
+        recursive: bool,
+    },
     /// Joins the input and the output to a port on loopback.
     Connect {
         port: u16,
@@ -40,7 +60,7 @@ pub enum Tool {
         tree: PathBuf,
         socket: PathBuf,
     },
-    /// Prints the paths and sizes of up to `limit` of a run's artifacts, as JSON.
+    /// Prints the paths, sizes and times of up to `limit` of a run's artifacts, as JSON.
     ListArtifacts {
         folder: PathBuf,
         run: String,
@@ -100,6 +120,10 @@ impl Tool {
         match self {
             Self::Read { path } | Self::Pack { path } => format!("(download {path})"),
             Self::Write { path, .. } | Self::Unpack { path, .. } => format!("(upload {path})"),
+            Self::Stat { path } | Self::List { path } => format!("(look at {path})"),
+            Self::MakeFolder { path } | Self::Rename { path, .. } | Self::Remove { path, .. } => {
+                format!("(change {path})")
+            }
             Self::Connect { port } => format!("(forward port {port})"),
             Self::Ssh => "(ssh)".into(),
             Self::ServeTree { tree, .. } => format!("(copy {})", tree.display()),

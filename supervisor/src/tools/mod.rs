@@ -4,6 +4,7 @@
 //! container's user can.
 
 mod call;
+mod folders;
 mod transfer;
 mod tunnel;
 
@@ -14,10 +15,11 @@ use std::{
     path::Path,
 };
 
-use self::transfer::{Upload, copy, expand};
+use self::transfer::{Upload, copy};
 pub use self::{
     call::{AgentSessions, COMMAND, Tool},
-    transfer::{landing, must_be_free, pack, unpack},
+    folders::Described,
+    transfer::{expand, landing, must_be_free, pack, unpack},
 };
 use crate::{files, history::Side};
 
@@ -35,7 +37,7 @@ pub fn main(call: &str) -> io::Result<()> {
             if !overwrite {
                 must_be_free(&expand(&path))?;
             }
-            transfer::write(&expand(&path), Upload::new(input)?)
+            transfer::write(&transfer::follow(expand(&path)), Upload::new(input)?)
                 .map_err(|error| io::Error::new(error.kind(), format!("{path}: {error}")))
         }
         Tool::Pack { path } => pack(&expand(&path), output),
@@ -47,8 +49,21 @@ pub fn main(call: &str) -> io::Result<()> {
             if !overwrite {
                 must_be_free(&landing(&expand(&path), &name))?;
             }
-            unpack(&expand(&path), &name, Upload::new(input)?)
+            unpack(&transfer::follow(expand(&path)), &name, Upload::new(input)?)
         }
+        Tool::Stat { path } => {
+            output.write_all(&serde_json::to_vec(&folders::stat(&expand(&path))?)?)
+        }
+        Tool::List { path } => {
+            output.write_all(&serde_json::to_vec(&folders::list(&expand(&path))?)?)
+        }
+        Tool::MakeFolder { path } => std::fs::create_dir_all(expand(&path)),
+        Tool::Rename {
+            path,
+            to,
+            overwrite,
+        } => folders::rename(&expand(&path), &expand(&to), overwrite),
+        Tool::Remove { path, recursive } => folders::remove(&expand(&path), recursive),
         Tool::Connect { port } => tunnel::connect(port, input, output),
         Tool::Ssh => tunnel::sshd(),
         Tool::ServeTree { tree, socket } => files::serve(&tree, UnixStream::connect(socket)?),

@@ -19,6 +19,7 @@ use nix::{
 use crate::files::{
     self, ArchiveReader, ArchiveWriter, BUFFER, Pass, TreeReader, TreeWriter, open_root,
 };
+use crate::files::{Kind, Sink};
 
 pub fn expand(path: &str) -> PathBuf {
     let home = || PathBuf::from(std::env::var_os("HOME").unwrap_or_default());
@@ -27,6 +28,16 @@ pub fn expand(path: &str) -> PathBuf {
         None if path == "~" => home(),
         None => Path::new(if path.is_empty() { "." } else { path }).to_owned(),
     }
+}
+
+/// Where the link at `path` leads, whether or not anything is there. Only a path in a container is followed: on the
+/// host, an earlier download may have planted the link.
+pub fn follow(mut path: PathBuf) -> PathBuf {
+    for _ in 0..40 {
+        let Ok(target) = path.read_link() else { break };
+        path = path.with_file_name(target);
+    }
+    path
 }
 
 /// In large steps. `io::copy` would splice, and a splice holds a pipe locked while it waits for a socket.
@@ -106,6 +117,7 @@ pub fn write(path: &Path, input: Upload) -> io::Result<()> {
 
 /// Writes `path` as an archive with one entry at its top. A link is copied as a link.
 pub fn pack(path: &Path, to: impl Write) -> io::Result<()> {
+    // With a `/` or a `/.` at its end, a link to a folder is no link.
     let path = if path.file_name().is_none() || path.is_dir() && !path.is_symlink() {
         path.canonicalize()?
     } else {
@@ -152,14 +164,20 @@ pub fn must_be_free(path: &Path) -> io::Result<()> {
 
 /// Unpacks what [`pack`] wrote. With an empty `name`, a folder's content goes into `destination` itself.
 pub fn unpack(destination: &Path, name: &str, from: impl io::Read) -> io::Result<()> {
-    let landing = landing(destination, name);
-    let (parent, name) = split(&if name.is_empty() && landing.is_dir() {
-        landing.canonicalize()?
-    } else {
-        landing
-    })?;
+    let mut archive = ArchiveReader::new(BufReader::with_capacity(BUFFER, from));
+    let Some(top) = archive.next_entry()? else {
+        return Ok(());
+    };
+    let landing = match top.kind {
+        // A folder's copy takes the destination's name if nothing has that yet, even with a `/` at its end.
+        Kind::Folder { .. } if !destination.exists() => destination.to_owned(),
+        _ if name.is_empty() && destination.is_dir() => destination.canonicalize()?,
+        _ => landing(destination, name),
+    };
+    let (parent, name) = split(&landing)?;
     fs::create_dir_all(&parent)?;
     let mut writer = TreeWriter::merging(open_root(&parent)?, name, 1);
-    ArchiveReader::new(BufReader::with_capacity(BUFFER, from)).copy_to(&mut writer)?;
+    writer.add(&top, &mut archive)?;
+    archive.copy_to(&mut writer)?;
     writer.finish()?.into_result()
 }

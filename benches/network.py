@@ -21,7 +21,7 @@ APART = REPOSITORY / "target/tools/apart"
 KEY = "the-real-key"
 LARGE = 512 * MIB
 NGINX = """
-daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
+user nobody nogroup; daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
 http {
   access_log off; sendfile on; keepalive_requests 1000000;
   client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
@@ -43,7 +43,7 @@ def _free_port() -> int:
 @contextmanager
 def _server(bench: Bench, port: int, *argv: Argument) -> Iterator[None]:
     env = {**bench.engine.env, "HOME": str(bench.scratch)}
-    with subprocess.Popen(argv, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen(argv, env=env, stdout=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:
                 with socket.socket() as probe:
@@ -65,7 +65,7 @@ def _nginx(bench: Bench) -> Iterator[tuple[int, int]]:
     extensions = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
     bench.program("openssl")(*f"{certificate} {extensions} -keyout server.key -out server.pem".split())
     Path("nginx.conf").write_text(NGINX % {"plain": plain, "secure": secure, "key": KEY})
-    nginx = APART / "nginx/bin/nginx"
+    nginx = APART / "nginx/sbin/nginx"
     with _server(bench, secure, nginx, "-e", "stderr", "-p", bench.scratch, "-c", "nginx.conf"):
         yield plain, secure
 
@@ -76,7 +76,7 @@ def _curl_inside(bench: Bench, berth: Install, name: str) -> Program:
     curl = locate("curl")
     for file in [curl, "server.pem", *re.findall(r"=> (/\S+)", bench.program("ldd")(curl))]:
         shutil.copy(file, berth.home / "Berth/slack" / name)
-    script = 'exec /.berth/bin/ld-* --library-path . ./curl -H "X-Api-Key: $KEY" "$@"'
+    script = 'exec /.berth/bin/ld-*[0-9] --library-path . ./curl -H "X-Api-Key: $KEY" "$@"'
     return berth.inside(name).then("sh", "-c", script, "curl", "-fsS", "--noproxy", "", "--http1.1")
 
 

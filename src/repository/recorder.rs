@@ -225,6 +225,8 @@ impl Recorder<'_> {
             node,
             Some(Box::new(io::BufReader::with_capacity(BUFFER, reader))),
         )?;
+        // rustic starts on a node only once it has the next one. It drops this one, which has no content.
+        self.send(path, Node::default(), None)?;
         let mut writer = io::BufWriter::with_capacity(BUFFER, writer);
         fill_holes(extents, size, content, &mut writer)?;
         io::Write::flush(&mut writer)

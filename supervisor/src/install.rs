@@ -84,7 +84,10 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     let mut source = File::open(from)?;
     let wanted = source.metadata()?;
     // Size and time do not tell two versions apart where every file has one fixed time, as on Nix.
-    let origin = to.with_added_extension("origin");
+    let origin = to.with_file_name(format!(
+        ".{}.origin",
+        to.file_name().unwrap_or_default().display()
+    ));
     let identity = format!(
         "{} {} {}.{}",
         wanted.ino(),

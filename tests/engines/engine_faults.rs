@@ -311,7 +311,7 @@ fn a_start_that_the_engine_slept_through_blocks_nothing_afterwards() {
 
         eventually("it is no longer Blocked, with no work to try it", || {
             let status = berth.status("one");
-            eprintln!("{status}");
+
             status["phase"] == "Stopped" && status["containers"][0]["state"] == "Stopped"
         });
         berth.once_served("one", "true");

@@ -184,7 +184,7 @@ fn scheduled_backups_go_to_s3_expire_and_show_their_age() {
         "s3",
         "s3",
         "--auth-key",
-        "id,key",
+        "access,secretsecret",
         "--addr",
         &address,
     ]));
@@ -192,7 +192,7 @@ fn scheduled_backups_go_to_s3_expire_and_show_their_age() {
         std::net::TcpStream::connect(&address).is_ok()
     });
     let config = format!(
-        "[far]\ntype = s3\nprovider = Rclone\nendpoint = http://{address}\naccess_key_id = id\nsecret_access_key = key\n"
+        "[far]\ntype = s3\nprovider = Rclone\nendpoint = http://{address}\naccess_key_id = access\nsecret_access_key = secretsecret\n"
     );
     fs::write(berth.path("rclone.conf"), config).unwrap();
     berth

@@ -96,7 +96,7 @@ fn a_parked_run_expires_also_across_a_restart(engine: &Engine) {
 
 fn files_are_described_and_rearranged(engine: &Engine) {
     let berth = Berth::start(engine);
-    berth.sh("one", "echo rules >AGENTS.md; ln -s AGENTS.md CLAUDE.md; TZ=UTC touch -d 2020-01-01 AGENTS.md").ok();
+    berth.sh("one", "echo rules >AGENTS.md; ln -s AGENTS.md CLAUDE.md; TZ=UTC touch -d '2020-01-01 00:00:00' AGENTS.md").ok();
     let call = |method: &str, rest: &str| {
         berth
             .api()
@@ -146,7 +146,16 @@ fn shared_memory_has_the_size_that_is_declared(engine: &Engine) {
     };
     fill().ok();
     berth.declare("one", json!({"limits": {"sharedMemory": "16m"}}));
-    assert_contains!(fill().fails(1), "No space left");
+    fill().fails(1);
+    assert_eq!(
+        berth
+            .sh("one", "stat -c %s /dev/shm/large")
+            .ok()
+            .parse::<u32>()
+            .unwrap()
+            .div_ceil(1 << 20),
+        16
+    );
 }
 
 #[test]

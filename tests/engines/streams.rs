@@ -340,9 +340,11 @@ fn artifacts_are_listed_fetched_and_confined(engine: &Engine) {
             json!({"command": ["sh", "-c", script]}),
         )["run"],
     );
+    let mut listed = berth.api().get(&format!("runs/{run}/artifacts"))["items"].take();
+    assert!(listed[0]["modified"].take().is_string());
     assert_eq!(
-        berth.api().get(&format!("runs/{run}/artifacts"))["items"],
-        json!([{"path": "plots/a b.txt", "size": 5}])
+        listed,
+        json!([{"path": "plots/a b.txt", "size": 5, "modified": null}])
     );
     let fetch = |berth: &Berth, path: &str| {
         berth

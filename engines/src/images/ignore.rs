@@ -1,6 +1,7 @@
 //! Ignore files, as Docker reads them. A pattern starts at the context's root and covers all that lies under a
 //! match, and the last match wins.
 
+use std::path::PathBuf;
 use std::{fs, io, path::Path};
 
 use regex_lite::{Regex, escape};
@@ -59,15 +60,22 @@ impl Ignore {
         Ok(Self(rules))
     }
 
+    /// It goes down the path. A rule carries on to what a folder holds only if it has changed that folder's fate.
     pub fn leaves_out(&self, path: &Path) -> bool {
-        let covers = |rule: &&Rule| {
-            path.ancestors()
-                .any(|it| !it.is_empty() && rule.regex.is_match(&it.to_string_lossy()))
-        };
-        self.0
-            .iter()
-            .rfind(covers)
-            .is_some_and(|rule| !rule.is_exception)
+        let (mut has_applied, mut is_left_out, mut so_far) =
+            (vec![false; self.0.len()], false, PathBuf::new());
+        for name in path {
+            so_far.push(name);
+            is_left_out = false;
+            for (rule, has_applied) in self.0.iter().zip(&mut has_applied) {
+                *has_applied |= rule.is_exception == is_left_out
+                    && rule.regex.is_match(&so_far.to_string_lossy());
+                if *has_applied {
+                    is_left_out = !rule.is_exception;
+                }
+            }
+        }
+        is_left_out
     }
 
     /// Whether a folder that is left out has to be entered, for the sake of an exception.

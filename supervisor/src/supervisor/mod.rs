@@ -14,6 +14,7 @@ mod names;
 mod peers;
 mod pipe;
 mod ports;
+mod program;
 mod reaper;
 mod run;
 mod seccomp;

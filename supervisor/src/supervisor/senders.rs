@@ -4,15 +4,12 @@
 //! it starts, so each sender gets a thread that has entered one. All of a sender's runs share it, so a later turn
 //! can still look into a server that an earlier one has left. Signals are not restricted.
 
-use std::{
-    collections::VecDeque,
-    io,
-    process::{Child, Command},
-    sync::mpsc,
-    thread,
-};
+use std::{collections::VecDeque, io, sync::mpsc, thread};
 
 use landlock::{CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreated, Scope};
+use rustix::process::Pid;
+
+use super::program::Program;
 
 /// Each thread counts against `limits.pids`. A sender who has lost theirs gets a new domain.
 const MOST_THREADS: usize = 8;
@@ -25,22 +22,22 @@ pub struct Senders {
 
 struct Starter {
     sender: String,
-    commands: mpsc::Sender<Command>,
-    children: mpsc::Receiver<io::Result<Child>>,
+    programs: mpsc::Sender<Program>,
+    children: mpsc::Receiver<io::Result<Pid>>,
 }
 
 impl Senders {
     /// Before Linux 6.12, or where the engine forbids Landlock, the process starts in no domain.
-    pub fn spawn(&mut self, sender: &str, mut command: Command) -> io::Result<Child> {
+    pub fn start(&mut self, sender: &str, program: Program) -> io::Result<Pid> {
         let known = self.threads.iter().position(|it| it.sender == sender);
         let starter = match known.and_then(|place| self.threads.remove(place)) {
             Some(starter) => starter,
             None => match domain() {
                 Some(domain) => Starter::new(sender, domain)?,
-                None => return command.spawn(),
+                None => return program.start(),
             },
         };
-        starter.commands.send(command).ok();
+        starter.programs.send(program).ok();
         let child = starter
             .children
             .recv()
@@ -61,20 +58,20 @@ fn domain() -> Option<RulesetCreated> {
 
 impl Starter {
     fn new(sender: &str, domain: RulesetCreated) -> io::Result<Self> {
-        let (commands, to_start) = mpsc::channel::<Command>();
+        let (programs, to_start) = mpsc::channel::<Program>();
         let (started, children) = mpsc::channel();
         thread::Builder::new()
             .stack_size(256 << 10)
             .spawn(move || {
                 if domain.restrict_self().is_ok() {
-                    for mut command in to_start {
-                        started.send(command.spawn()).ok();
+                    for program in to_start {
+                        started.send(program.start()).ok();
                     }
                 }
             })?;
         Ok(Self {
             sender: sender.to_owned(),
-            commands,
+            programs,
             children,
         })
     }

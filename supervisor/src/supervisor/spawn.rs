@@ -1,17 +1,14 @@
 //! Starts a run's first process.
 
 use std::os::unix::fs::FileExt;
+use std::{collections::BTreeMap, ffi::OsString};
 use std::{
     fs, io,
     os::{
         fd::OwnedFd,
-        unix::{
-            fs::{MetadataExt, PermissionsExt},
-            process::CommandExt,
-        },
+        unix::fs::{MetadataExt, PermissionsExt},
     },
     path::PathBuf,
-    process::{Command, Stdio},
 };
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -21,13 +18,22 @@ use rustix::{
     pty::{self, OpenptFlags},
 };
 
+use super::program::Program;
 use super::{
     pipe::{self, Reader, Writer},
-    seccomp::{self, Filter},
+    seccomp::Filter,
     tree::Tree,
 };
 use super::{senders::Senders, trust};
 use crate::protocol::{Channel, Launch};
+
+const PROXY_VARIABLES: [&str; 5] = [
+    "http_proxy",
+    "https_proxy",
+    "ftp_proxy",
+    "all_proxy",
+    "no_proxy",
+];
 
 /// The supervisor's ends of a process's standard streams.
 #[derive(Debug, Default)]
@@ -53,10 +59,6 @@ pub fn spawn(
     filter: Option<Filter>,
     senders: &mut Senders,
 ) -> io::Result<(Pid, Ends)> {
-    let (program, arguments) = launch
-        .command
-        .split_first()
-        .ok_or(io::ErrorKind::InvalidInput)?;
     if !launch.directory.is_dir() {
         return Err(io::Error::other(format!(
             "the working directory {} is gone",
@@ -77,55 +79,63 @@ pub fn spawn(
         // A full disk must not stop the command that would free it.
         fs::create_dir(artifacts).ok();
     }
-    let mut command = Command::new(program);
-    // Engines pass the host's proxy on, credentials and all.
-    for name in [
-        "http_proxy",
-        "https_proxy",
-        "ftp_proxy",
-        "all_proxy",
-        "no_proxy",
-    ] {
-        command.env_remove(name).env_remove(name.to_uppercase());
+    let (mut streams, ends) = match launch.terminal {
+        Some(size) => terminal(size)?,
+        None => pipes(launch.stdin)?,
+    };
+    if let Some(input) = &launch.input {
+        streams[0] = file_in_memory(input)?.into();
     }
-    let mut env = launch.defaults.clone();
-    // Podman gives every container this TERM, whatever the image says.
-    env.retain(|name, _| {
-        std::env::var(name)
-            .ok()
-            .is_none_or(|value| name == "TERM" && value == "xterm")
-    });
-    env.extend(launch.env.clone());
+    let program = Program {
+        arguments: launch.command.clone(),
+        env: environment(launch)?,
+        directory: working_directory(launch)?,
+        streams,
+        has_terminal: launch.terminal.is_some(),
+        tree,
+        filter,
+    };
+    // A run on the host may use sudo, which a Landlock domain rules out.
+    let pid = if super::is_init() {
+        senders.start(&launch.sender, program)?
+    } else {
+        program.start()?
+    };
+    Ok((pid, ends))
+}
+
+/// Berth's defaults, then the image's variables, then the run's own.
+fn environment(launch: &Launch) -> io::Result<BTreeMap<OsString, OsString>> {
+    let mut own = launch.env.clone();
     if let Some(authority) = &launch.authority {
-        trust::add(authority, &mut env).map_err(|error| {
+        trust::add(authority, &mut own).map_err(|error| {
             io::Error::other(format!("cannot have it trust Berth's authority: {error}"))
         })?;
     }
-    command
-        .args(arguments)
-        .envs(env)
-        .current_dir(working_directory(launch)?);
+    let mut env: BTreeMap<OsString, OsString> = std::env::vars_os().collect();
+    // Engines pass the host's proxy on, credentials and all.
+    env.retain(|name, _| {
+        !PROXY_VARIABLES
+            .iter()
+            .any(|proxy| name.eq_ignore_ascii_case(proxy))
+    });
+    for (name, value) in &launch.defaults {
+        let held = env.entry(name.into()).or_insert_with(|| value.into());
+        // Podman gives every container this TERM, whatever the image says.
+        if name == "TERM" && held == "xterm" {
+            *held = value.into();
+        }
+    }
+    env.extend(
+        own.into_iter()
+            .map(|(name, value)| (name.into(), value.into())),
+    );
     if let Some((file, text)) = context_file(launch).zip(launch.context.as_ref()) {
         fs::write(&file, text)
             .map_err(|error| io::Error::other(format!("cannot write its context: {error}")))?;
-        command.env("BERTH_CONTEXT", file);
+        env.insert("BERTH_CONTEXT".into(), file.into());
     }
-    let ends = match launch.terminal {
-        Some(size) => give_terminal(&mut command, size)?,
-        None => give_pipes(&mut command, launch.stdin)?,
-    };
-    if let Some(input) = &launch.input {
-        command.stdin(file_in_memory(input)?);
-    }
-    set_apart(&mut command, tree, launch.terminal.is_some(), filter);
-    // A run on the host may use sudo, which a Landlock domain rules out.
-    let child = if super::is_init() {
-        senders.spawn(&launch.sender, command)?
-    } else {
-        command.spawn()?
-    };
-    // The supervisor's loop reaps every child.
-    Ok((Pid::from_child(&child), ends))
+    Ok(env)
 }
 
 fn working_directory(launch: &Launch) -> io::Result<PathBuf> {
@@ -149,67 +159,36 @@ fn file_in_memory(text: &str) -> io::Result<fs::File> {
     Ok(file)
 }
 
-fn give_pipes(command: &mut Command, stdin: bool) -> io::Result<Ends> {
-    let ((stdout, their_stdout), (stderr, their_stderr)) = (
-        pipe_with(PipeFlags::CLOEXEC)?,
-        pipe_with(PipeFlags::CLOEXEC)?,
-    );
-    command
-        .stdin(Stdio::null())
-        .stdout(their_stdout)
-        .stderr(their_stderr);
+/// The process's three streams, and the supervisor's ends of them.
+fn pipes(takes_input: bool) -> io::Result<([OwnedFd; 3], Ends)> {
+    let (stdout, their_stdout) = pipe_with(PipeFlags::CLOEXEC)?;
+    let (stderr, their_stderr) = pipe_with(PipeFlags::CLOEXEC)?;
     let mut ends = Ends {
         stdout: Some(Reader::new(stdout, Channel::Stdout)?),
         stderr: Some(Reader::new(stderr, Channel::Stderr)?),
         ..Ends::default()
     };
-    if stdin {
+    let their_stdin = if takes_input {
         let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
-        command.stdin(theirs);
         ends.stdin = Some(Writer::new(ours)?);
-    }
-    Ok(ends)
+        theirs
+    } else {
+        fs::File::open("/dev/null")?.into()
+    };
+    Ok(([their_stdin, their_stdout, their_stderr], ends))
 }
 
-fn give_terminal(command: &mut Command, size: (u16, u16)) -> io::Result<Ends> {
+fn terminal(size: (u16, u16)) -> io::Result<([OwnedFd; 3], Ends)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = pty::openpt(flags)?;
     pty::unlockpt(&ours)?;
     pipe::resize(&ours, size)?;
     let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
-    command
-        .stdin(theirs.try_clone()?)
-        .stdout(theirs.try_clone()?)
-        .stderr(theirs);
-    let (stdin, stdout) = (
-        Some(Writer::new(ours.try_clone()?)?),
-        Some(Reader::new(ours.try_clone()?, Channel::Stdout)?),
-    );
-    Ok(Ends {
-        stdin,
-        stdout,
+    let ends = Ends {
+        stdin: Some(Writer::new(ours.try_clone()?)?),
+        stdout: Some(Reader::new(ours.try_clone()?, Channel::Stdout)?),
         stderr: None,
         terminal: Some(ours),
-    })
-}
-
-/// Gives the process a session and a tree of its own.
-#[expect(
-    unsafe_code,
-    reason = "these calls have to be made between fork and exec"
-)]
-fn set_apart(command: &mut Command, tree: Tree, terminal: bool, filter: Option<Filter>) {
-    let prepare = move || {
-        rustix::process::setsid()?;
-        if terminal {
-            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
-        }
-        tree.enter()?;
-        if let Some(filter) = &filter {
-            seccomp::install(filter, 0)?;
-        }
-        Ok(())
     };
-    // SAFETY: `prepare` makes system calls and nothing else: it neither allocates nor takes a lock.
-    unsafe { command.pre_exec(prepare) };
+    Ok(([theirs.try_clone()?, theirs.try_clone()?, theirs], ends))
 }

@@ -243,7 +243,7 @@ fn init_writes_a_valid_folder_and_overwrites_nothing() {
     );
     assert_holds(&scratch.read("specs/conversations.yaml"), "name: edited");
     assert_holds(&scratch.read("specs/image/Containerfile"), "FROM ");
-    assert_eq!(scratch.ok("berth validate specs"), "3 records valid\n");
+    assert_eq!(scratch.ok("berth validate specs"), "7 records valid\n");
 }
 
 #[test]

@@ -157,7 +157,7 @@ impl Backup {
         } else if self.file().exists() {
             ensure!(
                 self.file().is_file(),
-                "{shown} is not a plain file; use - and redirect"
+                "{shown} is not a plain file. For a repository pass --repo, and for a device use - and redirect"
             );
             confirm(&format!("{shown} will be replaced."), self.yes)?;
         }
@@ -344,8 +344,12 @@ impl Restore {
             let Restored {
                 snapshot,
                 overwrites,
+                notes,
                 ..
             } = client.post("repository/restore", &wanted).await?;
+            if !overwrites.is_empty() {
+                print_notes(&notes[..notes.len().min(1)]);
+            }
             self.confirm_overwriting(&overwrites)?;
             (wanted.snapshot, wanted.confirm, wanted.overwrite) =
                 (snapshot, true, !overwrites.is_empty());

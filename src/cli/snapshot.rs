@@ -196,6 +196,9 @@ fn summary(rewound: &Rewound) -> String {
         "To snapshot {}, of {}.\n",
         rewound.snapshot.id, rewound.snapshot.time
     );
+    if rewound.snapshot.cause == "BeforeRestore" {
+        text += "This takes back an undo or a restore.\n";
+    }
     let (earlier, latest) = rewound
         .runs
         .split_at(rewound.runs.len().saturating_sub(MOST_ASKED));
@@ -230,7 +233,10 @@ async fn conclude(
     output::print(summary(&rewound))?;
     if !wanted.confirm && rewound.changes.total > 0 {
         confirm(
-            &format!("This changes {}.", counted(rewound.changes.total, "file")),
+            &format!(
+                "This makes {}. A folder that is removed goes with all that it holds.",
+                counted(rewound.changes.total, "change")
+            ),
             false,
         )?;
         let route = format!(

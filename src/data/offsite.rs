@@ -1,6 +1,7 @@
 //! Backups in a restic repository. Each is one restic snapshot, laid out as an [archive](super::archive) is, with
 //! the stored values of Secrets in `secrets.json`. Everything here blocks.
 
+use std::fs;
 use std::{
     io::{self, Write},
     path::{Path, PathBuf},
@@ -28,6 +29,8 @@ use crate::repository::{Folder, Index, Rclone, Recorder, Repository, Shelf, Snap
 const CONVERSATIONS: &str = "conversations";
 const SECRETS: &str = "secrets.json";
 const SCHEDULED: &str = "Scheduled";
+/// What a folder may hold although it has no `config`.
+const LEFT_BY_A_START: [&str; 6] = ["data", "index", "keys", "locks", "snapshots", "lost+found"];
 
 /// Gives the recorder one conversation's trees, and returns what they lack.
 type AddConversation<'a> = dyn FnMut(&Name, &Arc<Kept>, &mut Recorder) -> Result<Vec<String>> + 'a;
@@ -64,6 +67,17 @@ impl Storage {
             "there is no folder {}; is its disk mounted?",
             parent.display()
         );
+        let is_foreign = |entry: fs::DirEntry| {
+            !LEFT_BY_A_START
+                .iter()
+                .any(|name| entry.file_name() == *name)
+        };
+        let has_others = fs::read_dir(&path).is_ok_and(|entries| entries.flatten().any(is_foreign));
+        ensure!(
+            !has_others || path.join("config").exists(),
+            "{} is no repository, and holds other files",
+            path.display()
+        );
         Ok(Box::new(Folder {
             path,
             keep_free: self.keep_free(),
@@ -78,6 +92,10 @@ impl Storage {
     ) -> Result<api::Snapshot> {
         let _alone = self.offsite.lock();
         ensure!(!wanted.password.is_empty(), "the password is empty");
+        if let Some(name) = &wanted.conversation {
+            self.conversation(name)?
+                .with_context(|| format!("Berth keeps nothing for {name}"))?;
+        }
         let repository = Repository::open_or_create(
             self.shelf(&wanted.repository)?,
             Unlock::Password(wanted.password),
@@ -229,7 +247,8 @@ impl Storage {
             Unlock::Password(wanted.password),
         )?;
         let only = wanted.conversation.as_ref();
-        let is_meant = |it: &Snapshot| match &wanted.snapshot {
+        let is_meant = |it: &Snapshot| match wanted.snapshot.as_deref().filter(|id| *id != "latest")
+        {
             Some(id) => it.is_called(id),
             None => {
                 it.details.subject.is_none()
@@ -237,8 +256,18 @@ impl Storage {
             }
         };
         let snapshot = repository.snapshots()?.into_iter().rfind(is_meant);
-        let snapshot = snapshot
-            .context("it holds no such backup; one of a single conversation needs -c NAME")?;
+        let snapshot =
+            snapshot.context("it holds no such backup; `restic snapshots` lists them")?;
+        let name_it = |mut restored: Restored| {
+            restored.notes.insert(
+                0,
+                format!("the backup is {}, of {}", snapshot.id(), snapshot.time()),
+            );
+            Restored {
+                snapshot: Some(snapshot.id()),
+                ..restored
+            }
+        };
         let index = repository.index()?;
         let mut manifest: Manifest = serde_json::from_slice(&index.read(&snapshot, MANIFEST)?)?;
         ensure!(
@@ -246,10 +275,7 @@ impl Storage {
             "a newer version of Berth wrote it"
         );
         if !wanted.confirm {
-            return Ok(Restored {
-                snapshot: Some(snapshot.id()),
-                ..self.survey(&mut manifest, only)?.restored
-            });
+            return Ok(name_it(self.survey(&mut manifest, only)?.restored));
         }
         let secrets = serde_json::from_slice(&index.read(&snapshot, SECRETS)?)?;
         let options = RestoreOptions {
@@ -270,10 +296,7 @@ impl Storage {
             }
         })?;
         self.restore_secret_values(secrets, only)?;
-        Ok(Restored {
-            snapshot: Some(snapshot.id()),
-            ..restored
-        })
+        Ok(name_it(restored))
     }
 
     /// A Secret that has a value here keeps its own, which may have been rotated or withdrawn since.

@@ -24,3 +24,6 @@ def before_call(context, case, kwargs):
     # This could prune or replace the Runtime, and the conversation that the run works in.
     if case.path.endswith("/apply") and body.get("dryRun", False) is False:
         body["dryRun"] = True
+    # Any other path would be written outside the test's folder.
+    if isinstance(body.get("repository"), str):
+        body["repository"] = "~/repository"

@@ -42,6 +42,18 @@ const CONNECTORS: &str = "
     GET conversations/{name}/ssh ok ok 404
     GET conversations/{name}/files ok ok 404
     PUT conversations/{name}/files ok ok 404
+    DELETE conversations/{name}/files ok  ok  404
+    GET conversations/{name}/files/stat ok  ok  404
+    GET conversations/{name}/files/list ok  ok  404
+    POST conversations/{name}/files/folder ok  ok  404
+    POST conversations/{name}/files/rename ok  ok  404
+    GET conversations/{name}/snapshots ok  ok  404
+    POST conversations/{name}/snapshots ok  ok  404
+    DELETE conversations/{name}/snapshots/{id} ok  ok  404
+    GET conversations/{name}/snapshots/{id}/diff ok  ok  404
+    POST conversations/{name}/snapshots/{id}/restore ok  ok  404
+    POST conversations/{name}/fork  ok  ok  404
+    POST conversations/{name}/undo  404 404 404
     GET conversations/{name}/thread ok 403 404
     POST conversations/{name}/thread/sudo ok 403 404
     POST conversations/{name}/thread/exec ok 403 404
@@ -71,12 +83,13 @@ const CONNECTORS: &str = "
 ";
 
 /// Writes to these are dry runs, so that every caller finds the same records.
-const KINDS: [&str; 5] = [
+const KINDS: [&str; 6] = [
     "connectors",
     "conversations",
     "images",
     "profiles",
     "runtimes",
+    "secrets",
 ];
 
 /// The status code of one call, with a body and a query that the route accepts.
@@ -103,21 +116,31 @@ fn call(api: &Api, method: &str, route: &str, owner: &Api) -> String {
         "sudo" => json!({"thread": "1", "sender": "slack:ADMIN", "sudo": false}),
         "ensure" => json!({"platform": "slack", "id": "chat"}),
         "leases" => lease,
+        "fork" => json!({"name": "chat"}),
+        "undo" => json!({"run": "none"}),
+        "value" => json!({"value": "long enough"}),
         "conversations" => record("Conversation", "new", json!({"platform": "slack"})),
         "{name}" if method == "PUT" => record("Conversation", "chat", json!({"platform": "slack"})),
         _ => json!({}),
     };
     let query = match route.rsplit('/').next().unwrap() {
-        "files" | "artifact" => "path=file",
+        "files" if method == "DELETE" => "path=.",
+        "list" | "folder" => "path=.",
+        "rename" => "path=file&to=file",
+        "files" | "artifact" | "stat" => "path=file",
         "forward" => "port=1",
         "thread" => "thread=1",
         _ if method != "GET" && KINDS.contains(&route.trim_end_matches("/{name}")) => "dryRun=All",
         _ => "",
     };
-    let mut curl = api.curl(
-        method,
-        &format!("{}?{query}", route.replace("{name}", &name)),
-    );
+    let mut path = route.replace("{name}", &name);
+    if path.contains("{id}") {
+        path = path.replace(
+            "{id}",
+            &text(&owner.post("conversations/chat/snapshots", json!({}))["id"]),
+        );
+    }
+    let mut curl = api.curl(method, &format!("{path}?{query}"));
     curl.args(["--output", "/dev/null", "--write-out", "%{http_code}"]);
     if method != "GET" {
         curl.args(["--data-binary", &body.to_string()]);

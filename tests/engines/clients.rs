@@ -39,6 +39,7 @@ fn kubectl_reads() {
             "profiles",
             "runs",
             "runtimes",
+            "secrets",
             "threads"
         ]
         .map(|plural| format!("{plural}.berth"))

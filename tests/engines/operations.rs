@@ -99,6 +99,10 @@ fn metrics_count_what_happened_and_promtool_accepts_them_and_the_alerts() {
     for name in ["one", "two", "three"] {
         berth.sh(name, "true").outcome();
     }
+    berth
+        .cli("backup --repo repo")
+        .env("RESTIC_PASSWORD", "word")
+        .ok();
     let metrics = berth.api().curl("GET", "/metrics").ok() + "\n";
     let counts = [
         "evictions_total 1",

@@ -145,6 +145,10 @@ fn a_wrong_password_or_damage_changes_nothing(engine: &Engine) {
         berth.cli("restore --repo elsewhere --yes").fails(1),
         "there is no repository"
     );
+    assert_contains!(
+        berth.cli("backup --repo Berth").fails(1),
+        "holds other files"
+    );
     assert_eq!(listing(), before);
 
     damage_largest_pack(&berth.path("repo"));

@@ -5,6 +5,7 @@ use std::process::Command;
 use crate::support::{
     Berth, Engine, Job, Kind, Run, SmallDisk, assert_contains, eventually, items, json, text,
 };
+use crate::support::{fs, sleep};
 
 on_every_engine!(
     a_restore_writes_only_what_differs_and_can_be_undone,
@@ -120,6 +121,20 @@ fn undo_takes_back_the_last_run_that_changed_the_workspace(engine: &Engine) {
         [undo(""), undo(""), undo(&format!("--run {second}"))],
         ["2\n3", "3\n3", "1\n3"]
     );
+
+    // Neither an earlier undo nor an edit on the host belongs to the turn that follows it.
+    snapshots(&berth, "one");
+    turn("echo 4 >count");
+    assert_eq!(undo(""), "1\n3");
+    snapshots(&berth, "one");
+    fs::write(berth.workspace("one").join("count"), "by hand\n").unwrap();
+    sleep(0.6);
+    let job = Job::start(&berth, "one", "rm count");
+    snapshots(&berth, "one");
+    job.finish();
+    if !engine.is_cluster() {
+        assert_eq!(undo(""), "by hand\n3");
+    }
 }
 
 #[test]

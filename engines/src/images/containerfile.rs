@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use berth_specs::ImageRef;
 use parse_dockerfile::{Flag, Instruction};
+use regex_lite::Regex;
 
 type Values = BTreeMap<String, String>;
 
 /// Every image in a `FROM`, a `COPY --from` or a `RUN --mount`, with `args` filled in. Stages and `scratch` are none.
 /// One that cannot be worked out is an error, since a change to it would go unnoticed.
 pub fn bases(containerfile: &str, args: &Values) -> Result<Vec<ImageRef>, String> {
-    let file = parse_dockerfile::parse(containerfile.trim_start_matches('\u{feff}'))
-        .map_err(|error| error.to_string())?;
+    let text = without_heredocs(containerfile.trim_start_matches('\u{feff}'))?;
+    let file = parse_dockerfile::parse(&text).map_err(|error| error.to_string())?;
     let (mut values, mut stages, mut bases) = (platform(), vec!["scratch".to_owned()], Vec::new());
     let mut is_in_stage = false;
     for instruction in &file.instructions {
@@ -43,6 +44,26 @@ pub fn bases(containerfile: &str, args: &Values) -> Result<Vec<ImageRef>, String
     bases.sort();
     bases.dedup();
     Ok(bases)
+}
+
+/// The parser knows a heredoc only at the start of a `RUN`, and not in `RUN cat <<END`. Lines keep their numbers.
+fn without_heredocs(text: &str) -> Result<String, String> {
+    let opening =
+        Regex::new(r#"<<-?["']?([A-Za-z_][\w.-]*)["']?"#).map_err(|error| error.to_string())?;
+    let mut lines: Vec<String> = text.lines().map(str::to_owned).collect();
+    for index in 0..lines.len() {
+        while !lines[index].trim_start().starts_with('#')
+            && let Some(found) = opening.captures(&lines[index])
+        {
+            let (marker, word) = (found[0].to_owned(), found[1].to_owned());
+            lines[index] = lines[index].replacen(&marker, "heredoc", 1);
+            let rest = &mut lines[index + 1..];
+            if let Some(end) = rest.iter().position(|line| line.trim() == word) {
+                rest[..=end].fill(String::new());
+            }
+        }
+    }
+    Ok(lines.join("\n"))
 }
 
 /// The arguments that builders set by themselves.

@@ -87,8 +87,9 @@ impl Storage {
             || self.store.kept.name_of(identity).is_some()
         {
             let message = format!("Berth still keeps files for {name}, or for its id");
-            return Err(Refusal::new(Reason::Busy, message)
-                .remedy("Choose another name, or purge that conversation"));
+            return Err(Refusal::new(Reason::Busy, message).remedy(format!(
+                "Choose another name, or run: berth storage purge {name}"
+            )));
         }
         let fork = || {
             let trees = self.stage_fork(&source, snapshot, &kept)?;

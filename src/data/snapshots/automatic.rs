@@ -1,5 +1,6 @@
 //! Takes a snapshot each time that a run ends or is parked, and never holds the next turn up for long.
 
+use std::time::Instant;
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
@@ -23,6 +24,9 @@ use crate::data::{Storage, pause::Pause};
 /// to be read has not changed.
 const HEAD_START: Duration = Duration::from_millis(40);
 
+/// After this long with no snapshot, files may have been changed on the host, so new work asks for one first.
+const FRESH_FOR: Duration = Duration::from_millis(500);
+
 /// By folder.
 #[derive(Default)]
 pub struct Slots(Mutex<HashMap<Name, Arc<Slot>>>);
@@ -42,6 +46,7 @@ struct State {
     /// New work drops this, and so spoils the snapshot instead of waiting for it.
     pause: Option<Pause>,
     has_failed: bool,
+    last_ended: Option<Instant>,
 }
 
 impl Storage {
@@ -50,19 +55,19 @@ impl Storage {
         let mut rests = self.runs.rests();
         loop {
             match rests.recv().await {
-                Ok(conversation) => drop(self.want_snapshot(&conversation)),
+                Ok(conversation) => self.want_automatic(&conversation),
                 Err(RecvError::Lagged(_)) => {}
                 Err(RecvError::Closed) => return,
             }
         }
     }
 
-    /// For new work. The first since the daemon started asks for a snapshot, so that it can be undone too.
+    /// For new work.
     pub(in crate::data) async fn make_way(self: &Arc<Self>, conversation: &Name) {
-        let Some(slot) = self
-            .slot(conversation)
-            .or_else(|| self.want_snapshot(conversation))
-        else {
+        if self.slot(conversation).is_none_or(|slot| slot.is_stale()) {
+            self.want_automatic(conversation);
+        }
+        let Some(slot) = self.slot(conversation) else {
             return;
         };
         {
@@ -105,14 +110,22 @@ impl Storage {
             .collect()
     }
 
-    /// `None` unless the conversation has automatic snapshots.
-    fn want_snapshot(self: &Arc<Self>, conversation: &Name) -> Option<Arc<Slot>> {
-        let settings = self
+    fn want_automatic(self: &Arc<Self>, conversation: &Name) {
+        if self
             .store
             .catalog()
             .settings(conversation)
-            .filter(|it| it.snapshots.auto)?;
-        let kept = self.store.kept.of(conversation, &settings.identity);
+            .is_some_and(|it| it.snapshots.auto)
+        {
+            self.want_snapshot(conversation);
+        }
+    }
+
+    /// It is taken in the background.
+    pub(super) fn want_snapshot(self: &Arc<Self>, conversation: &Name) {
+        let Ok(Some(kept)) = self.conversation(conversation) else {
+            return;
+        };
         let slot = self
             .snapshots
             .automatic
@@ -129,8 +142,6 @@ impl Storage {
                     .take_while_wanted(conversation.clone(), slot.clone()),
             );
         }
-        drop(state);
-        Some(slot)
     }
 
     async fn take_while_wanted(self: Arc<Self>, name: Name, slot: Arc<Slot>) {
@@ -209,9 +220,19 @@ impl Storage {
 }
 
 impl Slot {
+    fn is_stale(&self) -> bool {
+        !*self.is_taking.borrow()
+            && self
+                .state
+                .lock()
+                .last_ended
+                .is_none_or(|time| time.elapsed() > FRESH_FOR)
+    }
+
     fn next_wanted(&self) -> Option<BTreeSet<Name>> {
         let mut state = self.state.lock();
         self.is_taking.send_replace(state.wanted.is_some());
+        state.last_ended = Some(Instant::now());
         state.wanted.take()
     }
 }

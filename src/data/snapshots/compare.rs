@@ -67,6 +67,13 @@ impl Selection {
         Self::new(only, &[]).unwrap_or_default()
     }
 
+    pub fn is_partial(&self) -> bool {
+        self.home
+            .iter()
+            .chain(&self.workspace)
+            .any(|path| !path.is_empty())
+    }
+
     pub fn has_workspace(&self) -> bool {
         !self.workspace.is_empty()
     }

@@ -50,59 +50,66 @@ impl Storage {
                 .await?;
         }
         self.wait_for_automatic(name).await;
-        self.with_files(name, move |storage, kept| {
-            // Files that are in the way can be replaced although the disk is nearly full.
-            let mut album = storage.album(kept, storage.keep_free() / 4)?;
-            let (mut trees, unopened) = storage.open_trees(kept, top_of);
-            let pause = confirm.then(|| storage.stand_still(kept)).transpose()?;
-            let (mut present, index) = storage.present(&album, &mut trees, confirm)?;
-            present.details.lacks.extend(unopened);
-            let (target, selection) = storage.resolve(&album, &index, &present, goal)?;
-            must_fit(&index, &present, &target, &selection, &who)?;
-            let plan = Plan::new(&index, &present, &target, &selection)?;
-            let runs = storage.runs_since(kept, target.time());
-            let mut rewound = Rewound {
-                snapshot: describe(&target),
-                runs,
-                changes: plan.changes(),
-                before: None,
-            };
-            if confirm && !plan.0.is_empty() {
-                storage.must_be_safe(kept, &index, &present, &plan)?;
-                let before = storage.save(
-                    &mut album,
-                    present,
-                    BEFORE_RESTORE,
-                    format!("before {} was restored", target.id()),
-                )?;
-                storage.carry_out(
-                    &mut album,
-                    &index,
-                    &mut trees,
-                    &plan,
-                    [&before, &target],
-                    selection,
-                )?;
-                let message = format!(
-                    "{who} restored snapshot {}, which changed {}; {} has them as they were",
-                    target.id(),
-                    counted(rewound.changes.total, "file"),
-                    before.id()
-                );
-                storage.store.history.record(Event::new(
-                    Severity::Normal,
-                    &Key::new(Kind::Conversation, &kept.name),
-                    "SnapshotRestored",
-                    message,
-                ));
-                rewound.before = Some(before.id());
-            } else if confirm {
-                Handle::current().block_on(storage.set_intent(&kept.folder, None))?;
-            }
-            drop(pause);
-            Ok(rewound)
-        })
-        .await
+        let rewound = self
+            .with_files(name, move |storage, kept| {
+                // Files that are in the way can be replaced although the disk is nearly full.
+                let mut album = storage.album(kept, storage.keep_free() / 4)?;
+                let (mut trees, unopened) = storage.open_trees(kept, top_of);
+                let pause = confirm.then(|| storage.stand_still(kept)).transpose()?;
+                let (mut present, index) = storage.present(&album, &mut trees, confirm)?;
+                present.details.lacks.extend(unopened);
+                let (target, selection) = storage.resolve(&album, &index, &present, goal)?;
+                must_fit(&index, &present, &target, &selection, &who)?;
+                let plan = Plan::new(&index, &present, &target, &selection)?;
+                let mut runs = storage.runs_since(kept, target.time());
+                runs.retain(|_| !plan.0.is_empty() && !selection.is_partial());
+                let mut rewound = Rewound {
+                    snapshot: describe(&target),
+                    runs,
+                    changes: plan.changes(),
+                    before: None,
+                };
+                if confirm && !plan.0.is_empty() {
+                    storage.must_be_safe(kept, &index, &present, &plan)?;
+                    let before = storage.save(
+                        &mut album,
+                        present,
+                        BEFORE_RESTORE,
+                        format!("before {} was restored", target.id()),
+                    )?;
+                    storage.carry_out(
+                        &mut album,
+                        &index,
+                        &mut trees,
+                        &plan,
+                        [&before, &target],
+                        selection,
+                    )?;
+                    let message = format!(
+                        "{who} restored snapshot {}, which changed {}; {} has them as they were",
+                        target.id(),
+                        counted(rewound.changes.total, "file"),
+                        before.id()
+                    );
+                    storage.store.history.record(Event::new(
+                        Severity::Normal,
+                        &Key::new(Kind::Conversation, &kept.name),
+                        "SnapshotRestored",
+                        message,
+                    ));
+                    rewound.before = Some(before.id());
+                } else if confirm {
+                    Handle::current().block_on(storage.set_intent(&kept.folder, None))?;
+                }
+                drop(pause);
+                Ok(rewound)
+            })
+            .await?;
+        if rewound.before.is_some() {
+            // An undo of the next turn has to lead here, and not to before this restore.
+            self.want_snapshot(name);
+        }
+        Ok(rewound)
     }
 
     async fn wait_for_work(&self, kept: &Kept, deadline: Instant) -> Result<(), Refusal> {
@@ -178,7 +185,16 @@ impl Storage {
             .iter()
             .rev()
             .filter(|it| it.details.cause != INTERRUPTED);
-        let remedy = "Undo needs `snapshots: {auto: true}` in the spec. To see what there is, run: berth snapshot list NAME";
+        let is_automatic = self
+            .store
+            .catalog()
+            .settings(&kept.name)
+            .is_some_and(|it| it.snapshots.auto);
+        let remedy = &if is_automatic {
+            format!("Run: berth snapshot list {}", kept.name)
+        } else {
+            "Undo needs `snapshots: {auto: true}` in the spec".into()
+        };
         match goal {
             Goal::Snapshot(id, selection) => Ok((album.find(&id)?.clone(), selection)),
             Goal::Undo(Some(name)) => {
@@ -221,7 +237,7 @@ impl Storage {
                 }
                 refuse(
                     Reason::NotFound,
-                    "there is nothing to undo: no snapshot from before a run has another workspace",
+                    "there is nothing to undo: no run has changed the workspace since a snapshot",
                     remedy,
                 )
             }

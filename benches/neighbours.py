@@ -38,6 +38,6 @@ def neighbour(bench: Bench) -> Iterator[Figure]:
         during_snapshot = turns_during(lambda: berth.cli("snapshot", "create", "large"))
         berth.cli("delete", "conversation", "large")
         during_purge = turns_during(lambda: berth.cli("storage", "purge", "large", "--yes"))
-    for what, samples in [("backup", during_backup), ("snapshot", during_snapshot),  ("purge", during_purge)]:
+    for what, samples in [("backup", during_backup), ("snapshot", during_snapshot), ("purge", during_purge)]:
         name = f"A neighbour's turn during a {what} of {FILES:,} files"
         yield Figure(name, samples, beside_cp, "beside cp -a", target=1.5, kind="growth")

@@ -104,7 +104,14 @@ def secrets(bench: Bench) -> Iterator[Figure]:
             conversation("secret", network=network, secrets=["key"]),
             conversation("tunnel", network=network, env={"KEY": KEY}),
         ]
-        mitmdump = [str(APART / "mitmproxy/bin/mitmdump"), "-q", "--listen-host", "127.0.0.1", "-p", str(port)]
+        mitmdump = [
+            str(APART / "mitmproxy/bin/mitmdump"),
+            "-q",
+            "--listen-host",
+            "127.0.0.1",
+            "-p",
+            str(port),
+        ]
         options = ["--ssl-insecure", "--modify-headers", f"/~q/X-Api-Key/{KEY}"]
         with install(bench, *records) as berth, _server(bench, port, *mitmdump, *options):
             berth.api("PUT", "secrets/key/value", {"value": KEY})
@@ -112,10 +119,16 @@ def secrets(bench: Bench) -> Iterator[Figure]:
             tunnel = _curl_inside(bench, berth, "tunnel").then("--cacert", "server.pem")
             theirs = bench.program("curl", "-fsSk", "--http1.1", "--proxy", f"127.0.0.1:{port}")
             samples = interleave(bench.rounds(3), partial(many, ours), partial(many, theirs))
-            yield Figure(f"{count:,} requests with a secret, on 16 connections", *samples, "mitmproxy", target=10)
-            opened, closed = interleave(bench.rounds(10), partial(first_byte, ours), partial(first_byte, tunnel))
+            yield Figure(
+                f"{count:,} requests with a secret, on 16 connections", *samples, "mitmproxy", target=10
+            )
+            opened, closed = interleave(
+                bench.rounds(10), partial(first_byte, ours), partial(first_byte, tunnel)
+            )
             later = [with_secret - without for with_secret, without in zip(opened, closed, strict=True)]
-            yield Figure("First byte with a secret, later than in a tunnel by", later, target=1, kind="amount")
+            yield Figure(
+                "First byte with a secret, later than in a tunnel by", later, target=1, kind="amount"
+            )
 
 
 def tunnel(bench: Bench) -> Iterator[Figure]:
@@ -135,4 +148,6 @@ def tunnel(bench: Bench) -> Iterator[Figure]:
         ):
             ours = partial(download, _curl_inside(bench, berth, "one"))
             theirs = partial(download, bench.program("curl", "-fsS", "--proxy", f"127.0.0.1:{port}"))
-            yield Figure("512 MiB through a tunnel", *interleave(bench.rounds(5), ours, theirs), "tinyproxy", target=3)
+            yield Figure(
+                "512 MiB through a tunnel", *interleave(bench.rounds(5), ours, theirs), "tinyproxy", target=3
+            )

@@ -19,12 +19,10 @@ import commands
 import data
 import neighbours
 import network
-
 import records
 import report
 import snapshots
 import turns
-
 from engine import REPOSITORY, private_engine
 from measure import Bench, Figure
 from process import Failure

@@ -80,7 +80,9 @@ def _undo(scene: Scene, what: str, rounds: int) -> Iterator[Figure]:
 
     def theirs() -> float:
         scene.change_ten()
-        return timed(scene.restic, "restore", f"latest:{scene.workspace}", "--delete", "--target", scene.workspace)
+        return timed(
+            scene.restic, "restore", f"latest:{scene.workspace}", "--delete", "--target", scene.workspace
+        )
 
     samples = interleave(rounds, ours, theirs)
     ours()

@@ -202,10 +202,14 @@ impl berth_controllers::Engine for Provisioner {
             identity: blueprint.settings.identity.clone(),
             role: blueprint.role,
         };
-        self.links.introduce(&blueprint.name, occupant);
+        self.links.introduce(&blueprint.name, occupant.clone());
         engine
             .start(blueprint, &kept, &self.runs_in_claim(&kept))
-            .await
+            .await?;
+        // A cluster that finds no Pod of this name clears away what was known of it, the occupant included.
+        self.links
+            .introduce_if_unknown(&blueprint.name, || Some(occupant));
+        Ok(())
     }
 
     fn still_holds(&self, blueprint: &Blueprint) -> bool {

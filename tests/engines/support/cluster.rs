@@ -18,7 +18,6 @@ pub struct Cluster {
     kubeconfig: PathBuf,
     kubectl: PathBuf,
     netns: PathBuf,
-    address: String,
     pub registry: String,
 }
 
@@ -88,12 +87,8 @@ impl Cluster {
 
     pub fn api(&self) -> Api {
         let token = text(&self.config()["users"][0]["user"]["token"]);
-        Api::tls(
-            &format!("https://{}", self.address),
-            &self.dir.join("ca.crt"),
-            &token,
-        )
-        .under("/api/v1/namespaces/berth/")
+        Api::tls("https://10.96.0.1", &self.dir.join("ca.crt"), &token)
+            .under("/api/v1/namespaces/berth/")
     }
 
     pub fn list(&self, kind: &str, selector: &str) -> Vec<Value> {

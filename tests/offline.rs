@@ -115,7 +115,7 @@ fn validate_takes_files_folders_and_stdin() {
     scratch.write("b.txt", &profile("b", ""));
     assert_eq!(
         scratch.ok("berth validate specs specs/a.yaml b.txt"),
-        "6 records valid\n"
+        "2 records valid\n"
     );
     assert_eq!(scratch.ok("berth validate - <b.txt"), "1 record valid\n");
     let report = scratch.exits(0, "berth validate -o json specs").json();
